@@ -1,0 +1,17 @@
+"""The package's exception, and the pieces that its messages share."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class ContractError(RuntimeError):
+    """A contract is malformed, or a call breaks it in a way that no fix-up can safely repair."""
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """Return a sentence that offers the choice nearest to `word` and lists them all, or "" if there are none."""
+    choices = list(choices)
+    if not choices:
+        return ""
+    (nearest,) = get_close_matches(word, choices, n=1, cutoff=0)
+    return f" Did you mean `{nearest}`? The choices are: {', '.join(choices)}."

@@ -1,0 +1,208 @@
+"""The words in which a contract is written."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from thunder_contracts.errors import ContractError, suggest
+from thunder_contracts.need import Need, UnmeetableError
+
+ShapeOf = Callable[..., Sequence[int]]
+
+
+@dataclass(frozen=True)
+class Term:
+    """One word of a requirement, such as `unit_stride(-1)`."""
+
+    word: str
+    args: tuple[Any, ...] = ()
+
+    def __repr__(self) -> str:
+        if self.word in _BARE_WORDS:
+            return self.word
+        if self.word == "aligned":
+            return f"aligned({self.args[0]}{'' if self.args[1] else ', strides=False'})"
+        return f"{self.word}({', '.join(map(_show, self.args))})"
+
+
+@dataclass(frozen=True)
+class Requirement:
+    """What must hold, or is promised, of a tensor. `a & b` is both."""
+
+    terms: tuple[Term, ...] = ()
+
+    def __and__(self, other: Requirement) -> Requirement:
+        return Requirement(tuple(dict.fromkeys(self.terms + as_requirement(other, "The right side of `&`").terms)))
+
+    def __rand__(self, other: Requirement) -> Requirement:
+        return as_requirement(other, "The left side of `&`") & self
+
+    def __bool__(self) -> bool:
+        # `a and b` would quietly drop `a`.
+        raise ContractError("Requirements have no truth value. Join them with `&`, not `and` or `or`.")
+
+    def __repr__(self) -> str:
+        return " & ".join(map(repr, self.terms)) or "nothing"
+
+    def args_of(self, word: str) -> list[Any]:
+        """Return the arguments of every term with that word."""
+        return [arg for term in self.terms if term.word == word for arg in term.args]
+
+    def has(self, word: str) -> bool:
+        return any(term.word == word for term in self.terms)
+
+    def resolve(self, ndim: int, evaluate: Callable[[ShapeOf], Sequence[int]]) -> Need:
+        """Return the need for a tensor of that rank. The order that `dense_like` follows is left to the caller.
+
+        Raises:
+            UnmeetableError: If an axis does not exist.
+        """
+        shapes = frozenset(tuple(evaluate(shape_of)) for shape_of in self.args_of("expanded_to"))
+        ndim = max(map(len, shapes), default=ndim)
+        views = frozenset(tuple(evaluate(shape_of)) for shape_of in self.args_of("viewable_as"))
+        need = Need(shapes=shapes, views=views)
+        for term in self.terms:
+            if rule := _LAYOUT_RULES.get(term.word):
+                need &= rule(ndim, *term.args)
+        return need
+
+
+def _word(word: str, *args: Any) -> Requirement:
+    return Requirement((Term(word, args),))
+
+
+NOTHING = Requirement()
+
+contiguous = _word("contiguous")
+"""Row-major and dense."""
+
+dense = _word("dense")
+"""No gaps and no overlap, in any axis order."""
+
+non_overlapping = _word("non_overlapping")
+"""No two indices share an address."""
+
+fresh = _word("fresh")
+"""Of an output: it is new memory, shared with no argument."""
+
+
+def dense_in(*order: int) -> Requirement:
+    """Dense, with every axis named in `order`, outermost first."""
+    _check_axes("dense_in", order)
+    if len(set(order)) < len(order):
+        raise ContractError(f"dense_in{order} names an axis twice. Name each axis once, outermost first.")
+    return _word("dense_in", *order)
+
+
+def dense_like(other: str | int) -> Requirement:
+    """Dense, with the axes in the order that the argument `other` has when the kernel gets it."""
+    return _word("dense_like", _check_reference("dense_like", other))
+
+
+def unit_stride(dim: int) -> Requirement:
+    """Axis `dim` has stride 1."""
+    _check_axes("unit_stride", (dim,))
+    return _word("unit_stride", dim)
+
+
+def aligned(n: int, *, strides: bool = True) -> Requirement:
+    """The pointer is a multiple of `n` bytes, and so, unless `strides` is False, is every stride but a unit one."""
+    if type(n) is not int or n < 1 or n & (n - 1):
+        raise ContractError(f"aligned takes a number of bytes that is a power of two, not {n!r}.")
+    return _word("aligned", n, strides)
+
+
+def no_broadcast(*dims: int) -> Requirement:
+    """None of the axes `dims` has stride 0; with none named, no axis at all."""
+    _check_axes("no_broadcast", dims)
+    return _word("no_broadcast", *dims)
+
+
+def expanded_to(shape_of: ShapeOf) -> Requirement:
+    """The shape is `shape_of(...)`, not one that merely broadcasts to it. `shape_of` takes arguments by name."""
+    if not callable(shape_of):
+        raise ContractError(f"expanded_to takes a function such as `lambda query: query.shape`, not {shape_of!r}.")
+    return _word("expanded_to", shape_of)
+
+
+def alias_of(other: str | int) -> Requirement:
+    """Of an output: it is the argument `other`, or a view of it."""
+    return _word("alias_of", _check_reference("alias_of", other))
+
+
+def viewable_as(shape_of: ShapeOf) -> Requirement:
+    """`Tensor.view` accepts the shape `shape_of(...)`."""
+    return _word("viewable_as", shape_of)
+
+
+def same_tensor(position: int) -> Requirement:
+    """Of an output: it is the very tensor at `position` among the call's tensor arguments."""
+    return _word("same_tensor", position)
+
+
+as_on_meta = _word("as_on_meta")
+"""Of an output: where the operator returns a view of a meta tensor, it returns that view of a real one."""
+
+OUTPUT_WORDS = ("fresh", "alias_of", "same_tensor", "as_on_meta")
+INPUT_WORDS = ("expanded_to", "viewable_as")
+_BARE_WORDS = ("contiguous", "dense", "non_overlapping", "fresh", "as_on_meta")
+_FUNCTIONS = (dense_in, dense_like, unit_stride, aligned, no_broadcast, expanded_to, alias_of)
+
+
+def as_requirement(value: object, place: str) -> Requirement:
+    """Return `value` if it is a requirement. Otherwise raise an error that starts with `place`."""
+    if isinstance(value, Requirement):
+        return value
+    if any(value is function for function in _FUNCTIONS):
+        name = _show(value)
+        raise ContractError(f"{place} is the function `{name}`, not a requirement. Did you mean `{name}(...)`?")
+    words = ["contiguous", "dense", "non_overlapping", "fresh", *map(_show, _FUNCTIONS)]
+    if isinstance(value, str):
+        hint = " Import it from thunder_contracts." + suggest(value, words)
+    else:
+        hint = f" Use these, joined with `&`: {', '.join(words)}."
+    raise ContractError(f"{place} is {value!r}, which is not a requirement.{hint}")
+
+
+def _show(value: object) -> str:
+    return getattr(value, "__name__", "...").replace("<lambda>", "...") if callable(value) else repr(value)
+
+
+def _check_axes(word: str, axes: Sequence[object]) -> None:
+    for axis in axes:
+        if type(axis) is not int:
+            raise ContractError(f"{word} takes each axis as an integer, not {axis!r}.")
+
+
+def _check_reference(word: str, other: object) -> object:
+    if type(other) not in (str, int) or other == "*":
+        raise ContractError(f"{word} takes the name or position of one argument, not {other!r}.")
+    return other
+
+
+def _axes(ndim: int, axes: Sequence[int]) -> tuple[int, ...]:
+    for axis in axes:
+        if not -ndim <= axis < ndim:
+            raise UnmeetableError(f"Axis {axis} is out of range for a tensor with {ndim} axes. Correct the contract.")
+    return tuple(axis % ndim for axis in axes)
+
+
+def _order(ndim: int, axes: Sequence[int]) -> tuple[int, ...]:
+    order = _axes(ndim, axes)
+    if sorted(order) != list(range(ndim)):
+        raise UnmeetableError(f"The order {tuple(axes)} must name each of its {ndim} axes once. Correct the contract.")
+    return order
+
+
+_LAYOUT_RULES: dict[str, Callable[..., Need]] = {
+    "contiguous": lambda ndim: Need(orders=frozenset({tuple(range(ndim))})),
+    "dense": lambda ndim: Need(dense=True),
+    "dense_in": lambda ndim, *order: Need(orders=frozenset({_order(ndim, order)})),
+    "dense_like": lambda ndim, other: Need(dense=True),
+    "unit_stride": lambda ndim, dim: Need(unit_axes=frozenset(_axes(ndim, (dim,)))),
+    "aligned": lambda ndim, n, strides: Need(pointer_alignment=n, stride_alignment=n if strides else 1),
+    "no_broadcast": lambda ndim, *dims: Need(distinct_axes=frozenset(_axes(ndim, dims) or range(ndim))),
+    "non_overlapping": lambda ndim: Need(non_overlapping=True),
+}
