@@ -1,0 +1,145 @@
+"""Every use of a private part of Thunder or torch. An upgrade of either should break this module alone."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import lru_cache, partial, reduce
+from typing import Any
+
+import thunder
+import thunder.torch as ltorch
+from thunder.core import compile_data, dtypes, update_aliases
+from thunder.core.jit_ext import record_source_loc_in_symbol_header
+from thunder.core.proxies import Proxy, ProxyTag, TensorProxy
+from thunder.core.symbol import BoundSymbol, Symbol
+from thunder.core.trace import TraceCtx, tracectx
+from thunder.core.transforms import _get_gradfn_and_executor, augmented_forward_impls
+from thunder.extend import Executor
+
+
+def signature_of(symbol: Symbol) -> inspect.Signature:
+    """Return the signature of a symbol's unwrapped meta function. A fusion takes its arguments by position."""
+    meta = None if symbol.is_fusion else symbol.meta
+    while isinstance(meta, Symbol) or hasattr(meta, "__wrapped__"):
+        meta = meta.meta if isinstance(meta, Symbol) else inspect.unwrap(meta)  # type: ignore[arg-type]
+    return _signature(meta or _positional)
+
+
+def _positional(*args: Any) -> None: ...
+
+
+_signature = lru_cache(maxsize=4096)(inspect.signature)
+
+
+def shape_of(proxy: TensorProxy) -> tuple[Any, ...]:
+    """Return a proxy's sizes. Unlike `.shape`, this never records an operation in the current trace."""
+    return tuple(proxy._shape)
+
+
+def implementation_of(bsym: BoundSymbol) -> Callable[..., Any]:
+    """Return the function that runs for an executable bound symbol."""
+    if bsym._call_ctx:
+        return bsym._call_ctx[bsym.sym.name]
+    return reduce(getattr, bsym.sym.name.split("."), bsym.sym.module)
+
+
+def rebound(bsym: BoundSymbol, **changes: Any) -> BoundSymbol:
+    """Return a changed copy of `bsym`. Unlike `from_bsym`, this keeps a stateful operator's state."""
+    return dataclasses.replace(bsym, **{"tags": set(bsym.tags), **changes})
+
+
+def unclaimable(symbol: Symbol) -> Symbol:
+    """Return a twin of an executor's operator that runs the same function, but that no pass replaces or merges."""
+    return dataclasses.replace(symbol, id=(symbol.name, object()), _hash=None, is_prim=True)
+
+
+def operator(executor: Executor, name: str, function: Callable[..., Any], **options: Any) -> Symbol:
+    """Return a symbol that runs `function`. It is not registered, so it lives only as long as its traces."""
+    attach = partial(_attach, {name: function})
+    return Symbol(name=name, id=name, is_prim=True, executor=executor, _bind_postprocess=attach, **options)
+
+
+def _attach(call_ctx: dict[str, Callable[..., Any]], bsym: BoundSymbol) -> None:
+    bsym._call_ctx = call_ctx
+
+
+@contextmanager
+def recording(trace: TraceCtx) -> Iterator[list[BoundSymbol]]:
+    """Collect the symbols called in this context, with names unique in `trace`, without adding them to it."""
+    recorded: list[BoundSymbol] = []
+    with tracectx(trace):
+        trace.push_scope(recorded)
+        try:
+            yield recorded
+        finally:
+            trace.pop_scope()
+
+
+def is_in_place(bsym: BoundSymbol) -> bool:
+    """Return whether Thunder itself treats `bsym` as a write, and keeps it in order."""
+    return bool(update_aliases._is_inplace_op(bsym))
+
+
+def is_inexact(tensor: TensorProxy) -> bool:
+    return bool(dtypes.is_inexact_dtype(tensor.dtype))
+
+
+def record_lines_of_replacements(executor: Executor) -> None:
+    """Have Thunder note the user's line where an operator `replaces` a function. Left alone, it reuses the last one."""
+    for function, symbol in list(executor._lookasides.items()):
+        if isinstance(symbol, Symbol):
+            executor._lookasides[function] = record_source_loc_in_symbol_header(symbol)
+
+
+def is_composite(bsym: BoundSymbol) -> bool:
+    """Return whether `bsym` has no kernel of its own executor, so that its subsymbols may run in its place."""
+    return bool(bsym.subsymbols) and bsym.sym.executor is None
+
+
+def is_differentiated_whole(bsym: BoundSymbol) -> bool:
+    """Return whether autodiff does more with `bsym` than differentiate its subsymbols in turn."""
+    return bsym.sym == ltorch.checkpoint or has_grad_rule(bsym) or bsym.sym.id in augmented_forward_impls
+
+
+def may_record_gradient(bsym: BoundSymbol) -> bool:
+    """Return False if `bsym` certainly runs under `torch.no_grad()`. Thunder marks only the outputs of such a call."""
+    outputs = [output for output in bsym.flat_proxy_outs if isinstance(output, TensorProxy)]
+    if outputs:
+        return not any(ProxyTag.DETACHED_AUTOGRAD_GRAPH in output.tags for output in outputs)
+    return bool(thunder._get_cache_info()["is_grad_enabled"] or compile_data.get_compile_data().is_grad_enabled)
+
+
+def may_view(bsym: BoundSymbol) -> bool:
+    return bool(update_aliases._is_view_creation_op(bsym))
+
+
+def executor_grad_rule(bsym: BoundSymbol) -> Callable[..., Any] | None:
+    """Return the gradient rule that an executor of the current compilation gives `bsym`, if any."""
+    rule, executor = _get_gradfn_and_executor(bsym)
+    return rule if executor is not None else None
+
+
+def has_grad_rule(bsym: BoundSymbol) -> bool:
+    return _get_gradfn_and_executor(bsym)[0] is not None
+
+
+def inputs_with_grad(trace: TraceCtx) -> list[Proxy]:
+    """Return the inputs for which the current compilation makes a backward pass."""
+    data = compile_data.get_compile_data()
+    if data is None or data.disable_torch_autograd_support:
+        return []
+    return [arg for arg in trace.args if isinstance(arg, TensorProxy) and arg.requires_grad]
+
+
+def latest_traces(compiled: Any) -> list[TraceCtx]:
+    """Return the forward and backward traces behind the latest call of a function from `thunder.jit`.
+
+    After a cache hit, `thunder.last_backward_traces` may belong to another entry of the cache.
+    """
+    stats = thunder.compile_stats(compiled)
+    forward = stats.last_traces or []
+    entries = (entry for entry in stats.interpreter_cache if entry.computation_traces is forward)
+    return [*forward, *next((entry.backward_traces for entry in entries), stats.last_backward_traces or [])]

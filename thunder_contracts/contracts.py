@@ -1,0 +1,156 @@
+"""A contract: what one operator, or every operator of an executor, needs, gives and writes."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, TypeVar
+
+from thunder_contracts.errors import ContractError, suggest
+from thunder_contracts.requirements import INPUT_WORDS, NOTHING, OUTPUT_WORDS, Requirement, as_requirement
+
+Key = str | int
+"""An argument's name or position, or "*" for every tensor."""
+
+Needs = tuple[tuple[Key, Requirement], ...]
+Gives = Requirement | tuple[Requirement, ...]
+Writes = tuple[Key, ...]
+Clause = Callable[..., Any]
+ClauseT = TypeVar("ClauseT", bound=Clause)
+
+_NAMED = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
+_POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+
+
+@dataclass(frozen=True)
+class Contract:
+    """A declared contract. `operator` is None if it covers a whole executor."""
+
+    executor: str
+    operator: str | None
+    needs: Needs | Clause = ()
+    gives: Gives | Clause = NOTHING
+    writes: Writes | Clause = ()
+    note: str = ""
+
+    def __str__(self) -> str:
+        return f"contract of {self.operator}" if self.operator else f'contract of executor "{self.executor}"'
+
+    def clauses(self) -> Iterator[Clause]:
+        """Yield the functions that make this contract depend on the call."""
+        yield from (part for part in (self.needs, self.gives, self.writes) if callable(part))
+        for requirement in self._requirements():
+            yield from (shape_of for word in INPUT_WORDS for shape_of in requirement.args_of(word))
+
+    def check_arguments(self, signatures: Sequence[inspect.Signature]) -> None:
+        """Raise unless each argument that the contract mentions is in one of `signatures`."""
+        parameters = [parameter for signature in signatures for parameter in signature.parameters.values()]
+        kinds = {parameter.kind for parameter in parameters}
+        names = list(dict.fromkeys(parameter.name for parameter in parameters))
+        positions = max((sum(p.kind in _POSITIONAL for p in s.parameters.values()) for s in signatures), default=0)
+        for key in self._keys():
+            if isinstance(key, int):
+                if key < 0 or (key >= positions and inspect.Parameter.VAR_POSITIONAL not in kinds):
+                    raise ContractError(
+                        f"The {self} names position {key}, but there are {positions} positional arguments, "
+                        f"counted from 0: {', '.join(names[:positions])}."
+                    )
+            elif key not in ("*", *names):
+                hint = suggest(key, names) or ' Use a position, or "*" for every tensor.'
+                raise ContractError(f"The {self} names `{key}`, which is not an argument.{hint}")
+
+    def _requirements(self) -> Iterator[Requirement]:
+        if not callable(self.needs):
+            yield from (requirement for _, requirement in self.needs)
+        if not callable(self.gives):
+            yield from self.gives if isinstance(self.gives, tuple) else (self.gives,)
+
+    def _keys(self) -> Iterator[Key]:
+        if not callable(self.needs):
+            yield from (key for key, _ in self.needs)
+        if not callable(self.writes):
+            yield from self.writes
+        for requirement in self._requirements():
+            yield from requirement.args_of("dense_like") + requirement.args_of("alias_of")
+        for clause in self.clauses():
+            for parameter in parameters_of(clause):
+                if parameter.kind in _NAMED and parameter.default is parameter.empty and parameter.name != "bsym":
+                    yield parameter.name
+
+
+@lru_cache(maxsize=1024)
+def parameters_of(clause: Clause) -> tuple[inspect.Parameter, ...]:
+    return tuple(inspect.signature(clause).parameters.values())
+
+
+def declare(
+    executor: str, operator: str | None, *, needs: Any = None, gives: Any = None, writes: Any = None, note: str = ""
+) -> Contract:
+    """Return a contract in its normal form, without registering it or looking at the operator."""
+    subject = str(Contract(executor, operator))
+    if not isinstance(note, str):
+        raise ContractError(f"In the {subject}, `note` must be a string, not {note!r}.")
+    if getattr(gives, "__module__", None) == Requirement.__module__:
+        gives = as_requirement(gives, f"In the {subject}, `gives`")
+    return Contract(
+        executor,
+        operator,
+        needs if callable(needs) else parse_needs(needs, subject),
+        gives if callable(gives) else parse_gives(gives, subject),
+        writes if callable(writes) else parse_writes(writes, subject),
+        note,
+    )
+
+
+def parse_needs(needs: object, subject: str) -> Needs:
+    if needs is None:
+        return ()
+    if not isinstance(needs, Mapping):
+        raise ContractError(
+            f'In the {subject}, `needs` is {needs!r}. It must map arguments to requirements, like {{"*": dense}}.'
+        )
+    parsed: list[tuple[Key, Requirement]] = []
+    for keys, value in needs.items():
+        place = f"In the {subject}, the need of `{keys}`"
+        requirement = _without(as_requirement(value, place), OUTPUT_WORDS, place, "gives")
+        parsed += ((key, requirement) for key in _parse_keys(keys, subject))
+    return tuple(parsed)
+
+
+def parse_gives(gives: object, subject: str) -> Gives:
+    def parse(value: object) -> Requirement:
+        place = f"In the {subject}, `gives`"
+        promise = NOTHING if value is None else _without(as_requirement(value, place), INPUT_WORDS, place, "needs")
+        if promise.has("fresh") and promise.has("alias_of"):
+            raise ContractError(f"{place} is `{promise}`, but new memory is no alias. Keep one of the two.")
+        return promise
+
+    return tuple(map(parse, gives)) if isinstance(gives, (tuple, list)) else parse(gives)
+
+
+def parse_writes(writes: object, subject: str) -> Writes:
+    return () if writes is None or writes == "" else _parse_keys(writes, subject)
+
+
+def _parse_keys(keys: object, subject: str) -> tuple[Key, ...]:
+    if isinstance(keys, (tuple, list, set, frozenset)):
+        return tuple(key for item in keys for key in _parse_keys(item, subject))
+    if isinstance(keys, str) and keys.split():
+        return tuple(keys.split())
+    if type(keys) is int:
+        return (keys,)
+    raise ContractError(f'In the {subject}, {keys!r} names no argument. Use names, a position or "*".')
+
+
+def _without(requirement: Requirement, words: Sequence[str], place: str, home: str) -> Requirement:
+    for word in filter(requirement.has, words):
+        raise ContractError(f"{place} has `{word}`, which belongs in `{home}`.")
+    return requirement
+
+
+def structural(clause: ClauseT) -> ClauseT:
+    """Mark a clause that reads no size or number, so that one answer serves every call of a symbolic trace."""
+    clause.is_structural = True  # type: ignore[attr-defined]
+    return clause

@@ -1,0 +1,79 @@
+"""Read an operator's writes and aliases off the primitives that it stands for."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from thunder.core.prims import OpTags, PrimIDs
+from thunder.core.proxies import TensorProxy
+from thunder.core.symbol import BoundSymbol
+
+from thunder_contracts.contracts import structural
+from thunder_contracts.requirements import Requirement, fresh
+
+_MAY_RETURN_A_VIEW = {
+    PrimIDs.BITCAST,
+    PrimIDs.DEVICE_PUT,
+    PrimIDs.IMAG,
+    PrimIDs.PAD,
+    PrimIDs.REAL,
+    PrimIDs.UPDATE_ALIASES,
+}
+
+
+@structural
+def written_positions(bsym: BoundSymbol) -> list[int]:
+    """Return the positions of the arguments that a `copy_` among the primitives writes to."""
+    targets = {part.args[1].name for part in _primitives(bsym) if part.sym.id is PrimIDs.COPY_}
+    if not targets:
+        return []
+    roots = _roots(bsym)
+    written = {root for target in targets for root in roots.get(target, ())}
+    return [i for i, arg in enumerate(bsym.args) if isinstance(arg, TensorProxy) and arg.name in written]
+
+
+@structural
+def fresh_unless_viewed(bsym: BoundSymbol) -> tuple[Requirement | None, ...]:
+    """Promise new memory for each output that is computed, rather than reached from an argument by views."""
+    roots = _roots(bsym)
+    outputs = bsym.output if isinstance(bsym.output, (tuple, list)) else (bsym.output,)
+    return tuple(fresh if isinstance(o, TensorProxy) and roots.get(o.name) == set() else None for o in outputs)
+
+
+def viewed_arguments(bsym: BoundSymbol) -> dict[str, set[str]]:
+    """Map each tensor that `bsym` returns to the arguments whose memory it may share."""
+    if bsym.sym.id is PrimIDs.UPDATE_ALIASES:
+        return {new.name: {old.name} for old, new in zip(bsym.args[0], bsym.output)}
+    roots = _roots(bsym)
+    return {o.name: roots[o.name] for o in bsym.flat_proxy_outs if isinstance(o, TensorProxy) and o.name in roots}
+
+
+def _primitives(bsym: BoundSymbol) -> Iterator[BoundSymbol]:
+    if not bsym.subsymbols:
+        yield bsym
+    for part in bsym.subsymbols:
+        yield from _primitives(part)
+
+
+def _roots(bsym: BoundSymbol) -> dict[str, set[str]]:
+    """Map each tensor inside `bsym` to the arguments whose memory it may share."""
+    roots = {arg.name: {arg.name} for arg in bsym.flat_proxy_args if isinstance(arg, TensorProxy)}
+    everything = set(roots)
+    for part in _primitives(bsym):
+        sources = [arg for arg in part.flat_proxy_args if isinstance(arg, TensorProxy)]
+        if part.sym.id is PrimIDs.COPY_:
+            sources = sources[1:]
+        elif _computes(part, sources):
+            sources = []
+        shared = set().union(*(roots.get(source.name, everything) for source in sources))
+        roots.update((output.name, shared) for output in part.flat_proxy_outs)
+    return roots
+
+
+def _computes(part: BoundSymbol, sources: list[TensorProxy]) -> bool:
+    primitive = part.sym.id
+    if primitive is PrimIDs.CAT:
+        return len(sources) > 1
+    if not isinstance(primitive, PrimIDs) or primitive in _MAY_RETURN_A_VIEW:
+        return False
+    return OpTags.SHAPE_OP not in (part.sym.tags or ())

@@ -1,0 +1,24 @@
+"""nvFuser's fusions."""
+
+from thunder.core.symbol import BoundSymbol
+
+from thunder_contracts.contracts import declare, structural
+from thunder_contracts.decomposition import fresh_unless_viewed, written_positions
+from thunder_contracts.requirements import Requirement, dense
+
+
+@structural
+def _needs(bsym: BoundSymbol) -> dict[int, Requirement]:
+    return dict.fromkeys(written_positions(bsym), dense)
+
+
+CONTRACTS = [
+    declare(
+        "nvfuser",
+        None,
+        needs=_needs,
+        gives=fresh_unless_viewed,
+        writes=written_positions,
+        note="A fusion reads any strides, but writes an in-place result as if its target had no gaps.",
+    )
+]

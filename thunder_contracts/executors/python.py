@@ -1,0 +1,5 @@
+"""Checks, arithmetic on numbers, and the clearing of collections."""
+
+from thunder_contracts.contracts import declare
+
+CONTRACTS = [declare("python", None, note="It works on Python values, and neither reads nor writes a tensor's data.")]

@@ -1,0 +1,106 @@
+"""PyTorch's own operators. They take any layout, except for those that reinterpret memory."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from thunder.core.dtypes import to_dtype
+from thunder.core.proxies import TensorProxy
+from thunder.core.pytree import tree_iter
+from thunder.core.symbol import BoundSymbol
+
+from thunder_contracts.contracts import declare, structural
+from thunder_contracts.decomposition import fresh_unless_viewed, written_positions
+from thunder_contracts.layout import Layout, dense_strides
+from thunder_contracts.requirements import (
+    Requirement,
+    alias_of,
+    aligned,
+    as_on_meta,
+    contiguous,
+    fresh,
+    same_tensor,
+    unit_stride,
+    viewable_as,
+)
+
+_VIEW = alias_of(0) & as_on_meta
+_NEW = fresh & contiguous & aligned(16, strides=False)
+
+
+def _view_needs(a: TensorProxy, shape: Sequence[Any]) -> dict[int, Requirement]:
+    sizes = list(tree_iter(shape))
+    if sizes and not isinstance(sizes[0], int):
+        return _bitcast_needs(a, sizes[0])
+    old = tuple(a.shape)
+    new = tuple(torch.empty(old, device="meta").view(sizes).shape)
+    # A view that joins no axes works on any strides, and so on these, which leave a gap after every axis.
+    gapped = Layout(old, dense_strides(tuple(size + 1 for size in old), tuple(range(len(old)))), 1)
+    return {} if gapped.can_view_as(new) else {0: viewable_as(lambda: new)}
+
+
+def _bitcast_needs(src: TensorProxy, dtype: Any) -> dict[int, Requirement]:
+    width = to_dtype(dtype).bytes
+    return {} if width == src.dtype.bytes else {0: unit_stride(-1) & aligned(width)}
+
+
+@structural
+def _indexing_gives(bsym: BoundSymbol) -> Requirement | None:
+    key = bsym.args[1]
+    basic = (k is None or k is ... or type(k) in (int, slice) for k in (key if isinstance(key, tuple) else (key,)))
+    return _VIEW if all(basic) else None
+
+
+@structural
+def _contiguous_gives(memory_format: torch.memory_format) -> Requirement | None:
+    return contiguous & as_on_meta if memory_format is torch.contiguous_format else None
+
+
+@structural
+def _each_as_given(bsym: BoundSymbol) -> tuple[Requirement, ...]:
+    return tuple(map(same_tensor, range(len(bsym.args[0]))))
+
+
+def _each(names: str, **terms: Any) -> list[Any]:
+    return [declare("torch", name, **terms) for name in names.split()]
+
+
+CONTRACTS = [
+    declare("torch", None, gives=fresh_unless_viewed, writes=written_positions, note="As in eager."),
+    *_each(
+        "chunk diagonal expand movedim permute select split squeeze tensor_split torch_slice_prim_impl transpose "
+        "unbind unsqueeze view_as_real",
+        gives=_VIEW,
+        note="Always a view.",
+    ),
+    *_each("flatten reshape torch_prims_reshape_impl", gives=as_on_meta, note="A view where the strides allow one."),
+    *_each(
+        "arange bmm empty full linear matmul ones rand randint randn uniform zeros",
+        gives=_NEW,
+        note="ATen allocates the result row-major.",
+    ),
+    declare("torch", "view", needs=_view_needs, gives=_VIEW, note="Axes that it joins must be evenly spaced."),
+    declare("torch", "view_as", needs=lambda a, b: _view_needs(a, b.shape), gives=alias_of(0), note="As `view`."),
+    declare("torch", "bitcast", needs=_bitcast_needs, gives=alias_of(0), note="It regroups the last axis's bytes."),
+    declare(
+        "torch",
+        "view_as_complex",
+        needs=lambda a: {0: unit_stride(-1) & aligned(2 * a.dtype.bytes)},
+        gives=alias_of(0),
+        note="Each pair must lie side by side.",
+    ),
+    declare("torch", "__getitem__", gives=_indexing_gives, note="A view, unless an index is a tensor or a list."),
+    declare("torch", "contiguous", gives=_contiguous_gives, note="It may return its argument, at any address."),
+    declare("torch", "shallow_copy", gives=same_tensor(0), note="It returns its argument."),
+    declare("torch", "update_aliases", gives=_each_as_given, note="It returns its arguments."),
+    declare("torch", "copy_", gives=same_tensor(1), writes=1, note="It writes to, and returns, its second argument."),
+]
+
+UNDECLARED = """
+    batch_norm_gather_stats batch_norm_gather_stats_with_counts batch_norm_update_stats embedding_bag
+    fused_moving_avg_obs_fake_quant native_batch_norm torch_all_gather_prim_impl torch_all_reduce_prim_impl
+    torch_broadcast_prim_impl torch_pack_for_fsdp_prim_impl torch_pack_prim_impl torch_reduce_scatter_prim_impl
+    torch_stash_grad_for_fsdp_prim_impl torch_unpack_for_fsdp_prim_impl torch_unpack_prim_impl
+    torch_update_bucket_view_prim_impl torch_wait_prim_impl
+""".split()  # noqa: SIM905
+"""Operators that may write where no primitive shows it. They have no contract, so the planner assumes the worst."""

@@ -1,0 +1,72 @@
+"""ATen's flash and memory-efficient attention. Thunder picks between them as if every input were contiguous."""
+
+from thunder.core import dtypes
+from thunder.core.proxies import TensorProxy
+
+from thunder_contracts.contracts import declare
+from thunder_contracts.requirements import Requirement, aligned, contiguous, dense_in, expanded_to, fresh, unit_stride
+
+_OPERAND = unit_stride(-1) & aligned(16)
+_POINTER = aligned(16, strides=False)
+
+
+def _flash_needs(query: TensorProxy) -> dict[str, Requirement]:
+    # Thunder pads any other head size into new memory.
+    return {"query key value": _OPERAND if query.shape[-1] % 8 == 0 else unit_stride(-1)}
+
+
+def _flash_backward_needs(query: TensorProxy) -> dict[str, Requirement]:
+    return {**_flash_needs(query), "grad_out out": _POINTER, "logsumexp": contiguous}
+
+
+def _full_mask(query: TensorProxy, key: TensorProxy, attn_mask: TensorProxy) -> tuple[int, ...]:
+    heads = attn_mask.shape[-3] if attn_mask.ndim > 2 else 1
+    return query.shape[0], heads, query.shape[2], key.shape[2]
+
+
+def _efficient_needs(query: TensorProxy, key: TensorProxy, attn_mask: TensorProxy | None) -> dict[str, Requirement]:
+    # Thunder expands the mask's heads alone, then copies it. That copy keeps the order of an additive mask's axes,
+    # and is skipped for a contiguous mask if the key length equals the head size.
+    mask = expanded_to(_full_mask)
+    if attn_mask is not None and attn_mask.dtype is not dtypes.bool8:
+        mask &= _POINTER if key.shape[2] == query.shape[3] else unit_stride(-1)
+    return {"query key value": _OPERAND, "attn_mask": mask}
+
+
+def _efficient_backward_needs(
+    query: TensorProxy, key: TensorProxy, attn_mask: TensorProxy | None
+) -> dict[str, Requirement]:
+    saved = {"out": dense_in(0, 2, 1, 3) & _POINTER, "logsumexp": contiguous}
+    return {**_efficient_needs(query, key, attn_mask), **saved, "grad_out": _POINTER}
+
+
+CONTRACTS = [
+    declare(
+        "sdpa",
+        "sdpafx_grad_forward_scaled_dot_product_efficient_attention",
+        needs=_flash_needs,
+        gives=fresh,
+        note="Flash attention loads rows as 16-byte vectors.",
+    ),
+    declare(
+        "sdpa",
+        "sdpafx_scaled_dot_product_efficient_attention_backward",
+        needs=_flash_backward_needs,
+        gives=fresh,
+        note="ATen reorders `grad_out` and `out` itself, but leaves them where they are if the order is right.",
+    ),
+    declare(
+        "sdpa",
+        "sdpaex_grad_forward_scaled_dot_product_efficient_attention",
+        needs=_efficient_needs,
+        gives=fresh,
+        note="The memory-efficient kernel loads 16-byte vectors, and broadcasts no axis of the mask.",
+    ),
+    declare(
+        "sdpa",
+        "sdpaex_scaled_dot_product_efficient_attention_backward",
+        needs=_efficient_backward_needs,
+        gives=fresh,
+        note="As forward. The kernel computes the row stride of `out` rather than read it.",
+    ),
+]

@@ -1,0 +1,15 @@
+"""Regions compiled by `torch.compile`."""
+
+from thunder_contracts.contracts import declare
+from thunder_contracts.decomposition import fresh_unless_viewed, written_positions
+
+CONTRACTS = [
+    declare(
+        executor,
+        None,
+        gives=fresh_unless_viewed,
+        writes=written_positions,
+        note="Dynamo guards on strides and recompiles for new ones. Inductor chooses the outputs' layouts.",
+    )
+    for executor in ("torchcompile", "torchcompile_cat", "torchcompile_xentropy")
+]

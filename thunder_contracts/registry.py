@@ -1,0 +1,93 @@
+"""Which contract covers which operator."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from inspect import Signature
+
+from thunder.core.symbol import Symbol
+from thunder.extend import Executor, FusionExecutor
+
+from thunder_contracts import _compat
+from thunder_contracts.contracts import Clause, Contract, Key, declare
+from thunder_contracts.errors import ContractError
+from thunder_contracts.executors import builtin_contracts
+from thunder_contracts.requirements import Requirement
+
+# Thunder's symbols compare by name alone, so the executor is part of the key.
+_declared: dict[tuple[str, str | None], Contract] = {}
+# Contracts of executors that had no operator yet, against which to check their argument names.
+_unchecked: set[Contract] = set()
+
+
+def contract(
+    op: Symbol | Executor,
+    /,
+    *,
+    needs: Mapping[Key, Requirement] | Mapping[str, Requirement] | Mapping[int, Requirement] | Clause | None = None,
+    gives: Requirement | Sequence[Requirement | None] | Clause | None = None,
+    writes: Key | Sequence[Key] | Clause | None = None,
+    note: str = "",
+) -> Contract:
+    """Declare what an operator needs of its arguments and promises of its outputs.
+
+    The contract replaces any earlier one for `op`, and applies to traces that are compiled afterwards.
+    `needs`, `gives` and `writes` may each be a function, which receives by name the arguments that it asks for,
+    or `bsym`.
+
+    Args:
+        op: A symbol from `register_operator`, or an executor, for all its operators that have no contract of their own.
+        needs: Requirements by argument. A key is one or more names, a position, or "*" for every tensor.
+        gives: What holds of every output, or a tuple with one entry for each.
+        writes: The arguments that the operator changes.
+        note: The evidence for the contract.
+
+    Raises:
+        ContractError: If the contract is malformed or names an argument that does not exist.
+    """
+    if isinstance(op, Executor):
+        executor, operator, signatures = op, None, signatures_of(op)
+    elif isinstance(op, Symbol) and isinstance(op.executor, Executor):
+        executor, operator, signatures = op.executor, op.name, [_compat.signature_of(op)]
+    else:
+        raise ContractError(
+            f"A contract is for an executor or one of its operators, and {op!r} is neither. "
+            "Pass the symbol that `register_operator` returned."
+        )
+    declared = declare(str(executor.name), operator, needs=needs, gives=gives, writes=writes, note=note)
+    if signatures:
+        declared.check_arguments(signatures)
+    else:
+        _unchecked.add(declared)
+    _declared[declared.executor, operator] = declared
+    _compat.record_lines_of_replacements(executor)
+    return declared
+
+
+def signatures_of(executor: Executor) -> list[Signature]:
+    """Return the signature of each operator that `executor` has so far, and of its fusions."""
+    fusions = [Symbol("fusion", is_fusion=True)] if isinstance(executor, FusionExecutor) else []
+    return [_compat.signature_of(symbol) for symbol in (*executor.opmap.values(), *fusions)]
+
+
+def contract_of(symbol: Symbol) -> Contract | None:
+    """Return the contract that covers `symbol`: its own before its executor's, and a user's before a built-in one."""
+    if not isinstance(symbol.executor, Executor):
+        return None
+    executor = str(symbol.executor.name)
+    builtin = builtin_contracts(executor)
+    for operator in (symbol.name, None):
+        if found := _declared.get((executor, operator)):
+            if operator is None and found in _unchecked:
+                found.check_arguments(signatures_of(symbol.executor))
+                _unchecked.discard(found)
+            return found
+        if operator in builtin:
+            return builtin[operator]
+    return None
+
+
+def declares_writes(executor: Executor | None = None) -> bool:
+    """Return whether a user's contract says that some operator of `executor`, or of any executor, writes."""
+    name = getattr(executor, "name", None)
+    return any(found.writes for found in list(_declared.values()) if executor is None or found.executor == str(name))
