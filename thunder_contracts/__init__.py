@@ -1,0 +1,37 @@
+"""Layout contracts for Lightning Thunder's executors, and a transform that enforces them."""
+
+from thunder_contracts.errors import ContractError
+from thunder_contracts.registry import contract
+from thunder_contracts.report import explain
+from thunder_contracts.requirements import (
+    alias_of,
+    aligned,
+    contiguous,
+    dense,
+    dense_in,
+    dense_like,
+    expanded_to,
+    fresh,
+    no_broadcast,
+    non_overlapping,
+    unit_stride,
+)
+from thunder_contracts.transform import ContractTransform
+
+__all__ = [
+    "ContractError",
+    "ContractTransform",
+    "alias_of",
+    "aligned",
+    "contiguous",
+    "contract",
+    "dense",
+    "dense_in",
+    "dense_like",
+    "expanded_to",
+    "explain",
+    "fresh",
+    "no_broadcast",
+    "non_overlapping",
+    "unit_stride",
+]

@@ -1,0 +1,128 @@
+"""Which tensors of a trace may share memory, and when that memory is written or seen."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from thunder.core.proxies import TensorProxy
+
+from thunder_contracts.call import Call
+
+
+@dataclass(eq=False)
+class _Memory:
+    """A set of tensors that may share memory; a node of a union-find forest."""
+
+    last_use: int
+    last_write: int = -1
+    merged_into: _Memory | None = None
+
+    def find(self) -> _Memory:
+        node = self
+        while node.merged_into is not None:
+            node.merged_into = node.merged_into.merged_into or node.merged_into
+            node = node.merged_into
+        return node
+
+    def absorb(self, other: _Memory) -> None:
+        root, other = self.find(), other.find()
+        if other is not root:
+            root.last_use = max(root.last_use, other.last_use)
+            root.last_write = max(root.last_write, other.last_write)
+            other.merged_into = root
+
+
+@dataclass(frozen=True)
+class Use:
+    """The state of one tensor argument as its call begins."""
+
+    value: tuple[str, int]
+    """Equal for two uses only if they see the same tensor with the same contents."""
+    memory: object
+    """Different for two arguments of a call only if they share no memory."""
+    seen_later: bool
+    """Whether its memory can be read after the call, other than through the call's outputs."""
+
+
+class Aliasing:
+    """May-alias analysis of a trace's calls. Inputs may all share memory, and the caller sees them afterwards.
+
+    Args:
+        calls: The trace's operations, in order.
+        returned: The tensors that the trace returns, for whatever purpose.
+        handed_over: Those of them that the user's code gets.
+    """
+
+    def __init__(
+        self, calls: Sequence[Call], returned: Iterable[TensorProxy], handed_over: Iterable[TensorProxy]
+    ) -> None:
+        self._identity: dict[str, str] = {}
+        self._base: dict[str, str] = {}
+        self._outside = _Memory(last_use=len(calls))
+        self._memory: dict[str, _Memory] = {}
+        last_use = self._number_values(calls)
+        last_use.update((self._same(tensor), len(calls)) for tensor in returned)
+        self.uses = [self._visit(index, call, last_use) for index, call in enumerate(calls)]
+        self._may_escape = {tensor.name for tensor in handed_over}
+        self._escapes = set(self._may_escape)
+        for call in reversed(calls):
+            for promise in call.promises:
+                sources = [call.tensors[slot].name for slot in promise.aliases]
+                if promise.output.name in self._may_escape:
+                    self._may_escape.update(sources)
+                if promise.surely_aliases and promise.output.name in self._escapes:
+                    self._escapes.update(sources)
+
+    def base(self, tensor: TensorProxy) -> str:
+        """Return the name of the tensor that `tensor` is certainly a view of, or its own."""
+        return self._base.get(tensor.name, tensor.name)
+
+    def is_view_of_input(self, tensor: TensorProxy) -> bool:
+        return self.base(tensor) not in self._memory
+
+    def may_be_written_after(self, index: int, tensor: TensorProxy) -> bool:
+        return self._memory_of(tensor).last_write > index
+
+    def may_escape(self, tensor: TensorProxy) -> bool:
+        """Return whether the user may get `tensor` or a view of it."""
+        return tensor.name in self._may_escape
+
+    def escapes(self, tensor: TensorProxy) -> bool:
+        return tensor.name in self._escapes
+
+    def _same(self, tensor: TensorProxy) -> str:
+        return self._identity.get(tensor.name, tensor.name)
+
+    def _memory_of(self, tensor: TensorProxy) -> _Memory:
+        return self._memory.get(tensor.name, self._outside).find()
+
+    def _number_values(self, calls: Sequence[Call]) -> dict[str, int]:
+        """Link each name to the tensor behind it, and return the index of each tensor's last use."""
+        last_use: dict[str, int] = {}
+        for index, call in enumerate(calls):
+            for promise in call.promises:
+                if promise.same_tensor:
+                    self._identity[promise.output.name] = self._same(call.tensors[promise.aliases[0]])
+                if promise.surely_aliases:
+                    self._base[promise.output.name] = self.base(call.tensors[promise.aliases[0]])
+            if not call.only_renames:
+                last_use.update((self._same(tensor), index) for tensor in call.tensors)
+        return last_use
+
+    def _visit(self, index: int, call: Call, last_use: dict[str, int]) -> list[Use]:
+        memories = [self._memory_of(tensor) for tensor in call.tensors]
+        uses = [
+            Use((self._same(tensor), memory.last_write), memory, memory.last_use > index)
+            for tensor, memory in zip(call.tensors, memories)
+        ]
+        for slot in call.written:
+            memories[slot].last_write = index
+        # New outputs of one call may be views of each other. Without a contract or an argument, they may be anything.
+        new = _Memory(last_use=-1) if call.contract else self._outside
+        for promise in call.promises:
+            memory = _Memory(last_use.get(self._same(promise.output), -1))
+            for shared in [memories[slot] for slot in promise.aliases] or [new]:
+                shared.absorb(memory)
+            self._memory[promise.output.name] = memory
+        return uses

@@ -1,0 +1,43 @@
+"""Carry out a repair on a real tensor."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+
+from thunder_contracts.layout import Layout, round_up
+from thunder_contracts.need import Repair
+
+ALLOCATOR_ALIGNMENT = 16
+"""The bytes to which all of torch's allocators align new memory."""
+
+
+def layout_of(tensor: torch.Tensor, alignment: int = 1) -> Layout:
+    """Return a tensor's layout. Alignment beyond `alignment` is left out, so that equal cases compare equal."""
+    return Layout(tuple(tensor.shape), tensor.stride(), tensor.itemsize, math.gcd(tensor.data_ptr(), alignment))
+
+
+def allocate(layout: Layout, like: torch.Tensor) -> torch.Tensor:
+    """Return an uninitialised tensor with `layout`. The last row is padded too, for kernels that read whole vectors."""
+    vector = max(layout.alignment // layout.itemsize, 1)
+    slack = vector if layout.alignment > ALLOCATOR_ALIGNMENT else 0
+    memory = like.new_empty(round_up(layout.span, vector) + slack)
+    offset = -memory.data_ptr() % layout.alignment // layout.itemsize
+    return memory.as_strided_(layout.shape, layout.strides, offset)
+
+
+def apply(repair: Repair, tensor: torch.Tensor) -> torch.Tensor:
+    target = repair.layout
+    if repair.kind == "view":
+        return tensor.as_strided(target.shape, target.strides)
+    copy = allocate(target, tensor)
+    distinct = target.distinct_shape
+    source = tensor.expand(target.shape)
+    copy.as_strided(distinct, target.strides).copy_(source.as_strided(distinct, source.stride()))
+    return copy
+
+
+def is_copy(repaired: object, original: object) -> bool:
+    """Return whether a guard that was given `original` and returned `repaired` moved the data."""
+    return repaired is not original and repaired.data_ptr() != original.data_ptr()  # type: ignore[attr-defined]

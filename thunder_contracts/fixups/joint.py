@@ -1,0 +1,106 @@
+"""Guard all arguments of a call at once, where the repair of one depends on another."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import lru_cache, reduce
+from typing import Any
+
+import torch
+from thunder.core.proxies import TensorProxy
+
+from thunder_contracts.call import Call, Demand
+from thunder_contracts.fixups.copy import is_copy, layout_of
+from thunder_contracts.fixups.guard import REMEMBERED_LAYOUTS, carry_out, choose, remember
+from thunder_contracts.layout import share_an_element
+from thunder_contracts.need import Need
+from thunder_contracts.record import Site
+from thunder_contracts.requirements import NOTHING
+
+
+class JointGuard:
+    """Takes a value for each of `call.variables`, and returns a tensor for each of `call.tensors`."""
+
+    def __init__(self, call: Call, sites: Sequence[Site]) -> None:
+        self._call = call
+        self._sites = sites
+        self._is_tensor = [isinstance(variable, TensorProxy) for variable in call.variables]
+        self._passing: set[object] = set()
+        self._terms = lru_cache(maxsize=REMEMBERED_LAYOUTS)(self._read_contract)
+
+    def __call__(self, *values: Any) -> list[Any]:
+        tensors = [value for value, is_tensor in zip(values, self._is_tensor) if is_tensor]
+        present = {slot: tensor for slot, tensor in enumerate(tensors) if isinstance(tensor, torch.Tensor)}
+        known = tuple(getattr(v, "shape", None) if is_tensor else v for v, is_tensor in zip(values, self._is_tensor))
+        demands, alignment = self._terms(known if self._call.decided_late else None)
+        key = known, tuple((tensor.stride(), tensor.data_ptr() % alignment) for tensor in present.values())
+        for site in self._sites:
+            site.latest = None
+        if key in self._passing:
+            return tensors
+
+        repaired = list(tensors)
+        demands = [demand for demand in demands if demand.slot in present]
+        for demand in demands:
+            twins = _twins(demand.slot, demands, present)
+            both = reduce(_merged, [other for other in demands if other.slot in twins], demand)
+            result = self._repair(self._following(both, repaired), repaired[demand.slot], alignment)
+            for slot in twins:
+                repaired[slot] = result
+        self._refuse_cut_aliases(demands, present, repaired)
+        if all(new is old for new, old in zip(repaired, tensors)):
+            remember(self._passing, key)
+        return repaired
+
+    def _read_contract(self, known: tuple[Any, ...] | None) -> tuple[list[Demand], int]:
+        demands = (self._call if known is None else self._call.specialised(known)).demands
+        return demands, max((demand.need.pointer_alignment for demand in demands), default=1)
+
+    def _repair(self, demand: Demand, tensor: torch.Tensor, alignment: int) -> torch.Tensor:
+        site, found = self._sites[demand.slot], layout_of(tensor, alignment)
+        return carry_out(site, demand, choose(site, demand, found), tensor, found)
+
+    def _following(self, demand: Demand, tensors: Sequence[Any]) -> Demand:
+        """Return `demand` with each `dense_like` turned into the order that the other tensor has by now."""
+        tensor = tensors[demand.slot]
+        for slot in demand.like:
+            if isinstance(other := tensors[slot], torch.Tensor):
+                if other.ndim != max(map(len, demand.need.shapes), default=tensor.ndim):
+                    reason = f"`{self._call.labels[slot]}` has {other.ndim} axes, so their orders cannot be compared."
+                    raise self._call.refusal(demand.slot, demand.requirement, str(layout_of(tensor)), reason)
+                demand = replace(demand, need=demand.need & Need(orders=frozenset({layout_of(other).order})))
+        return demand
+
+    def _refuse_cut_aliases(self, demands: list[Demand], present: dict[int, torch.Tensor], repaired: list[Any]) -> None:
+        for demand in (demand for demand in demands if demand.written):
+            target = present[demand.slot]
+            for slot, other in present.items():
+                parted = is_copy(repaired[demand.slot], target) or is_copy(repaired[slot], other)
+                if parted and repaired[slot] is not repaired[demand.slot] and _overlap(target, other):
+                    reason = (
+                        f"No fix-up is safe: it overlaps `{self._call.labels[slot]}`, with {layout_of(other)}, and a "
+                        "copy of either would hide the write from the other. Pass a clone of one of them."
+                    )
+                    raise self._call.refusal(demand.slot, NOTHING, str(layout_of(target)), reason)
+
+
+def _twins(slot: int, demands: list[Demand], present: dict[int, torch.Tensor]) -> list[int]:
+    """Return the slots that must get the same tensor as `slot`: if it is written, all that hold that very view."""
+
+    def view(tensor: torch.Tensor) -> object:
+        return tensor.device, tensor.dtype, tensor.data_ptr(), tensor.shape, tensor.stride()
+
+    same = [other for other, tensor in present.items() if view(tensor) == view(present[slot])]
+    return same if any(demand.written and demand.slot in same for demand in demands) else [slot]
+
+
+def _merged(first: Demand, second: Demand) -> Demand:
+    requirement, need = first.requirement & second.requirement, first.need & second.need
+    return Demand(first.slot, requirement, need, first.written or second.written, first.like + second.like)
+
+
+def _overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
+    if first.untyped_storage() is not second.untyped_storage():
+        return False
+    return share_an_element(layout_of(first), layout_of(second), second.data_ptr() - first.data_ptr())

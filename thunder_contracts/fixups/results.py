@@ -1,0 +1,57 @@
+"""What runs after a repaired call, so that its effects are those of a call on the original tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from thunder_contracts.call import Call
+from thunder_contracts.errors import ContractError
+from thunder_contracts.fixups.copy import is_copy, layout_of
+from thunder_contracts.layout import transplant
+from thunder_contracts.record import Site
+
+
+def write_back(site: Site, guarded: Site, original: Any, repaired: Any) -> None:
+    """Return a write to the tensor that the guard at `guarded` copied."""
+    site.latest = None
+    copied = guarded.latest
+    # Where `writes` is decided at run time, every argument comes here. The guard has refused any write into overlap.
+    if is_copy(repaired, original) and not layout_of(original).overlaps_itself() and repaired.shape == original.shape:
+        original.copy_(repaired)
+        site.latest = copied and replace(copied, kind="write_back", bytes=original.nbytes)
+
+
+def relink(call: Call, slots: Sequence[int], required: bool, output: Any, *pairs: Any) -> Any:
+    """Return `output`, or if it is a view of a copy, the same view of that copy's original.
+
+    `pairs` holds the original and the repaired tensor of each of `slots` in turn.
+    """
+    for slot, original, copy in zip(slots, pairs[::2], pairs[1::2]):
+        if not isinstance(output, torch.Tensor) or not is_copy(copy, original):
+            continue
+        if output.untyped_storage() is not copy.untyped_storage():
+            continue
+        if output.dtype == copy.dtype and output.is_set_to(copy) and output.shape == original.shape:
+            return original
+        offset = output.storage_offset() - copy.storage_offset()
+        view = transplant(layout_of(output), offset, layout_of(copy), layout_of(original.expand(copy.shape)))
+        if view is not None:
+            return original.view(output.dtype).as_strided(output.shape, view[0], original.storage_offset() + view[1])
+        if required:
+            raise ContractError(
+                f"{call}{call.where} needed a copy of `{call.labels[slot]}`, which has {layout_of(original)}, and "
+                f"returned a view of that copy with {layout_of(output)}. The original has no such view, so a later "
+                "write to one would not reach the other. Make the argument contiguous first, or clone the result."
+            )
+    return output
+
+
+def sum_to(gradient: Any, original: Any) -> Any:
+    """Undo, on a gradient, the expansion of the tensor that it belongs to."""
+    if gradient is None or original is None or gradient.shape == original.shape:
+        return gradient
+    return gradient.sum_to_size(original.shape)

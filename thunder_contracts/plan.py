@@ -1,0 +1,189 @@
+"""Decide which fix-ups a trace gets. This is a pure function of the trace and the contracts, and names no executor."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Literal
+
+from thunder.core.prims import PrimIDs
+from thunder.core.proxies import TensorProxy
+from thunder.core.symbol import Symbol
+from thunder.core.trace import TraceCtx, TraceTag
+
+from thunder_contracts.aliasing import Aliasing, Use
+from thunder_contracts.call import Call, Demand, static_shape, tensors_in
+from thunder_contracts.contracts import Contract
+from thunder_contracts.inference import Inference, Verdict, row_major
+from thunder_contracts.need import Need, UnmeetableError, cheapest_repair
+
+Direction = Literal["forward", "backward"]
+
+
+@dataclass(frozen=True)
+class Edge:
+    """One tensor on its way to one consumer that asks something of it."""
+
+    call: Call
+    demand: Demand
+    verdict: Verdict
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """A check and repair of one tensor. Later consumers with the same need use its result."""
+
+    edge: Edge
+    siblings: list[Step] = field(repr=False)
+    """All steps, in order, that repair the same value. They take each other's copies."""
+
+
+@dataclass(frozen=True)
+class Relink:
+    """An output that may be a view of a copy, and must become the same view of the original."""
+
+    output: TensorProxy
+    slots: tuple[int, ...]
+    required: bool
+    """Whether to refuse the call if no such view exists."""
+
+
+@dataclass
+class Treatment:
+    """Everything that happens around one call."""
+
+    call: Call
+    producers: list[str]
+    edges: list[Edge] = field(default_factory=list)
+    steps: dict[int, Step] = field(default_factory=dict)
+    joint: bool = False
+    """Whether the arguments depend on each other, and so are checked together instead of by `steps`."""
+    write_backs: list[int] = field(default_factory=list)
+    relinks: list[Relink] = field(default_factory=list)
+    reductions: list[tuple[TensorProxy, int]] = field(default_factory=list)
+    """Gradients that may come out at the expanded shape of a slot, and must be summed to its own."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    direction: Direction
+    treatments: list[Treatment]
+    aliasing: Aliasing
+
+
+def plan_trace(trace: TraceCtx, contract_of: Callable[[Symbol], Contract | None], *, symbolic: bool = False) -> Plan:
+    """Return the fix-ups for an executable trace.
+
+    Raises:
+        ContractError: If the trace alone shows that some contract cannot be met.
+    """
+    direction: Direction = "backward" if TraceTag.BACKWARD in trace.tags else "forward"
+    calls = [
+        Call(bsym, contract_of(bsym.sym), symbolic=symbolic)
+        for bsym in trace.bound_symbols
+        if bsym.sym.executor is not None
+    ]
+    returned = trace.bound_symbols[-1].args
+    aliasing = Aliasing(calls, tensors_in(returned), tensors_in(returned[0]) if direction == "forward" else ())
+    planner = _Planner(direction, aliasing, Inference(dict(_input_names(trace))))
+    return Plan(direction, [planner.treat(index, call) for index, call in enumerate(calls)], aliasing)
+
+
+def _input_names(trace: TraceCtx) -> Iterator[tuple[str, str]]:
+    if TraceTag.BACKWARD in trace.tags:
+        for bsym in trace.bound_symbols:
+            if bsym.sym.id is PrimIDs.UNPACK_SEQUENCE:
+                producer = "incoming gradient" if bsym.args[0].name == "cotangents" else "saved by forward"
+                yield from ((tensor.name, producer) for tensor in tensors_in(bsym.output))
+
+
+class _Planner:
+    def __init__(self, direction: Direction, aliasing: Aliasing, inference: Inference) -> None:
+        self.direction = direction
+        self.aliasing = aliasing
+        self.inference = inference
+        self.steps: dict[tuple[str, int], list[Step]] = defaultdict(list)
+
+    def treat(self, index: int, call: Call) -> Treatment:
+        uses = self.aliasing.uses[index]
+        treatment = Treatment(call, [self.inference.facts(tensor).producer for tensor in call.tensors])
+        if call.decided_late:
+            treatment.joint = True
+            copied = expanded = list(range(len(call.tensors)))
+        else:
+            treatment.edges = [Edge(call, demand, self._judge(call, demand)) for demand in call.demands]
+            open_edges = [edge for edge in treatment.edges if edge.verdict is not Verdict.PROVEN]
+            treatment.joint = _are_coupled(treatment.edges, open_edges, uses)
+            if treatment.joint:
+                open_edges = treatment.edges
+            else:
+                treatment.steps = {edge.demand.slot: self._step(edge, uses[edge.demand.slot]) for edge in open_edges}
+            copied = [edge.demand.slot for edge in open_edges if edge.demand.may_copy]
+            expanded = [edge.demand.slot for edge in open_edges if edge.demand.need.shapes]
+            if treatment.joint and call.written:
+                copied = list(range(len(call.tensors)))  # A tensor that is passed twice is repaired for both.
+        treatment.write_backs = [slot for slot in copied if slot in call.written]
+        treatment.relinks = list(self._relinks(index, call, copied))
+        if self.direction == "backward":
+            treatment.reductions = [
+                (promise.output, slot)
+                for slot in expanded
+                for promise in call.promises
+                if static_shape(promise.output) == static_shape(call.tensors[slot])
+            ]
+        altered = [*(relink.output for relink in treatment.relinks), *(output for output, _ in treatment.reductions)]
+        self.inference.visit(call, {*copied, *expanded}, {output.name for output in altered})
+        return treatment
+
+    def _judge(self, call: Call, demand: Demand) -> Verdict:
+        tensor = call.tensors[demand.slot]
+        facts = self.inference.facts(tensor)
+        shape = static_shape(tensor) if call.has_fixed_shape(tensor) else None
+        if shape is not None:
+            try:
+                cheapest_repair(demand.need, facts.layout or row_major(tensor), demand.written)
+            except UnmeetableError as reason:
+                fact = str(facts.layout or call.describe(demand.slot))
+                raise call.refusal(demand.slot, demand.requirement, fact, reason) from None
+        need = demand.need & Need(non_overlapping=True) if demand.written else demand.need
+        for slot in demand.like:
+            other = self.inference.facts(call.tensors[slot]).layout
+            if other is None or other.shape != shape:
+                return Verdict.UNKNOWN
+            need &= Need(orders=frozenset({other.order}))
+        return facts.verdict(need, shape)
+
+    def _step(self, edge: Edge, use: Use) -> Step:
+        # What a writer is given changes, so nobody else may have it.
+        siblings = [] if edge.demand.written else self.steps[use.value]
+        for step in siblings:
+            if step.edge.demand.need == edge.demand.need:
+                return step
+        siblings.append(Step(edge, siblings))
+        return siblings[-1]
+
+    def _relinks(self, index: int, call: Call, copied: list[int]) -> Iterator[Relink]:
+        aliasing = self.aliasing
+        for promise in call.promises if copied else ():
+            slots = tuple(slot for slot in promise.aliases if slot in copied and aliasing.uses[index][slot].seen_later)
+            written = aliasing.may_be_written_after(index, promise.output)
+            if slots and (written or aliasing.may_escape(promise.output)):
+                # The user holds both ends, and may write to either after the call.
+                held = aliasing.escapes(promise.output) and any(
+                    aliasing.is_view_of_input(call.tensors[slot]) for slot in slots
+                )
+                yield Relink(promise.output, slots, required=written or held)
+
+
+def _are_coupled(edges: list[Edge], open_edges: list[Edge], uses: list[Use]) -> bool:
+    """Return whether repairing one argument of a call can break the contract, or cut an alias, of another."""
+    if open_edges and any(edge.demand.like for edge in edges):
+        return True
+    copied = {edge.demand.slot for edge in open_edges if edge.demand.may_copy}
+    written = [edge.demand.slot for edge in edges if edge.demand.written]
+    return any(
+        other != slot and use.memory is uses[slot].memory and not copied.isdisjoint((slot, other))
+        for slot in written
+        for other, use in enumerate(uses)
+    )

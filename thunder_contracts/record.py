@@ -1,0 +1,62 @@
+"""What the fix-ups of a trace did on its latest run. Nothing here holds a tensor."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from thunder_contracts.call import Call
+from thunder_contracts.layout import Layout
+from thunder_contracts.plan import Direction
+from thunder_contracts.requirements import Requirement
+
+
+@dataclass(frozen=True)
+class Fixup:
+    """One repair that ran.
+
+    Attributes:
+        op: The operator whose contract was broken.
+        argument: The name of its argument.
+        producer: The operator that made the tensor, or how it entered the trace.
+        requirement: What the operator needs of the argument.
+        kind: "view", "copy", or "write_back" for the copy that returns a write to the original tensor.
+        bytes: How many bytes the repair wrote.
+        direction: "forward" or "backward".
+        source: The user's `file:line`, or None if Thunder recorded none.
+        shape: The sizes of the tensor before the repair.
+        strides: Its strides before the repair.
+    """
+
+    op: str
+    argument: str
+    producer: str
+    requirement: str
+    kind: str
+    bytes: int
+    direction: Direction
+    source: str | None
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+
+@dataclass(eq=False, slots=True)
+class Site:
+    """One place in a trace where one tensor may be repaired."""
+
+    call: Call
+    slot: int
+    producer: str
+    direction: Direction
+    latest: Fixup | None = None
+
+    def fixup(self, requirement: Requirement, kind: str, size: int, found: Layout) -> Fixup:
+        call = self.call
+        names = call.bsym.sym.name, call.labels[self.slot], self.producer, repr(requirement)
+        return Fixup(*names, kind, size, self.direction, call.source, found.shape, found.strides)
+
+
+@dataclass(eq=False)
+class Record:
+    """The sites of one trace. It rides in the trace's tags, so it is still found after later transforms."""
+
+    sites: list[Site] = field(default_factory=list)
