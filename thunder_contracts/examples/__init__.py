@@ -1,0 +1,1 @@
+"""Runnable examples: an executor with its contract, and a training job that needs it."""

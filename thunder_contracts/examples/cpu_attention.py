@@ -1,0 +1,108 @@
+"""An executor around ATen's CPU flash attention, and its contract.
+
+The kernel steps through the last axis of query, key and value one element at a time, whatever their strides say.
+`torch.nn.functional.scaled_dot_product_attention` checks that before it picks the kernel. An executor's checker
+cannot: it sees proxies, which have no strides. The contract at the end of this file closes the gap.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import thunder.torch as ltorch
+import torch
+from thunder.core import dtypes
+from thunder.core.proxies import TensorProxy
+from thunder.core.transforms import get_grad, put_grads
+from thunder.extend import OperatorExecutor
+
+from thunder_contracts import contract, fresh, unit_stride
+
+cpu_attention_ex = OperatorExecutor("cpu_attention", version="1")
+
+
+# 1. The operators. A meta function gives the shapes, and the names by which a contract speaks of the arguments.
+
+
+def _forward_meta(
+    query: TensorProxy, key: TensorProxy, value: TensorProxy, is_causal: bool, scale: float | None
+) -> tuple[TensorProxy, TensorProxy]:
+    accumulator = dtypes.float64 if query.dtype is dtypes.float64 else dtypes.float32
+    return TensorProxy(like=query), TensorProxy(like=query, shape=query.shape[:-1], dtype=accumulator)
+
+
+def _forward(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, is_causal: bool, scale: float | None) -> Any:
+    return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(query, key, value, 0.0, is_causal, scale=scale)
+
+
+def _backward_meta(
+    grad_out: TensorProxy,
+    query: TensorProxy,
+    key: TensorProxy,
+    value: TensorProxy,
+    out: TensorProxy,
+    logsumexp: TensorProxy,
+    is_causal: bool,
+    scale: float | None,
+) -> tuple[TensorProxy, ...]:
+    return TensorProxy(like=query), TensorProxy(like=key), TensorProxy(like=value)
+
+
+def _backward(*args: Any) -> Any:
+    *tensors, is_causal, scale = args
+    return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(*tensors, 0.0, is_causal, scale=scale)
+
+
+cpu_attention = cpu_attention_ex.register_operator("cpu_attention", meta=_forward_meta, fn=_forward)
+cpu_attention_backward = cpu_attention_ex.register_operator("cpu_attention_backward", meta=_backward_meta, fn=_backward)
+
+
+# 2. When Thunder may use them for `scaled_dot_product_attention`, and how.
+
+
+def _checker(
+    query: TensorProxy,
+    key: TensorProxy,
+    value: TensorProxy,
+    attn_mask: TensorProxy | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+) -> bool:
+    plain = attn_mask is None and dropout_p == 0.0 and query.device.type == "cpu" and query.ndim == 4
+    return plain and key.shape == value.shape and query.shape[:2] == key.shape[:2]
+
+
+def _execute(*args: Any, scale: float | None = None) -> TensorProxy:
+    query, key, value, _, _, is_causal = args
+    return cpu_attention(query, key, value, is_causal, scale)[0]
+
+
+def _differentiate(*args: Any, scale: float | None = None) -> TensorProxy:
+    query, key, value, _, _, is_causal = args
+    out, logsumexp = cpu_attention(query, key, value, is_causal, scale)
+    grads = cpu_attention_backward(get_grad(out), query, key, value, out, logsumexp, is_causal, scale)
+    put_grads((query, key, value), grads)
+    return out
+
+
+cpu_attention_ex.register_implementation(
+    ltorch.scaled_dot_product_attention, checker=_checker, execution_transform=_execute, grad_transform=_differentiate
+)
+
+
+# 3. The contracts. They ask for no more than the kernel needs, so transposed or broadcast heads are never copied.
+
+contract(
+    cpu_attention,
+    needs={"query key value": unit_stride(-1)},
+    gives=fresh,
+    note="The kernel reads the strides of all axes but the last.",
+)
+contract(
+    cpu_attention_backward,
+    needs={"query key value out": unit_stride(-1)},
+    gives=fresh,
+    note="As forward. The kernel makes `grad_out` contiguous itself.",
+)
