@@ -1,0 +1,89 @@
+import pytest
+import thunder
+import torch
+from gpu_support import jit, operators, randn
+from support import layouts
+
+from thunder_contracts import ContractError, explain
+
+pytestmark = pytest.mark.gpu
+
+
+def memory_of(x):
+    return x.new_empty(0).set_(x.untyped_storage())
+
+
+def twin(x):
+    return memory_of(x).clone().as_strided(x.shape, x.stride(), x.storage_offset())
+
+
+@pytest.mark.parametrize("cut", [lambda base: base[:, :48], lambda base: base[:, ::2]], ids=["columns", "every other"])
+def test_in_place_update_of_an_input_with_gaps(cut):
+    def function(x):
+        return x.relu_()
+
+    base = randn(32, 128)
+    ours, stock, expected = base.clone(), base.clone(), base.clone()
+    compiled, x = jit(function), cut(ours)
+    assert compiled(x) is x
+    thunder.jit(function)(cut(stock))
+    function(cut(expected))
+    assert "nvFusion" in operators(compiled)
+    assert torch.equal(ours, expected)
+    assert not torch.equal(stock, expected)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, y: x.relu_() * 2,
+        lambda x, y: x.add_(y).mul_(2),
+        lambda x, y: x[:, 1:].mul_(y[:, 1:]).sum(0),
+        lambda x, y: (x * 2)[:, ::2].add_(1) + x[:, ::2],
+        lambda x, y: x.copy_(y * 3),
+    ],
+)
+def test_in_place_updates_on_every_layout(function):
+    compiled, y = jit(function), randn(4, 6, 32, dtype=torch.float32)
+    for name, x in layouts(torch.randn_like(y)):
+        if name.startswith(("broadcast", "sliding")):
+            continue
+        other = twin(x)
+        torch.testing.assert_close(compiled(x, y), function(other, y), msg=lambda m, name=name: f"{name}: {m}")
+        torch.testing.assert_close(memory_of(x), memory_of(other), equal_nan=True, msg=name)
+    assert thunder.cache_misses(compiled) == 1
+
+
+def test_a_fused_write_into_overlap_is_refused():
+    x = randn(1, 32).expand(8, 32)
+    before = x.clone()
+    with pytest.raises(ContractError, match=r"nvFusion0.*test_fusions\.py.*overlap"):
+        jit(lambda x: x.relu_())(x)
+    assert torch.equal(x, before)
+
+
+def test_a_fusion_reads_every_layout_without_a_copy():
+    def function(x):
+        return (x.sin() * 2).sum(-1)
+
+    compiled = jit(function)
+    for name, x in layouts(randn(4, 6, 32, dtype=torch.float32)):
+        torch.testing.assert_close(compiled(x), function(x), msg=name, atol=1e-4, rtol=1e-4)
+        assert explain(compiled).fixups == []
+
+
+def test_a_writer_between_fusions(kernels):
+    write = kernels.incrementer()
+
+    def function(x):
+        a, b, kept = x.sin(), x.sin(), x.clone()
+        write(x)
+        write(b)
+        write(kept)
+        return a * 2 + x.sin(), b, kept
+
+    x = randn(8, 32, dtype=torch.float32)
+    other = x.clone()
+    compiled = kernels.jit(function, thunder.get_default_executors())
+    torch.testing.assert_close((compiled(x), x), (function(other), other))
+    assert "nvFusion" in operators(compiled)

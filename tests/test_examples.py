@@ -1,0 +1,44 @@
+import pytest
+import thunder
+import torch
+from support import layouts
+from torch.nn.functional import scaled_dot_product_attention as attention
+
+from thunder_contracts import ContractTransform, explain
+from thunder_contracts.examples import train_gpt
+from thunder_contracts.examples.cpu_attention import cpu_attention_ex
+
+
+@pytest.mark.parametrize("varied", ["query", "key", "value", "grad"])
+def test_cpu_attention_matches_eager_on_every_layout(varied):
+    def function(q, k, v):
+        return attention(q, k, v, is_causal=True)
+
+    def run(f, query, key, value, grad):
+        inputs = [t.detach().requires_grad_() for t in (query, key, value)]
+        out = f(*inputs)
+        return out, torch.autograd.grad(out, inputs, grad)
+
+    compiled = thunder.jit(function, executors=[cpu_attention_ex], transforms=[ContractTransform()])
+    tensors = {name: torch.randn(2, 3, 16, 8) for name in ("query", "key", "value", "grad")}
+    for name, tensor in layouts(tensors[varied]):
+        given = {**tensors, varied: tensor}
+        expected = run(function, **{key: t.contiguous() for key, t in given.items()})
+        torch.testing.assert_close(run(compiled, **given), expected, msg=lambda m, name=name: f"{name}: {m}")
+        assert (explain(compiled).bytes_copied == 0) == (varied == "grad" or tensor.stride(-1) == 1), name
+    assert thunder.cache_misses(compiled) == 1
+
+
+def test_the_main_job_is_right_with_contracts_and_wrong_without():
+    history, compiled = train_gpt.train("cpu", steps=2)
+    errors = {name: [error for _, error in steps] for name, steps in history.items()}
+    assert max(errors[train_gpt.OURS]) < 3 * max(errors[train_gpt.EAGER])
+    assert min(errors[train_gpt.STOCK]) > 0.01
+    assert {fixup.argument for fixup in explain(compiled).fixups} == {"key", "value"}
+
+
+def test_the_main_job_prints_errors_and_fixups(capsys):
+    train_gpt.main(["--device", "cpu", "--steps", "1"])
+    printed = capsys.readouterr().out
+    assert "Thunder with contracts" in printed
+    assert "unit_stride(-1)" in printed
