@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache, partial, reduce
+from itertools import compress
 from typing import Any
 
 import thunder
@@ -17,7 +18,8 @@ from thunder.core.proxies import Proxy, ProxyTag, TensorProxy
 from thunder.core.symbol import BoundSymbol, Symbol
 from thunder.core.trace import TraceCtx, tracectx
 from thunder.core.transforms import _get_gradfn_and_executor, augmented_forward_impls
-from thunder.extend import Executor
+from thunder.executors.passes import _update_fusion_call_ctx
+from thunder.extend import Executor, FusionExecutor
 
 
 def signature_of(symbol: Symbol) -> inspect.Signature:
@@ -49,6 +51,22 @@ def implementation_of(bsym: BoundSymbol) -> Callable[..., Any]:
 def rebound(bsym: BoundSymbol, **changes: Any) -> BoundSymbol:
     """Return a changed copy of `bsym`. Unlike `from_bsym`, this keeps a stateful operator's state."""
     return dataclasses.replace(bsym, **{"tags": set(bsym.tags), **changes})
+
+
+def with_implementation(bsym: BoundSymbol, function: Callable[..., Any]) -> BoundSymbol:
+    """Return `bsym` with `function` running in place of its own. A trace has one function for each name."""
+    return rebound(bsym, _call_ctx={bsym.sym.name: function})
+
+
+def fused_again(fusion: BoundSymbol, subsymbols: list[BoundSymbol]) -> BoundSymbol:
+    """Return what the executor of `fusion` makes of other subsymbols, with the same name, arguments and outputs."""
+    return _update_fusion_call_ctx(rebound(fusion, subsymbols=subsymbols))
+
+
+def claimant(bsym: BoundSymbol, executors: Sequence[Executor]) -> Executor | None:
+    """Return the executor to which Thunder will give `bsym`."""
+    claims = (ex.can_fuse(bsym) if isinstance(ex, FusionExecutor) else ex.can_execute(bsym) for ex in executors)
+    return next(compress(executors, claims), None)
 
 
 def unclaimable(symbol: Symbol) -> Symbol:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 from thunder.core.proxies import TensorProxy
 
@@ -15,6 +15,7 @@ class _Memory:
     """A set of tensors that may share memory; a node of a union-find forest."""
 
     last_use: int
+    saved: list[TensorProxy] = field(default_factory=list)
     last_write: int = -1
     merged_into: _Memory | None = None
 
@@ -30,6 +31,7 @@ class _Memory:
         if other is not root:
             root.last_use = max(root.last_use, other.last_use)
             root.last_write = max(root.last_write, other.last_write)
+            root.saved += other.saved
             other.merged_into = root
 
 
@@ -50,12 +52,13 @@ class Aliasing:
 
     Args:
         calls: The trace's operations, in order.
-        returned: The tensors that the trace returns, for whatever purpose.
-        handed_over: Those of them that the user's code gets.
+        returned: The tensors that the trace returns as its results.
+        saved: Those that it saves for backward.
+        to_user: Whether the user's code gets the results, and may write to them.
     """
 
     def __init__(
-        self, calls: Sequence[Call], returned: Iterable[TensorProxy], handed_over: Iterable[TensorProxy]
+        self, calls: Sequence[Call], returned: Sequence[TensorProxy], saved: Sequence[TensorProxy], *, to_user: bool
     ) -> None:
         self._identity: dict[str, str] = {}
         self._base: dict[str, str] = {}
@@ -63,8 +66,11 @@ class Aliasing:
         self._memory: dict[str, _Memory] = {}
         last_use = self._number_values(calls)
         last_use.update((self._same(tensor), len(calls)) for tensor in returned)
+        self._saved: dict[str, list[TensorProxy]] = {}
+        for tensor in saved:
+            self._saved.setdefault(self._same(tensor), []).append(tensor)
         self.uses = [self._visit(index, call, last_use) for index, call in enumerate(calls)]
-        self._may_escape = {tensor.name for tensor in handed_over}
+        self._may_escape = {tensor.name for tensor in returned if to_user}
         self._escapes = set(self._may_escape)
         for call in reversed(calls):
             for promise in call.promises:
@@ -83,6 +89,11 @@ class Aliasing:
 
     def may_be_written_after(self, index: int, tensor: TensorProxy) -> bool:
         return self._memory_of(tensor).last_write > index
+
+    def only_saved_after(self, index: int, tensor: TensorProxy) -> list[TensorProxy]:
+        """Return the saved tensors that may share memory with `tensor`, if they alone keep it alive after a call."""
+        memory = self._memory_of(tensor)
+        return memory.saved if memory.last_use <= index and memory.last_write < index else []
 
     def may_escape(self, tensor: TensorProxy) -> bool:
         """Return whether the user may get `tensor` or a view of it."""
@@ -113,7 +124,7 @@ class Aliasing:
     def _visit(self, index: int, call: Call, last_use: dict[str, int]) -> list[Use]:
         memories = [self._memory_of(tensor) for tensor in call.tensors]
         uses = [
-            Use((self._same(tensor), memory.last_write), memory, memory.last_use > index)
+            Use((self._same(tensor), memory.last_write), memory, memory.last_use > index or bool(memory.saved))
             for tensor, memory in zip(call.tensors, memories)
         ]
         for slot in call.written:
@@ -121,7 +132,8 @@ class Aliasing:
         # New outputs of one call may be views of each other. Without a contract or an argument, they may be anything.
         new = _Memory(last_use=-1) if call.contract else self._outside
         for promise in call.promises:
-            memory = _Memory(last_use.get(self._same(promise.output), -1))
+            name = self._same(promise.output)
+            memory = _Memory(last_use.get(name, -1), self._saved.pop(name, []))
             for shared in [memories[slot] for slot in promise.aliases] or [new]:
                 shared.absorb(memory)
             self._memory[promise.output.name] = memory

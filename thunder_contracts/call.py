@@ -92,7 +92,7 @@ class Call:
             return []
         asked = dict.fromkeys(sorted(self.written), NOTHING)
         for key, requirement in self._needs:
-            for slot in self._slots(key):
+            for slot in self._slots(key) if requirement.terms else ():
                 asked[slot] = asked.get(slot, NOTHING) & requirement
         waiting = [self._demand(slot, requirement) for slot, requirement in sorted(asked.items())]
         ordered = []

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import islice
 
 from thunder.core.prims import OpTags, PrimIDs
 from thunder.core.proxies import TensorProxy
@@ -24,7 +25,7 @@ _MAY_RETURN_A_VIEW = {
 @structural
 def written_positions(bsym: BoundSymbol) -> list[int]:
     """Return the positions of the arguments that a `copy_` among the primitives writes to."""
-    targets = {part.args[1].name for part in _primitives(bsym) if part.sym.id is PrimIDs.COPY_}
+    targets = {part.args[1].name for part in primitives(bsym) if part.sym.id is PrimIDs.COPY_}
     if not targets:
         return []
     roots = _roots(bsym)
@@ -48,18 +49,24 @@ def viewed_arguments(bsym: BoundSymbol) -> dict[str, set[str]]:
     return {o.name: roots[o.name] for o in bsym.flat_proxy_outs if isinstance(o, TensorProxy) and o.name in roots}
 
 
-def _primitives(bsym: BoundSymbol) -> Iterator[BoundSymbol]:
+def permutation_of(bsym: BoundSymbol) -> tuple[int, ...] | None:
+    """Return the permutation that `bsym` applies to its argument's axes, if it does nothing else."""
+    first, *others = islice(primitives(bsym), 2)
+    return tuple(first.args[1]) if first.sym.id is PrimIDs.TRANSPOSE and not others else None
+
+
+def primitives(bsym: BoundSymbol) -> Iterator[BoundSymbol]:
     if not bsym.subsymbols:
         yield bsym
     for part in bsym.subsymbols:
-        yield from _primitives(part)
+        yield from primitives(part)
 
 
 def _roots(bsym: BoundSymbol) -> dict[str, set[str]]:
     """Map each tensor inside `bsym` to the arguments whose memory it may share."""
     roots = {arg.name: {arg.name} for arg in bsym.flat_proxy_args if isinstance(arg, TensorProxy)}
     everything = set(roots)
-    for part in _primitives(bsym):
+    for part in primitives(bsym):
         sources = [arg for arg in part.flat_proxy_args if isinstance(arg, TensorProxy)]
         if part.sym.id is PrimIDs.COPY_:
             sources = sources[1:]

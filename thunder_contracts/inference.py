@@ -55,6 +55,9 @@ class Inference:
     def facts(self, tensor: TensorProxy) -> Facts:
         return self._facts.get(tensor.name) or Facts("input")
 
+    def has_seen(self, tensor: TensorProxy) -> bool:
+        return tensor.name in self._facts
+
     def visit(self, call: Call, replaced: Collection[int] = (), altered: Collection[str] = ()) -> None:
         """Learn about the outputs of `call`.
 

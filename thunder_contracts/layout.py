@@ -108,6 +108,12 @@ def share_an_element(first: Layout, second: Layout, distance: int) -> bool:
         return share_an_element(second, first, -distance)
     if distance >= first.span * first.itemsize or not second.span:
         return False
+    # Where both repeat at the same outermost stride, with no part reaching the next, one repetition decides.
+    if first.stepped and second.stepped and first.itemsize == second.itemsize:
+        (stride, inner), (other_stride, other_inner) = _peel(first), _peel(second)
+        reach = max(inner.span, other_inner.span + -(-distance // first.itemsize))
+        if stride == other_stride >= reach:
+            return share_an_element(inner, other_inner, distance)
     unit = math.gcd(first.itemsize, second.itemsize, distance)
 
     def covered(layout: Layout) -> int:
@@ -115,6 +121,13 @@ def share_an_element(first: Layout, second: Layout, distance: int) -> bool:
         return _addresses([(1, width), *((layout.strides[a] * width, layout.shape[a]) for a in layout.stepped)])
 
     return bool(covered(first) >> (distance // unit) & covered(second))
+
+
+def _peel(layout: Layout) -> tuple[int, Layout]:
+    """Return the largest stride, and the layout of one step along that axis."""
+    outer = max(layout.stepped, key=layout.strides.__getitem__)
+    shape = tuple(1 if axis == outer else size for axis, size in enumerate(layout.shape))
+    return layout.strides[outer], Layout(shape, layout.strides, layout.itemsize)
 
 
 def _addresses(steps: Iterable[tuple[int, int]]) -> int:

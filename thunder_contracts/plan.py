@@ -63,6 +63,8 @@ class Treatment:
     relinks: list[Relink] = field(default_factory=list)
     reductions: list[tuple[TensorProxy, int]] = field(default_factory=list)
     """Gradients that may come out at the expanded shape of a slot, and must be summed to its own."""
+    saved: dict[str, tuple[TensorProxy, int | None]] = field(default_factory=dict)
+    """Saved tensors, each with its slot if it has a repair that backward may get instead."""
 
 
 @dataclass(frozen=True)
@@ -85,7 +87,8 @@ def plan_trace(trace: TraceCtx, contract_of: Callable[[Symbol], Contract | None]
         if bsym.sym.executor is not None
     ]
     returned = trace.bound_symbols[-1].args
-    aliasing = Aliasing(calls, tensors_in(returned), tensors_in(returned[0]) if direction == "forward" else ())
+    results, saved = list(tensors_in(returned[:1])), list(tensors_in(returned[1:]))
+    aliasing = Aliasing(calls, results, saved, to_user=direction == "forward")
     planner = _Planner(direction, aliasing, Inference(dict(_input_names(trace))))
     return Plan(direction, [planner.treat(index, call) for index, call in enumerate(calls)], aliasing)
 
@@ -125,6 +128,7 @@ class _Planner:
                 copied = list(range(len(call.tensors)))  # A tensor that is passed twice is repaired for both.
         treatment.write_backs = [slot for slot in copied if slot in call.written]
         treatment.relinks = list(self._relinks(index, call, copied))
+        treatment.saved = self._saved(index, call, [slot for slot in copied if slot not in expanded])
         if self.direction == "backward":
             treatment.reductions = [
                 (promise.output, slot)
@@ -162,6 +166,13 @@ class _Planner:
                 return step
         siblings.append(Step(edge, siblings))
         return siblings[-1]
+
+    def _saved(self, index: int, call: Call, copied: list[int]) -> dict[str, tuple[TensorProxy, int | None]]:
+        slots = {call.tensors[slot].name: slot for slot in copied}
+        saved = [tensor for slot in copied for tensor in self.aliasing.only_saved_after(index, call.tensors[slot])]
+        if not any(tensor.name in slots for tensor in saved) or not all(map(self.inference.has_seen, saved)):
+            return {}
+        return {tensor.name: (tensor, slots.get(tensor.name)) for tensor in saved}
 
     def _relinks(self, index: int, call: Call, copied: list[int]) -> Iterator[Relink]:
         aliasing = self.aliasing

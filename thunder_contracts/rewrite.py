@@ -38,6 +38,9 @@ def rewrite(trace: TraceCtx, plan: Plan) -> TraceCtx:
                 rewriter.treat(treatment)
             else:
                 rewriter.bsyms.append(bsym)
+        if rewriter.saved:
+            ending = rewriter.bsyms.pop()
+            rewriter.bsyms.append(ending.from_bsym(args=(ending.args[0], _renamed(ending.args[1], rewriter.saved))))
         rewritten.bound_symbols = _free_after_last_use(rewriter.bsyms, rewriter.touched)
     rewritten.tags.add(rewriter.record)
     rewritten.set_provenance(
@@ -53,6 +56,8 @@ class _Rewriter:
         self.record = Record()
         self.touched: set[str] = set()
         """The names that fix-ups read or define."""
+        self.saved: dict[str, TensorProxy] = {}
+        """What backward gets in place of a saved tensor, by that tensor's name."""
         self._results: dict[Step, TensorProxy] = {}
         self._numbers = count()
 
@@ -89,6 +94,14 @@ class _Rewriter:
                 result = output if position == len(after[output.name]) else TensorProxy(like=output)
                 self._emit(kind, fix, [current, *extra], result, reason, call.bsym)
                 current = result
+        if treatment.saved:
+            pairs = [
+                t for old, slot in treatment.saved.values() for t in (old, old if slot is None else repaired[slot])
+            ]
+            kept = {name: TensorProxy(like=old) for name, (old, _) in treatment.saved.items()}
+            reason = "Backward gets the copies, where they take no more memory than what they replace"
+            self._emit("save", results.choose_saved, pairs, list(kept.values()), reason, call.bsym)
+            self.saved.update(kept)
 
     def _site(self, treatment: Treatment, slot: int) -> Site:
         self.record.sites.append(Site(treatment.call, slot, treatment.producers[slot], self.direction))
@@ -123,13 +136,17 @@ class _Rewriter:
         self.bsyms.append(bsym)
 
 
+def _renamed(tree: Any, tensors: dict[str, TensorProxy]) -> Any:
+    return tree_map(lambda leaf: tensors.get(leaf.name, leaf) if isinstance(leaf, TensorProxy) else leaf, tree)
+
+
 def _with_tensors(
     bsym: BoundSymbol, old: Sequence[TensorProxy], new: Sequence[TensorProxy], outputs: dict[str, TensorProxy]
 ) -> BoundSymbol:
     """Return `bsym` with a tensor for each slot, and some outputs renamed."""
     by_slot = iter(new)
     args, kwargs = tree_map(lambda a: next(by_slot) if isinstance(a, TensorProxy) else a, (bsym.args, bsym.kwargs))
-    output = tree_map(lambda o: outputs.get(o.name, o) if isinstance(o, TensorProxy) else o, bsym.output)
+    output = _renamed(bsym.output, outputs)
     swaps = {variableify(before): after for before, after in zip(old, new) if after is not before}
     swaps.update((variableify(o), outputs[o.name]) for o in bsym.flat_proxy_outs if o.name in outputs)
     subsymbols = [subsymbol.from_bsym_swap_proxies(swaps) for subsymbol in bsym.subsymbols]

@@ -10,15 +10,22 @@ B, H, S, D = 2, 8, 256, 64
 TOLERANCE = 0.02
 """A relative error. bfloat16 eager stays under 0.01 on these programs, and a misread layout gives 0.1 or more."""
 
-EXECUTORS = {"default": None, "cudnn": ["cudnn"], "sdpa": ["sdpa"]}
+SETUPS = {
+    "default": (None, True),
+    "default, no rebind": (None, False),
+    "cudnn": (["cudnn"], True),
+    "cudnn, no rebind": (["cudnn"], False),
+    "sdpa": (["sdpa"], True),
+}
 
 
 def randn(*shape, dtype=torch.bfloat16):
     return torch.randn(shape, device="cuda", dtype=dtype)
 
 
-def jit(function, executors="default", **options):
-    return thunder.jit(function, executors=EXECUTORS[executors], transforms=[ContractTransform(**options)])
+def jit(function, setup="default"):
+    executors, rebind = SETUPS[setup]
+    return thunder.jit(function, executors=executors, transforms=[ContractTransform(rebind=rebind)])
 
 
 def results(function, inputs, grad=None, frozen=()):

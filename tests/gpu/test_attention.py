@@ -1,7 +1,7 @@
 import pytest
 import thunder
 import torch
-from gpu_support import EXECUTORS, TOLERANCE, B, D, H, S, assert_matches, errors, jit, operators, randn
+from gpu_support import SETUPS, TOLERANCE, B, D, H, S, assert_matches, errors, jit, operators, randn
 from support import embed, layouts, relative_error
 from torch.nn.functional import linear
 from torch.nn.functional import scaled_dot_product_attention as attention
@@ -11,12 +11,14 @@ from thunder_contracts import explain
 pytestmark = pytest.mark.gpu
 
 
-@pytest.fixture(params=EXECUTORS)
+@pytest.fixture(params=SETUPS)
 def compile_(request):
     def compile_(function):
         return jit(function, request.param)
 
-    compile_.kernel = "efficient_attention" if request.param == "sdpa" else "cudnn"
+    compile_.kernel = {"sdpa": "efficient_attention", "cudnn": "strided_cudnn", "default": "strided_cudnn"}.get(
+        request.param, " cudnn_sdpa_bwd"
+    )
     return compile_
 
 

@@ -24,20 +24,22 @@ def loss_of(model, batch):
     return model(batch[:, :-1].contiguous(), batch[:, 1:].contiguous())[1]
 
 
-def test_nanogpt_gradients_are_as_good_as_eagers():
+@pytest.mark.parametrize("setup", ["default", "default, no rebind"])
+def test_nanogpt_gradients_are_as_good_as_eagers(setup):
     model, (batch,) = nanogpt(), batches(1)
 
     def gradient(runner):
         return torch.cat([g.flatten() for g in torch.autograd.grad(loss_of(runner, batch), list(runner.parameters()))])
 
-    exact, compiled = gradient(copy.deepcopy(model).float()), jit(model)
+    exact, compiled = gradient(copy.deepcopy(model).float()), jit(model, setup)
     eager, stock, ours = (relative_error(gradient(m), exact) for m in (model, thunder.jit(model), compiled))
     print(f"nanoGPT gradient error: eager {eager:.4f}, stock Thunder {stock:.4f}, with contracts {ours:.4f}")
     assert "cudnn" in operators(compiled, backward=True)
     assert ours < 3 * eager < stock
 
 
-def test_nanogpt_loss_follows_eagers():
+@pytest.mark.parametrize("setup", ["default", "default, no rebind"])
+def test_nanogpt_loss_follows_eagers(setup):
     model, data = nanogpt(), batches(50)
 
     def curve(runner):
@@ -49,7 +51,7 @@ def test_nanogpt_loss_follows_eagers():
             optimizer.step()
         return torch.stack(losses).detach().float()
 
-    eager, ours = curve(copy.deepcopy(model)), curve(jit(copy.deepcopy(model)))
+    eager, ours = curve(copy.deepcopy(model)), curve(jit(copy.deepcopy(model), setup))
     print(f"nanoGPT loss: eager {eager[0]:.3f} to {eager[-1]:.3f}, with contracts {ours[0]:.3f} to {ours[-1]:.3f}")
     assert eager[-1] < eager[0] / 2
     torch.testing.assert_close(ours, eager, rtol=0.03, atol=0)

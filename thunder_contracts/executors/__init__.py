@@ -14,6 +14,7 @@ _MODULES = {
     "nvfuser": "nvfuser",
     "python": "python",
     "sdpa": "sdpa",
+    "strided_cudnn": "strided_cudnn",
     "torch": "pytorch",
     "torchcompile": "torchcompile",
     "torchcompile_cat": "torchcompile",

@@ -6,11 +6,14 @@ import math
 
 import torch
 
+from thunder_contracts.fixups.tiling import tile
 from thunder_contracts.layout import Layout, round_up
 from thunder_contracts.need import Repair
 
 ALLOCATOR_ALIGNMENT = 16
 """The bytes to which all of torch's allocators align new memory."""
+TUNED_COPY_BYTES = 16 << 20
+"""Below this size, torch's copy is over before Triton's has been launched."""
 
 
 def layout_of(tensor: torch.Tensor, alignment: int = 1) -> Layout:
@@ -34,8 +37,19 @@ def apply(repair: Repair, tensor: torch.Tensor) -> torch.Tensor:
     copy = allocate(target, tensor)
     distinct = target.distinct_shape
     source = tensor.expand(target.shape)
-    copy.as_strided(distinct, target.strides).copy_(source.as_strided(distinct, source.stride()))
+    _copy(source.as_strided(distinct, source.stride()), copy.as_strided(distinct, target.strides))
     return copy
+
+
+def _copy(source: torch.Tensor, target: torch.Tensor) -> None:
+    large = source.is_cuda and source.nbytes >= TUNED_COPY_BYTES
+    plain = type(source) is torch.Tensor and source.itemsize <= 8 and not (source.is_conj() or source.is_neg())
+    if large and plain and (tiling := tile(layout_of(source), layout_of(target))):
+        from thunder_contracts.fixups import triton_copy  # Only CUDA builds of torch bring Triton.
+
+        triton_copy.copy(source, target, tiling)
+    else:
+        target.copy_(source)
 
 
 def is_copy(repaired: object, original: object) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -48,6 +49,27 @@ def relink(call: Call, slots: Sequence[int], required: bool, output: Any, *pairs
                 "write to one would not reach the other. Make the argument contiguous first, or clone the result."
             )
     return output
+
+
+def choose_saved(*pairs: Any) -> list[Any]:
+    """Return what to save for backward, given each saved tensor and its repair in turn.
+
+    Copies replace their originals only if that frees the originals' memory, and they are no larger than it.
+    """
+    chosen = list(pairs[::2])
+    by_storage = defaultdict(list)
+    for position, original in enumerate(chosen):
+        if isinstance(original, torch.Tensor):
+            by_storage[original.untyped_storage()].append(position)
+    for storage, positions in by_storage.items():
+        copies = {position: pairs[2 * position + 1] for position in positions}
+        if (
+            all(is_copy(copy, chosen[position]) for position, copy in copies.items())
+            and sum(copy.untyped_storage().nbytes() for copy in copies.values()) <= storage.nbytes()
+        ):
+            for position, copy in copies.items():
+                chosen[position] = copy
+    return chosen
 
 
 def sum_to(gradient: Any, original: Any) -> Any:

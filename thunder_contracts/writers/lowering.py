@@ -104,10 +104,8 @@ class Lowering:
         """Return the executor that will run `bsym`, if it is one with writers."""
         if not any(bsym.sym.id in suspect.implmap for suspect in self._suspects):
             return None
-        for executor in self._executors:
-            if executor.can_fuse(bsym) if isinstance(executor, FusionExecutor) else executor.can_execute(bsym):
-                return executor if executor in self._suspects and not isinstance(executor, FusionExecutor) else None
-        return None
+        executor = _compat.claimant(bsym, self._executors)
+        return executor if executor in self._suspects and not isinstance(executor, FusionExecutor) else None
 
     def _hides_writer(self, bsym: BoundSymbol) -> bool:
         """Return whether `bsym` is only a name for its parts, and a writer may be among them."""

@@ -1,0 +1,1 @@
+"""What being right costs. Run `python -m benchmarks --help`."""

@@ -1,0 +1,57 @@
+"""The ways to run a workload. Each returns the runner, and a function for the bytes that its fix-ups last copied."""
+
+from collections.abc import Callable
+from functools import partial
+
+import thunder
+import torch
+from thunder.core.trace import from_trace
+from thunder.core.transform_common import Transform
+
+from thunder_contracts import ContractTransform, _compat, explain
+
+
+class CopyEveryInput(Transform):
+    """The blunt cure: `.contiguous()` on every tensor that goes into cuDNN."""
+
+    def __init__(self):
+        self.copied = 0
+
+    def transform_trace_post_optimization(self, trace, **kwargs):
+        wrapped = from_trace(trace)
+        for bsym in trace.bound_symbols:
+            if bsym.sym.name.startswith("cudnn_sdpa"):
+                bsym = _compat.with_implementation(bsym, partial(self._call, _compat.implementation_of(bsym)))
+            wrapped.bound_symbols.append(bsym)
+        return wrapped
+
+    def _call(self, kernel, *args, **kwargs):
+        dense = [arg.contiguous() if isinstance(arg, torch.Tensor) else arg for arg in args]
+        self.copied += sum(new.nbytes for new, old in zip(dense, args) if new is not old)
+        return kernel(*dense, **kwargs)
+
+
+def _copy_every_input(model):
+    transform = CopyEveryInput()
+    compiled = thunder.jit(model, transforms=[transform])
+
+    def run(*inputs):
+        transform.copied = 0
+        return compiled(*inputs)
+
+    return run, lambda: transform.copied
+
+
+def _contracts(model, **options):
+    compiled = thunder.jit(model, transforms=[ContractTransform(**options)])
+    return compiled, lambda: explain(compiled).bytes_copied
+
+
+CONTENDERS: dict[str, Callable] = {
+    "eager": lambda model: (model, lambda: None),
+    "torch.compile": lambda model: (torch.compile(model), lambda: None),
+    "stock Thunder": lambda model: (thunder.jit(model), lambda: None),
+    "copy every input": _copy_every_input,
+    "contracts, rebind off": partial(_contracts, rebind=False),
+    "contracts": _contracts,
+}

@@ -1,0 +1,137 @@
+"""Time the contenders in turns. Each has a process of its own, because a CUDA fault ends the process that has it."""
+
+import multiprocessing
+import statistics
+import time
+import warnings
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+from benchmarks.contenders import CONTENDERS
+from benchmarks.timing import gpu_milliseconds
+from benchmarks.workloads import WORKLOADS
+
+WRONG_ABOVE = 0.05
+"""A relative error. Rounding in bfloat16 stays well below it."""
+PATIENCE_SECONDS = 900
+CALLS = 10
+
+
+class Entry:
+    """One contender on one workload. It lives in the child process."""
+
+    def __init__(self, workload: str, contender: str):
+        torch.manual_seed(0)
+        self.workload = WORKLOADS[workload][1]()
+        self.runner, self.bytes_copied = CONTENDERS[contender](self.workload.model)
+        self.step = self.workload.stepper(self.runner)
+
+    def compile(self) -> dict:
+        start = time.perf_counter()
+        self.workload.gradients(self.runner)
+        torch.cuda.synchronize()
+        return {"first_call_s": time.perf_counter() - start}
+
+    def inspect(self) -> dict:
+        pairs = zip(self.workload.gradients(self.runner), self.workload.gradients(self.workload.model))
+        errors = torch.stack([_relative_error(actual, expected) for actual, expected in pairs])
+        error = errors.nan_to_num(nan=1e9, posinf=1e9).max().item()
+        del pairs
+        self.step()
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        with profile(activities=[ProfilerActivity.CUDA]) as profiled:
+            self.step()
+            torch.cuda.synchronize()
+        kernels = [event for event in profiled.events() if event.device_type.name == "CUDA"]
+        by_name = Counter()
+        for kernel in kernels:
+            by_name[kernel.name[:100]] += kernel.device_time / 1000
+        return {
+            "error": error,
+            "wrong": error > WRONG_ABOVE,
+            "peak_mib": (torch.cuda.max_memory_allocated() - before) / 2**20,
+            "bytes_copied": self.bytes_copied(),
+            "kernels": len(kernels),
+            "kernel_ms": sum(by_name.values()),
+            "longest_kernels_ms": {name: round(ms, 4) for name, ms in by_name.most_common(12)},
+        }
+
+    def time(self) -> dict:
+        self.step()
+        return {"ms": gpu_milliseconds(self.step, CALLS)}
+
+
+def _relative_error(actual, expected) -> torch.Tensor:
+    squares = [torch.stack([(a.float() - e.float()).norm(), e.float().norm()]) ** 2 for a, e in zip(actual, expected)]
+    difference, size = sum(squares).detach().sqrt()
+    return difference / size
+
+
+def _serve(connection, make: Callable, *names: str) -> None:
+    warnings.simplefilter("ignore")
+    try:
+        entry = make(*names)
+        while True:
+            reply = getattr(entry, connection.recv())()
+            torch.cuda.empty_cache()
+            connection.send(reply)
+    except Exception as error:
+        connection.send({"fault": f"{type(error).__name__}: {str(error).strip().splitlines()[:1]}"})
+
+
+class _Child:
+    def __init__(self, make: Callable, *names: str):
+        context = multiprocessing.get_context("spawn")
+        self.connection, other_end = context.Pipe()
+        self.process = context.Process(target=_serve, args=(other_end, make, *names))
+        self.process.start()
+        other_end.close()
+        self.result: dict = {"rounds_ms": []}
+
+    def ask(self, command: str) -> None:
+        if "fault" not in self.result and self.process.is_alive():
+            self.connection.send(command)
+
+    def listen(self) -> None:
+        if "fault" in self.result:
+            return
+        try:
+            reply = self.connection.recv() if self.connection.poll(PATIENCE_SECONDS) else {"fault": "no answer"}
+        except (EOFError, ConnectionError):
+            reply = {"fault": "the process died"}
+        self.result["rounds_ms"] += [reply.pop("ms")] if "ms" in reply else []
+        self.result.update(reply)
+
+
+def race(
+    workloads: Sequence[str],
+    contenders: Sequence[str],
+    rounds: int,
+    advance: Callable[[], None],
+    make: Callable = Entry,
+) -> dict[str, dict[str, dict]]:
+    """Return results by workload and contender. All compile side by side; then only one runs at a time."""
+    children = {(w, c): _Child(make, w, c) for w in workloads for c in contenders}
+    try:
+        for child in children.values():
+            child.ask("compile")
+        for child in children.values():
+            child.listen()
+            advance()
+        for command in ["inspect", *["time"] * rounds]:
+            for child in children.values():
+                child.ask(command)
+                child.listen()
+                advance()
+    finally:
+        for child in children.values():
+            child.process.kill()
+            child.process.join()
+    for result in (child.result for child in children.values()):
+        if times := result["rounds_ms"]:
+            result.update(ms=statistics.median(times), spread_ms=max(times) - min(times))
+    return {w: {c: children[w, c].result for c in contenders} for w in workloads}

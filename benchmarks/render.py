@@ -1,0 +1,76 @@
+"""Turn results into Markdown tables and a chart."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    rule = ["---", *["---:"] * (len(header) - 1)]
+    return "\n".join(f"| {' | '.join(row)} |" for row in (header, rule, *rows))
+
+
+def _race_row(name: str, r: dict) -> list[str]:
+    if "fault" in r:
+        return [f"{name} (**fault**)", *["-"] * 6]
+    return [
+        f"{name} (**wrong**)" if r["wrong"] else name,
+        f"{r['ms']:.2f} ± {r['spread_ms'] / 2:.2f}",
+        f"{r['kernel_ms']:.2f}",
+        str(r["kernels"]),
+        f"{r['peak_mib']:,.0f}",
+        "-" if r["bytes_copied"] is None else f"{r['bytes_copied'] / 2**20:,.0f}",
+        f"{r['error']:.2g}",
+    ]
+
+
+def tables(results: dict) -> str:
+    parts = ["Measured on " + ", ".join(f"{name} {value}" for name, value in results["machine"].items()) + "."]
+    for workload in results.get("workloads", {}).values():
+        header = "Contender", "ms", "ms in kernels", "Kernels", "Peak MiB", "MiB copied", "Error"
+        parts += [f"### {workload['title']}", _table(header, (_race_row(*r) for r in workload["contenders"].items()))]
+    if prices := results.get("gpu_prices"):
+        rows = (
+            [
+                p["layout"],
+                str(p["mib"]),
+                f"{p['ms']:.3f}",
+                f"{p['torch_ms']:.3f}" if p["torch_ms"] else "-",
+                f"{p['dense_ms']:.3f}",
+                "-" if p["layout"].startswith("Broadcast") else f"{p['dense_ms'] / p['ms']:.0%}",
+            ]
+            for p in prices
+        )
+        header = "Repair", "MiB", "ms", "torch's copy, ms", "Dense copy, ms", "Of dense speed"
+        parts += ["### Repairs on the GPU", _table(header, rows)]
+    if prices := results.get("host_prices"):
+        parts += ["### Host time", _table(["", "µs"], ([name, f"{us:.2f}"] for name, us in prices.items()))]
+    if planning := results.get("planning"):
+        total, added = planning["first_call"]["total_s"], planning["first_call"]["transform_s"]
+        rows = ([f"{int(n):,}", f"{s:.2f}", f"{s / int(n) * 1e6:.0f}"] for n, s in planning["seconds"].items())
+        parts += [
+            "### Compile time",
+            f"The first forward and backward of a {planning['first_call']['layers']}-layer GPT on the CPU take "
+            f"{total:.1f} s, of which the transform takes {added:.2f} s: it adds {added / (total - added):.1%}.",
+            _table(["Symbols in the trace", "Seconds in the transform", "µs a symbol"], rows),
+        ]
+    return "\n\n".join(parts) + "\n"
+
+
+def chart(results: dict, path: Path) -> None:
+    workloads = list(results["workloads"].values())
+    figure = Figure(figsize=(11, 2.2 * -(-len(workloads) // 2)), layout="constrained")
+    for index, workload in enumerate(workloads, 1):
+        axes = figure.add_subplot(-(-len(workloads) // 2), 2, index)
+        for name, r in workload["contenders"].items():
+            bad = "fault" in r or r["wrong"]
+            colour = "#d9a0a0" if bad else "#1f6fb2" if name == "contracts" else "#a9b1b8"
+            bars = axes.barh(name, r.get("ms", 0), color=colour)
+            axes.bar_label(bars, ["fault" if "fault" in r else f"{r['ms']:.2f}{' (wrong)' * bad}"], padding=3)
+        axes.invert_yaxis()
+        axes.margins(x=0.25)
+        axes.set_title(workload["title"], fontsize=9, loc="right")
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.suptitle(f"Milliseconds for forward and backward on an {results['machine']['GPU']}; shorter is better")
+    figure.savefig(path, dpi=110)

@@ -1,0 +1,23 @@
+"""Clocks."""
+
+import statistics
+import timeit
+from collections.abc import Callable
+
+import torch
+
+
+def gpu_milliseconds(function: Callable[[], object], calls: int) -> float:
+    """Return the mean time of back-to-back calls. It includes the host's time wherever the GPU has to wait for it."""
+    function()
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    start.record()
+    for _ in range(calls):
+        function()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) / calls
+
+
+def host_microseconds(function: Callable[[], object], calls: int = 5000) -> float:
+    return statistics.median(timeit.repeat(function, number=calls, repeat=7)) / calls * 1e6

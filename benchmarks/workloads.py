@@ -1,0 +1,118 @@
+"""The programs that are timed, all in bfloat16, forward and backward."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+from torch.nn.functional import scaled_dot_product_attention as attention
+
+from thunder_contracts.examples.gpt import GPT, Attention
+
+
+@dataclass
+class Workload:
+    model: nn.Module
+    inputs: tuple[torch.Tensor, ...]
+    incoming: tuple[torch.Tensor, ...] | None
+    """The gradient of each output, or None for a loss."""
+    trains: bool = False
+
+    def gradients(self, runner: Callable) -> tuple[tuple[torch.Tensor, ...], tuple[torch.Tensor, ...]]:
+        outputs = runner(*self.inputs)
+        outputs = outputs if isinstance(outputs, tuple) else (outputs,)
+        leaves = [t for t in (*self.model.parameters(), *self.inputs) if t.requires_grad]
+        return outputs, torch.autograd.grad(outputs, leaves, self.incoming)
+
+    def stepper(self, runner: Callable) -> Callable[[], object]:
+        if not self.trains:
+            return lambda: self.gradients(runner)
+        optimizer = torch.optim.AdamW(self.model.parameters(), lr=1e-5, fused=True)
+
+        def step() -> None:
+            runner(*self.inputs).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+        return step
+
+
+def _randn(*shape: int, grad: bool = False) -> torch.Tensor:
+    return torch.randn(shape, device="cuda", dtype=torch.bfloat16, requires_grad=grad)
+
+
+def _on_gpu(model: nn.Module) -> nn.Module:
+    return model.to("cuda", torch.bfloat16)
+
+
+def _rotate(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
+    half = x.shape[-1] // 2
+    return x * cos + torch.cat([-x[..., half:], x[..., :half]], -1) * sin
+
+
+def _block(batch: int, length: int, heads: int, size: int) -> Workload:
+    shape = batch, length, heads * size
+    return Workload(_on_gpu(Attention(heads * size, heads)), (_randn(*shape, grad=True),), (_randn(*shape),))
+
+
+class _Masked(nn.Module):
+    def forward(self, q, k, v, mask):
+        return attention(q, k, v, mask.expand(-1, -1, q.shape[2], -1))
+
+
+def _masked(batch: int = 8, length: int = 2048) -> Workload:
+    shape = batch, 16, length, 64
+    padding = torch.arange(length) >= torch.randint(length // 2, length, (batch, 1, 1, 1))
+    mask = torch.zeros(padding.shape).masked_fill(padding, -torch.inf).to("cuda", torch.bfloat16)
+    return Workload(_Masked(), (*(_randn(*shape, grad=True) for _ in range(3)), mask), (_randn(*shape),))
+
+
+class _MultiQuery(nn.Module):
+    heads, size = 71, 64
+
+    def __init__(self):
+        super().__init__()
+        self.qkv = nn.Linear(self.heads * self.size, (self.heads + 2) * self.size, bias=False)
+        self.projection = nn.Linear(self.heads * self.size, self.heads * self.size, bias=False)
+
+    def forward(self, x, cos, sin):
+        batch, length, _ = x.shape
+        q, k, v = self.qkv(x).view(batch, length, -1, self.size).transpose(1, 2).split([self.heads, 1, 1], 1)
+        q, k = _rotate(q, cos, sin), _rotate(k, cos, sin)
+        y = attention(q, k.expand(q.shape), v.expand(q.shape), is_causal=True)
+        return self.projection(y.transpose(1, 2).reshape(x.shape))
+
+
+def _falcon(batch: int = 4, length: int = 2048) -> Workload:
+    shape, angles = (batch, length, _MultiQuery.heads * _MultiQuery.size), _randn(length, _MultiQuery.size)
+    return Workload(_on_gpu(_MultiQuery()), (_randn(*shape, grad=True), angles.cos(), angles.sin()), (_randn(*shape),))
+
+
+class _Split(nn.Module):
+    def forward(self, qkv, cos, sin):
+        batch, length, _ = qkv.shape
+        parts = qkv.view(batch, length, 32, 3, 128).permute(0, 2, 3, 1, 4).split(1, dim=2)
+        q, k, v = (part.reshape(batch, 32, length, 128) for part in parts)
+        return _rotate(q, cos, sin), _rotate(k, cos, sin), v
+
+
+def _split(batch: int = 4, length: int = 4096) -> Workload:
+    angles = _randn(length, 128)
+    tables = (table.expand(batch, 32, length, 128) for table in (angles.cos(), angles.sin()))
+    incoming = tuple(_randn(batch, length, 32, 128).transpose(1, 2) for _ in range(3))
+    return Workload(_Split(), (_randn(batch, length, 3 * 4096, grad=True), *tables), incoming)
+
+
+def _gpt2(batch: int = 16, length: int = 1024) -> Workload:
+    model = _on_gpu(GPT(vocabulary=50304, length=length, width=768, heads=12, layers=12))
+    return Workload(model, tuple(torch.randint(50304, (2, batch, length), device="cuda").clone()), None, trains=True)
+
+
+WORKLOADS: dict[str, tuple[str, Callable[[], Workload]]] = {
+    "gpt2-block": ("GPT-2 attention block, B64 S1024 H12 D64", lambda: _block(64, 1024, 12, 64)),
+    "llama-block": ("Llama-size attention block, B4 S2048 H32 D128", lambda: _block(4, 2048, 32, 128)),
+    "mask": ("Attention with a (B,1,1,S) mask expanded, B8 S2048 H16 D64", _masked),
+    "falcon-block": ("Falcon-7B multi-query block with rotary embedding, B4 S2048", _falcon),
+    "qkv-split": ("Llama-2-7B QKV split with rotary embedding, B4 S4096", _split),
+    "gpt2-step": ("GPT-2 (124M) training step with AdamW, B16 S1024", _gpt2),
+}

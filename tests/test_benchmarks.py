@@ -1,0 +1,43 @@
+"""The harness, not the speed."""
+
+import json
+import os
+
+from benchmarks import render
+from benchmarks.__main__ import main
+from benchmarks.race import race
+
+
+class Scripted:
+    """Stands in for a contender, to show what the harness does when one goes wrong."""
+
+    def __init__(self, workload, contender):
+        self.contender = contender
+
+    def compile(self):
+        return os._exit(1) if self.contender == "dies" else {}
+
+    def inspect(self):
+        if self.contender == "raises":
+            raise RuntimeError("illegal memory access")
+        return {"error": 1.4, "wrong": True, "peak_mib": 1, "bytes_copied": 0, "kernels": 1, "kernel_ms": 1}
+
+    def time(self):
+        return {"ms": 2.0}
+
+
+def test_a_race_survives_faults_and_marks_wrong_results(tmp_path):
+    found = race(["w"], ["dies", "raises", "errs"], 2, lambda: None, Scripted)["w"]
+    assert found["errs"]["rounds_ms"] == [2.0, 2.0]
+    assert "illegal memory access" in found["raises"]["fault"]
+    results = {"machine": {"GPU": "none"}, "workloads": {"w": {"title": "W", "contenders": found}}}
+    for marked in ("dies (**fault**)", "raises (**fault**)", "errs (**wrong**)"):
+        assert marked in render.tables(results)
+    render.chart(results, tmp_path / "chart.png")
+    assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_hosts_parts_write_json_and_tables(tmp_path):
+    main(["--parts", "planning", "--layers", "1", "--symbols", "100", "--out", str(tmp_path)])
+    assert list(json.loads((tmp_path / "benchmarks.json").read_text())["planning"]["seconds"]) == ["100"]
+    assert "Compile time" in (tmp_path / "benchmarks.md").read_text()

@@ -1,0 +1,77 @@
+"""What cuDNN is told about one attention call. This is pure, and needs no cuDNN."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+
+from thunder_contracts.layout import Layout, Order, Shape, Strides, dense_strides
+
+
+class Window(NamedTuple):
+    """A strided view, and how many elements it starts after the tensor that it looks into."""
+
+    shape: Shape
+    strides: Strides
+    offset: int = 0
+
+
+class Problem(NamedTuple):
+    """Everything that a plan depends on. It is built on every call, so it holds what tensors report, unprocessed."""
+
+    device: torch.device
+    dtype: torch.dtype
+    operands: tuple[tuple[Shape, Strides, int], ...]
+    """Query, key and value; in backward also the output and its gradient."""
+    packed: bool
+    """Whether query, key and value tile one tensor, as their gradients then do."""
+    bias: tuple[Shape, Strides, torch.dtype] | None
+    dropout_p: float
+    is_causal: bool
+    scale: float | None
+    orders: tuple[Order | None, ...]
+    """The axis order wanted of each result, or None for that of the operand that it belongs to."""
+    extra: bool
+    """Whether to compute the statistics in forward, and the bias's gradient in backward."""
+    deterministic: bool = False
+
+    def operand(self, index: int) -> Window:
+        shape, strides, offset = self.operands[index]
+        return Window(tuple(shape), _tidy(shape, strides), offset)
+
+    def output(self) -> Window:
+        return self._result(0, (*self.operand(0).shape[:3], self.operand(2).shape[3]))
+
+    def statistics(self) -> Window:
+        return row_major((*self.operand(0).shape[:3], 1))
+
+    def gradient(self, index: int) -> Window:
+        return self.operand(index) if self.packed else self._result(index, self.operand(index).shape)
+
+    def described_bias(self, with_gradient: bool) -> Window:
+        """Return the bias with four axes, broadcast in the way that cuDNN gets right."""
+        assert self.bias is not None
+        added = 4 - len(self.bias[0])
+        shape, strides = [1] * added + list(self.bias[0]), [0] * added + list(self.bias[1])
+        if not with_gradient:
+            shape[:2] = (size if stride else 1 for size, stride in zip(shape[:2], strides))
+            # Without a gradient, backward misreads a single row that broadcasts by size, but not one of stride 0.
+            if shape[2] == 1:
+                shape[2], strides[2] = self.operand(0).shape[2], 0
+        return Window(tuple(shape), _tidy(shape, strides))
+
+    def _result(self, index: int, shape: Shape) -> Window:
+        like = self.operand(index)
+        order = self.orders[index] or Layout(like.shape, like.strides, 1).order
+        return Window(shape, dense_strides(shape, (*(axis for axis in order if axis != 3), 3)))
+
+
+def row_major(shape: Shape) -> Window:
+    return Window(shape, dense_strides(shape, tuple(range(len(shape)))))
+
+
+def _tidy(shape: Shape | list[int], strides: Strides | list[int]) -> Strides:
+    """Give each size-1 axis a stride that steps over the whole tensor. cuDNN checks strides that it never uses."""
+    beyond = max(size * stride for size, stride in zip((*shape, shape[-1]), (*strides, 1)) if size > 1 or stride == 1)
+    return (*(stride if size > 1 else beyond for size, stride in zip(shape[:-1], strides)), 1)

@@ -1,0 +1,105 @@
+"""Put the strided binding where Thunder would use its own, and tailor it once the trace is final."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import count
+
+import thunder.torch as ltorch
+from thunder.core import dtypes
+from thunder.core.compile_data import using_symbolic_values
+from thunder.core.prims import PrimIDs
+from thunder.core.proxies import Proxy, TensorProxy
+from thunder.core.symbol import BoundSymbol
+from thunder.core.trace import TraceCtx, TraceProvenance, from_trace
+from thunder.extend import Executor
+
+from thunder_contracts import _compat
+from thunder_contracts.call import static_shape, tensors_in
+from thunder_contracts.cudnn import operators
+from thunder_contracts.cudnn.patterns import Patterns
+from thunder_contracts.layout import Order
+
+
+def rebind_attention(trace: TraceCtx, executors: Sequence[Executor]) -> TraceCtx:
+    """Return `trace` with the strided binding for each attention that Thunder would give to cuDNN."""
+    if using_symbolic_values() or all(executor.name != "cudnn" for executor in executors):
+        return trace
+
+    def goes_to_cudnn(bsym: BoundSymbol) -> bool:
+        return getattr(_compat.claimant(bsym, executors), "name", None) == "cudnn"
+
+    return rebind_where(trace, goes_to_cudnn)
+
+
+def rebind_where(trace: TraceCtx, chosen: Callable[[BoundSymbol], bool]) -> TraceCtx:
+    """Return `trace` with the strided binding for each `chosen` attention that it can take."""
+    rebound, draws = from_trace(trace), count()
+
+    def walk(bsyms: Sequence[BoundSymbol]) -> Iterator[BoundSymbol]:
+        patterns = Patterns(bsyms)
+        for bsym in bsyms:
+            if bsym.sym == ltorch.scaled_dot_product_attention and _can_take(bsym) and chosen(bsym):
+                yield from _rebound(rebound, bsym, patterns, next(draws))
+            elif bsym.sym == ltorch.checkpoint:
+                # Backward recomputes what is inside, and must not draw again.
+                parts = list(walk(bsym.subsymbols))
+                rngs = [part for part in parts if part.sym == operators.draw_rng]
+                yield from rngs
+                inside = [part for part in parts if part.sym != operators.draw_rng]
+                yield _compat.rebound(bsym, args=(*bsym.args, *(rng.output for rng in rngs)), subsymbols=inside)
+            else:
+                yield bsym
+
+    rebound.bound_symbols = list(walk(trace.bound_symbols))
+    rebound.set_provenance(TraceProvenance("Contracts: cuDNN attention with true strides"))
+    return rebound if next(draws) else trace
+
+
+def _can_take(bsym: BoundSymbol) -> bool:
+    query, key, value, mask, *numbers = bsym.args
+    tensors = list(tensors_in(bsym.args))
+    return (
+        not any(isinstance(number, Proxy) for number in (*numbers, *bsym.kwargs.values()))
+        and all(type(t) is TensorProxy and t.device == query.device and 0 not in static_shape(t) for t in tensors)
+        and query.dtype in (dtypes.float16, dtypes.bfloat16)
+        and all((t.dtype, t.ndim, static_shape(t)[0]) == (query.dtype, 4, query.shape[0]) for t in (query, key, value))
+        and (mask is None or 2 <= mask.ndim <= 4)
+    )
+
+
+def _rebound(trace: TraceCtx, bsym: BoundSymbol, patterns: Patterns, draw: int) -> list[BoundSymbol]:
+    query, key, value, mask, dropout_p, is_causal = bsym.args
+    fewer = [patterns.ungrouped(tensor) for tensor in (key, value)]
+    if fewer[0].shape[1] == fewer[1].shape[1]:
+        key, value = fewer
+    operands, windows = [query, key, value], ()
+    if packed := patterns.packed(operands):
+        operands, windows = [packed[0]] * 3, tuple(map(tuple, packed[1]))  # type: ignore[assignment]
+    with _compat.recording(trace) as bound:
+        rng = operators.draw_rng(query.device.device_str(), draw) if dropout_p else None
+    settings = {"dropout_p": dropout_p, "is_causal": is_causal, "scale": bsym.kwargs["scale"], "windows": windows}
+    orders = (patterns.wanted_order(bsym.output),)
+    bound.append(operators.attention.bind(*operands, mask, rng, **settings, orders=orders, output=bsym.output))
+    origin = {"source_filename": bsym.source_filename, "source_positions": bsym.source_positions}
+    return [_compat.rebound(new, tags=set(bsym.tags), **origin) for new in bound]
+
+
+def tailor(trace: TraceCtx, orders: Mapping[str, Order]) -> TraceCtx:
+    """Return `trace` with the binding writing each named output in its order, and no gradient that nothing reads."""
+    if all(bsym.sym.executor is not operators.executor for bsym in trace.bound_symbols):
+        return trace
+    read = {p.name for bsym in trace.bound_symbols if bsym.sym.id is not PrimIDs.DEL for p in bsym.flat_proxy_args}
+    tailored = from_trace(trace)
+    for bsym in trace.bound_symbols:
+        if bsym.sym.executor is operators.executor and "orders" in bsym.kwargs:
+            outputs = bsym.flat_outs
+            options = dict(bsym.kwargs)
+            if not (options["windows"] and "mask_grad" in options):
+                names = (getattr(output, "name", "") for output in outputs)
+                options["orders"] = tuple(orders.get(name, order) for name, order in zip(names, options["orders"]))
+            if options.get("mask_grad"):
+                options["mask_grad"] = outputs[3].name in read
+            bsym = _compat.rebound(bsym, kwargs=options)
+        tailored.bound_symbols.append(bsym)
+    return tailored
