@@ -11,7 +11,7 @@ from thunder.extend import OperatorExecutor
 from benchmarks.timing import gpu_milliseconds, host_microseconds
 from thunder_contracts import ContractTransform, aligned, contiguous, contract, expanded_to, no_broadcast, unit_stride
 
-SIZES_MIB = (1, 16, 256)
+SIZES_MIB = (4, 64, 256)
 ROW_MAJOR = contiguous & aligned(16, strides=False)
 
 

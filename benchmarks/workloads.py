@@ -96,7 +96,7 @@ class _Split(nn.Module):
         return _rotate(q, cos, sin), _rotate(k, cos, sin), v
 
 
-def _split(batch: int = 4, length: int = 4096) -> Workload:
+def _split(batch: int = 8, length: int = 4096) -> Workload:
     angles = _randn(length, 128)
     tables = (table.expand(batch, 32, length, 128) for table in (angles.cos(), angles.sin()))
     incoming = tuple(_randn(batch, length, 32, 128).transpose(1, 2) for _ in range(3))
@@ -113,6 +113,6 @@ WORKLOADS: dict[str, tuple[str, Callable[[], Workload]]] = {
     "llama-block": ("Llama-size attention block, B4 S2048 H32 D128", lambda: _block(4, 2048, 32, 128)),
     "mask": ("Attention with a (B,1,1,S) mask expanded, B8 S2048 H16 D64", _masked),
     "falcon-block": ("Falcon-7B multi-query block with rotary embedding, B4 S2048", _falcon),
-    "qkv-split": ("Llama-2-7B QKV split with rotary embedding, B4 S4096", _split),
+    "qkv-split": ("Llama-2-7B QKV split with rotary embedding, B8 S4096", _split),
     "gpt2-step": ("GPT-2 (124M) training step with AdamW, B16 S1024", _gpt2),
 }

@@ -4,6 +4,7 @@ import pytest
 import thunder
 import torch
 from thunder.core.transform_common import Transform
+from thunder.extend import OperatorExecutor
 from torch.nn.functional import linear
 from torch.nn.functional import scaled_dot_product_attention as attention
 
@@ -138,7 +139,22 @@ def test_results_are_dense_in_their_operands_order_unless_one_is_wanted():
 def test_a_single_row_of_bias_is_described_with_stride_zero():
     bias = problem(((B, 1, 1, S), (S, S, S, 1), torch.bfloat16))
     assert (bias.described_bias(False).shape, bias.described_bias(False).strides[2]) == ((B, 1, S, S), 0)
-    assert bias.described_bias(True).shape == (B, 1, 1, S)
+
+
+def test_an_executor_that_needs_a_full_batch_of_masks_gets_a_view():
+    named_sdpa, seen = OperatorExecutor("sdpa"), []
+
+    def claim(q, k, v, mask, *args, **kwargs):
+        seen.append(tuple(mask.shape))
+        return q + mask.sum()
+
+    named_sdpa.register_implementation(thunder.torch.scaled_dot_product_attention, execution_transform=claim)
+    x = torch.randn(B, H, S, D)
+    for shape, expanded in (((S, S), (B, 1, S, S)), ((1, H, 1, S), (B, H, 1, S))):
+        thunder.jit(lambda x, m: attention(x, x, x, m), executors=[named_sdpa], transforms=[ContractTransform()])(
+            x, torch.randn(shape)
+        )
+        assert seen[-1] == expanded
 
 
 def test_rebind_takes_a_bool():

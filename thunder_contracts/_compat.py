@@ -16,7 +16,7 @@ from thunder.core import compile_data, dtypes, update_aliases
 from thunder.core.jit_ext import record_source_loc_in_symbol_header
 from thunder.core.proxies import Proxy, ProxyTag, TensorProxy
 from thunder.core.symbol import BoundSymbol, Symbol
-from thunder.core.trace import TraceCtx, tracectx
+from thunder.core.trace import TraceCtx, detached_trace, tracectx
 from thunder.core.transforms import _get_gradfn_and_executor, augmented_forward_impls
 from thunder.executors.passes import _update_fusion_call_ctx
 from thunder.extend import Executor, FusionExecutor
@@ -63,10 +63,11 @@ def fused_again(fusion: BoundSymbol, subsymbols: list[BoundSymbol]) -> BoundSymb
     return _update_fusion_call_ctx(rebound(fusion, subsymbols=subsymbols))
 
 
-def claimant(bsym: BoundSymbol, executors: Sequence[Executor]) -> Executor | None:
-    """Return the executor to which Thunder will give `bsym`."""
-    claims = (ex.can_fuse(bsym) if isinstance(ex, FusionExecutor) else ex.can_execute(bsym) for ex in executors)
-    return next(compress(executors, claims), None)
+def claimant(bsym: BoundSymbol, executors: Sequence[Executor], trace: TraceCtx) -> Executor | None:
+    """Return the executor to which Thunder will give `bsym`, a line of `trace`."""
+    with recording(trace):  # A checker may call symbols.
+        claims = (ex.can_fuse(bsym) if isinstance(ex, FusionExecutor) else ex.can_execute(bsym) for ex in executors)
+        return next(compress(executors, claims), None)
 
 
 def unclaimable(symbol: Symbol) -> Symbol:
@@ -136,12 +137,14 @@ def may_view(bsym: BoundSymbol) -> bool:
 
 def executor_grad_rule(bsym: BoundSymbol) -> Callable[..., Any] | None:
     """Return the gradient rule that an executor of the current compilation gives `bsym`, if any."""
-    rule, executor = _get_gradfn_and_executor(bsym)
+    with detached_trace():
+        rule, executor = _get_gradfn_and_executor(bsym)
     return rule if executor is not None else None
 
 
 def has_grad_rule(bsym: BoundSymbol) -> bool:
-    return _get_gradfn_and_executor(bsym)[0] is not None
+    with detached_trace():
+        return _get_gradfn_and_executor(bsym)[0] is not None
 
 
 def inputs_with_grad(trace: TraceCtx) -> list[Proxy]:

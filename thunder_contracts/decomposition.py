@@ -70,11 +70,16 @@ def _roots(bsym: BoundSymbol) -> dict[str, set[str]]:
         sources = [arg for arg in part.flat_proxy_args if isinstance(arg, TensorProxy)]
         if part.sym.id is PrimIDs.COPY_:
             sources = sources[1:]
-        elif _computes(part, sources):
+        elif _computes(part, sources) and not is_fused_clone(bsym, part):
             sources = []
         shared = set().union(*(roots.get(source.name, everything) for source in sources))
         roots.update((output.name, shared) for output in part.flat_proxy_outs)
     return roots
+
+
+def is_fused_clone(bsym: BoundSymbol, part: BoundSymbol) -> bool:
+    """Return whether `part` is a clone that a fusion may answer with the tensor itself, as nvFuser does."""
+    return bool(bsym.sym.is_fusion) and part.sym.id is PrimIDs.CLONE
 
 
 def _computes(part: BoundSymbol, sources: list[TensorProxy]) -> bool:

@@ -12,6 +12,7 @@ from thunder.core.transform_common import Transform
 from thunder.extend import Executor
 
 from thunder_contracts.cudnn.rebind import rebind_attention, tailor
+from thunder_contracts.early import expand_masks, relax_fused_views
 from thunder_contracts.errors import ContractError
 from thunder_contracts.plan import plan_trace
 from thunder_contracts.record import Record
@@ -19,7 +20,6 @@ from thunder_contracts.registry import contract_of
 from thunder_contracts.rewrite import rewrite
 from thunder_contracts.sources import tag_lines
 from thunder_contracts.steering import steer_fusions, wishes_of
-from thunder_contracts.views import relax_fused_views
 from thunder_contracts.writers.protect import protect_writers
 from thunder_contracts.writers.verify import check_order, unshare_targets
 
@@ -59,6 +59,7 @@ class ContractTransform(Transform):
             tag_lines(trace.bound_symbols)
             if self._rebind:
                 trace = rebind_attention(trace, executors_list)
+            trace = expand_masks(trace, executors_list)
             trace = relax_fused_views(trace, executors_list)
             trace = protect_writers(trace, executors_list)
         return prologue_trace, trace, epilogue_trace

@@ -149,8 +149,10 @@ def test_every_layout_at_awkward_sizes(compile_, shape):
         return attention(q, k, v)
 
     compiled, keys = compile_(function), (*shape[:2], S, shape[3])
-    for (name, q), (_, k), (_, v) in zip(layouts(randn(*shape)), layouts(randn(*keys)), layouts(randn(*keys))):
-        assert_matches(compiled, function, (q, k, v), case=name)
+    queries, others = list(layouts(randn(*shape))), list(layouts(randn(*keys)))
+    for index, (name, q) in enumerate(queries):
+        (k_name, k), (v_name, v) = others[index - 5], others[index - 10]
+        assert_matches(compiled, function, (q, k, v), case=(name, k_name, v_name))
 
 
 @pytest.mark.parametrize("function", [causal, masked])

@@ -38,7 +38,7 @@ def test_the_tuned_copy_keeps_the_values_on_every_layout(monkeypatch, shape, dty
 def test_only_large_copies_use_triton_and_new_shapes_reuse_its_kernel():
     from thunder_contracts.fixups.triton_copy import _copy_kernel
 
-    small, large = randn(64, 64).t(), randn(4096, 4096).t()
+    small, large = randn(64, 64).t(), randn(4096, 8192).t()
     assert kernels_of(lambda: repaired(large)) == ["_copy_kernel"] != kernels_of(lambda: repaired(small))
     compiled = _copy_kernel.device_caches[torch.cuda.current_device()][0]
     before = len(compiled)

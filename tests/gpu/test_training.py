@@ -13,7 +13,7 @@ pytestmark = pytest.mark.gpu
 
 
 def nanogpt():
-    return GPT(GPTConfig(block_size=256, vocab_size=512, n_layer=4, n_head=8, n_embd=512)).cuda().bfloat16()
+    return GPT(GPTConfig(block_size=256, vocab_size=512, n_layer=2, n_head=8, n_embd=512)).cuda().bfloat16()
 
 
 def batches(steps):
@@ -24,35 +24,45 @@ def loss_of(model, batch):
     return model(batch[:, :-1].contiguous(), batch[:, 1:].contiguous())[1]
 
 
+def gradient_errors(model, runner):
+    """Return the gradient errors of `runner` and of bfloat16 eager, against float32 eager."""
+    (batch,) = batches(1)
+
+    def gradient(m):
+        return torch.cat([g.flatten() for g in torch.autograd.grad(loss_of(m, batch), list(m.parameters()))])
+
+    exact = gradient(copy.deepcopy(model).float())
+    return relative_error(gradient(runner), exact), relative_error(gradient(model), exact)
+
+
+def losses(runner, data):
+    optimizer, curve = torch.optim.AdamW(runner.parameters(), lr=1e-4), []
+    for batch in data:
+        optimizer.zero_grad()
+        curve.append(loss_of(runner, batch))
+        curve[-1].backward()
+        optimizer.step()
+    return torch.stack(curve).detach().float()
+
+
+def test_stock_thunder_gets_nanogpts_gradients_wrong():
+    model = nanogpt()
+    stock, eager = gradient_errors(model, thunder.jit(model))
+    print(f"nanoGPT gradient error: stock Thunder {stock:.4f}, eager {eager:.4f}")
+    assert stock > 10 * eager
+
+
 @pytest.mark.parametrize("setup", ["default", "default, no rebind"])
-def test_nanogpt_gradients_are_as_good_as_eagers(setup):
-    model, (batch,) = nanogpt(), batches(1)
-
-    def gradient(runner):
-        return torch.cat([g.flatten() for g in torch.autograd.grad(loss_of(runner, batch), list(runner.parameters()))])
-
-    exact, compiled = gradient(copy.deepcopy(model).float()), jit(model, setup)
-    eager, stock, ours = (relative_error(gradient(m), exact) for m in (model, thunder.jit(model), compiled))
-    print(f"nanoGPT gradient error: eager {eager:.4f}, stock Thunder {stock:.4f}, with contracts {ours:.4f}")
-    assert "cudnn" in operators(compiled, backward=True)
-    assert ours < 3 * eager < stock
-
-
-@pytest.mark.parametrize("setup", ["default", "default, no rebind"])
-def test_nanogpt_loss_follows_eagers(setup):
+def test_nanogpt_has_eagers_gradients_and_loss(setup):
     model, data = nanogpt(), batches(50)
-
-    def curve(runner):
-        optimizer, losses = torch.optim.AdamW(runner.parameters(), lr=1e-4), []
-        for batch in data:
-            optimizer.zero_grad()
-            losses.append(loss_of(runner, batch))
-            losses[-1].backward()
-            optimizer.step()
-        return torch.stack(losses).detach().float()
-
-    eager, ours = curve(copy.deepcopy(model)), curve(jit(copy.deepcopy(model), setup))
-    print(f"nanoGPT loss: eager {eager[0]:.3f} to {eager[-1]:.3f}, with contracts {ours[0]:.3f} to {ours[-1]:.3f}")
+    compiled = jit(copy.deepcopy(model), setup)
+    error, eagers = gradient_errors(model, compiled)
+    ours, eager = losses(compiled, data), losses(model, data)
+    print(
+        f"nanoGPT, {setup}: gradient error {error:.4f} (eager {eagers:.4f}), last loss {ours[-1]:.3f} ({eager[-1]:.3f})"
+    )
+    assert "cudnn" in operators(compiled, backward=True)
+    assert error < 3 * eagers
     assert eager[-1] < eager[0] / 2
     torch.testing.assert_close(ours, eager, rtol=0.03, atol=0)
 

@@ -56,9 +56,9 @@ class Problem(NamedTuple):
         shape, strides = [1] * added + list(self.bias[0]), [0] * added + list(self.bias[1])
         if not with_gradient:
             shape[:2] = (size if stride else 1 for size, stride in zip(shape[:2], strides))
-            # Without a gradient, backward misreads a single row that broadcasts by size, but not one of stride 0.
-            if shape[2] == 1:
-                shape[2], strides[2] = self.operand(0).shape[2], 0
+        # Backward misreads a single row that broadcasts by size, but not one of stride 0.
+        if shape[2] == 1:
+            shape[2], strides[2] = self.operand(0).shape[2], 0
         return Window(tuple(shape), _tidy(shape, strides))
 
     def _result(self, index: int, shape: Shape) -> Window:

@@ -27,7 +27,7 @@ def rebind_attention(trace: TraceCtx, executors: Sequence[Executor]) -> TraceCtx
         return trace
 
     def goes_to_cudnn(bsym: BoundSymbol) -> bool:
-        return getattr(_compat.claimant(bsym, executors), "name", None) == "cudnn"
+        return getattr(_compat.claimant(bsym, executors, trace), "name", None) == "cudnn"
 
     return rebind_where(trace, goes_to_cudnn)
 

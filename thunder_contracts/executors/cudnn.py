@@ -1,10 +1,18 @@
 """cuDNN attention, as Thunder binds it. cuDNN gets bare pointers, and compares none with its description."""
 
+from thunder.core.proxies import TensorProxy
+
 from thunder_contracts.contracts import declare
-from thunder_contracts.requirements import aligned, contiguous, fresh, unit_stride
+from thunder_contracts.requirements import aligned, contiguous, expanded_to, fresh, unit_stride
 
 _OPERAND = unit_stride(-1) & aligned(16)
 _ROW_MAJOR = contiguous & aligned(16, strides=False)
+
+
+def _full_rows(query: TensorProxy, key: TensorProxy, attn_mask: TensorProxy) -> tuple[int, ...]:
+    """cuDNN's backward is wrong for a mask that broadcasts over rows or columns by its size."""
+    return *(1, 1, *attn_mask.shape[:-2])[-2:], query.shape[2], key.shape[2]
+
 
 CONTRACTS = [
     declare(
@@ -17,7 +25,11 @@ CONTRACTS = [
     declare(
         "cudnn",
         "cudnn_sdpa_bwd",
-        needs={"query key value": _OPERAND, "grad_out attn_mask out softmax_stats": _ROW_MAJOR},
+        needs={
+            "query key value": _OPERAND,
+            "grad_out out softmax_stats": _ROW_MAJOR,
+            "attn_mask": _ROW_MAJOR & expanded_to(_full_rows),
+        },
         gives=fresh,
         note="As forward; `grad_out`, `out` and the statistics are described as row-major too.",
     ),

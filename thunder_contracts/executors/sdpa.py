@@ -16,12 +16,11 @@ def _flash_needs(query: TensorProxy) -> dict[str, Requirement]:
 
 
 def _flash_backward_needs(query: TensorProxy) -> dict[str, Requirement]:
-    return {**_flash_needs(query), "grad_out out": _POINTER, "logsumexp": contiguous}
+    return {**_flash_needs(query), "grad_out out": _POINTER, "logsumexp": contiguous & _POINTER}
 
 
 def _full_mask(query: TensorProxy, key: TensorProxy, attn_mask: TensorProxy) -> tuple[int, ...]:
-    heads = attn_mask.shape[-3] if attn_mask.ndim > 2 else 1
-    return query.shape[0], heads, query.shape[2], key.shape[2]
+    return query.shape[0], attn_mask.shape[1], query.shape[2], key.shape[2]
 
 
 def _efficient_needs(query: TensorProxy, key: TensorProxy, attn_mask: TensorProxy | None) -> dict[str, Requirement]:
@@ -36,7 +35,7 @@ def _efficient_needs(query: TensorProxy, key: TensorProxy, attn_mask: TensorProx
 def _efficient_backward_needs(
     query: TensorProxy, key: TensorProxy, attn_mask: TensorProxy | None
 ) -> dict[str, Requirement]:
-    saved = {"out": dense_in(0, 2, 1, 3) & _POINTER, "logsumexp": contiguous}
+    saved = {"out": dense_in(0, 2, 1, 3) & _POINTER, "logsumexp": contiguous & _POINTER}
     return {**_efficient_needs(query, key, attn_mask), **saved, "grad_out": _POINTER}
 
 

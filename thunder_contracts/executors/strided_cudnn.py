@@ -12,18 +12,27 @@ _OPERAND = unit_stride(-1) & aligned(16)
 _POINTER = aligned(16, strides=False)
 
 
-def _needs(key: TensorProxy, attn_mask: TensorProxy | None, windows: Any) -> dict[str, Requirement]:
+def _needs(
+    query: TensorProxy, key: TensorProxy, attn_mask: TensorProxy | None, windows: Any, mask_grad: bool = False
+) -> dict[str, Requirement]:
     needs = {"query key value": contiguous & _POINTER if windows else _OPERAND, "rng": contiguous & _POINTER}
     if attn_mask is not None:
-        length = (windows[1][0] if windows else key.shape)[2]
         needs["attn_mask"] = NOTHING if attn_mask.dtype is dtypes.bool8 else unit_stride(-1) & _POINTER
-        if attn_mask.shape[-1] != length:
-            needs["attn_mask"] &= expanded_to(lambda attn_mask: (*attn_mask.shape[:-1], length))
+        rows, columns = (
+            shape[2] for shape in ((windows[0][0], windows[1][0]) if windows else (query.shape, key.shape))
+        )
+        # cuDNN sums the mask's gradient over batch and heads, but over neither rows nor columns.
+        shape = (*attn_mask.shape[:-2], rows if mask_grad else attn_mask.shape[-2], columns)
+        if shape != tuple(attn_mask.shape):
+            needs["attn_mask"] &= expanded_to(lambda: shape)
     return needs
 
 
-def _backward_needs(key: TensorProxy, attn_mask: TensorProxy | None, windows: Any) -> dict[str, Requirement]:
-    return {**_needs(key, attn_mask, windows), "grad_out out": _OPERAND, "stats": contiguous & _POINTER}
+def _backward_needs(
+    query: TensorProxy, key: TensorProxy, attn_mask: TensorProxy | None, windows: Any, mask_grad: bool
+) -> dict[str, Requirement]:
+    saved = {"grad_out out": _OPERAND, "stats": contiguous & _POINTER}
+    return {**_needs(query, key, attn_mask, windows, mask_grad), **saved}
 
 
 _NOTE = "cuDNN loads rows as 16-byte vectors, and follows any other stride, 0 included."

@@ -12,7 +12,7 @@ from thunder_contracts.need import Repair
 
 ALLOCATOR_ALIGNMENT = 16
 """The bytes to which all of torch's allocators align new memory."""
-TUNED_COPY_BYTES = 16 << 20
+TUNED_COPY_BYTES = 32 << 20
 """Below this size, torch's copy is over before Triton's has been launched."""
 
 

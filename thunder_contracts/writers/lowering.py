@@ -104,7 +104,7 @@ class Lowering:
         """Return the executor that will run `bsym`, if it is one with writers."""
         if not any(bsym.sym.id in suspect.implmap for suspect in self._suspects):
             return None
-        executor = _compat.claimant(bsym, self._executors)
+        executor = _compat.claimant(bsym, self._executors, self._trace)
         return executor if executor in self._suspects and not isinstance(executor, FusionExecutor) else None
 
     def _hides_writer(self, bsym: BoundSymbol) -> bool:

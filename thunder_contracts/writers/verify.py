@@ -10,6 +10,7 @@ from thunder.core.proxies import TensorProxy
 from thunder.core.trace import TraceCtx, from_trace
 
 from thunder_contracts.call import Call, tensors_in
+from thunder_contracts.decomposition import is_fused_clone
 from thunder_contracts.errors import ContractError
 from thunder_contracts.plan import Plan
 from thunder_contracts.registry import declares_writes
@@ -17,7 +18,7 @@ from thunder_contracts.writers import markers
 
 
 def unshare_targets(trace: TraceCtx) -> TraceCtx:
-    """Give a writer a clone of each target that Thunder has merged with an equal tensor, or saves for backward."""
+    """Give a writer a clone of each target that Thunder may have merged with an equal tensor, or saves for backward."""
     if not any(bsym.sym == markers.write_target for bsym in trace.bound_symbols):
         return trace
     readers = Counter(
@@ -27,9 +28,12 @@ def unshare_targets(trace: TraceCtx) -> TraceCtx:
         for part in (bsym, *(bsym.subsymbols if bsym.sym.is_fusion else ()))
         for proxy in part.flat_proxy_args
     )
+    elided = {
+        part.output.name for bsym in trace.bound_symbols for part in bsym.subsymbols if is_fused_clone(bsym, part)
+    }
     unshared = from_trace(trace)
     for bsym in trace.bound_symbols:
-        if bsym.sym == markers.write_target and readers[bsym.args[0].name] > 1:
+        if bsym.sym == markers.write_target and (readers[bsym.args[0].name] > 1 or bsym.args[0].name in elided):
             bsym = markers.unshare.bind(*bsym.args, output=bsym.output)
             bsym.header = "An operator writes to this tensor, and its earlier values are needed too"
         unshared.bound_symbols.append(bsym)
