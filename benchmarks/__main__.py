@@ -13,9 +13,9 @@ from rich.markdown import Markdown
 from rich.progress import Progress
 
 from benchmarks import planning, prices, render
-from benchmarks.contenders import CONTENDERS
+from benchmarks.contenders import CONTENDERS, contenders_for
 from benchmarks.race import race
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import LAUNCH_BOUND, WORKLOADS
 
 PARTS = ("workloads", "prices", "planning")
 DOCS = Path(__file__).parent.parent / "docs"
@@ -25,6 +25,15 @@ def positive(text: str) -> int:
     if int(text) < 1:
         raise argparse.ArgumentTypeError("must be at least 1")
     return int(text)
+
+
+def measure_workloads(options: argparse.Namespace, progress: Progress) -> dict:
+    fields = [(name, options.contenders or contenders_for(name in LAUNCH_BOUND)) for name in options.workloads]
+    task = progress.add_task("Workloads", total=sum(len(field) for _, field in fields) * (options.rounds + 2))
+    found = {}
+    for start in range(0, len(fields), options.together):
+        found |= race(dict(fields[start : start + options.together]), options.rounds, lambda: progress.advance(task))
+    return {name: {"title": WORKLOADS[name][0], "contenders": results} for name, results in found.items()}
 
 
 def measure(options: argparse.Namespace) -> dict:
@@ -38,16 +47,11 @@ def measure(options: argparse.Namespace) -> dict:
     results = {"machine": machine}
     with Progress() as progress:
         if gpu and "workloads" in options.parts:
-            names, results["workloads"] = options.workloads, {}
-            task = progress.add_task("Workloads", total=len(names) * len(options.contenders) * (options.rounds + 2))
-            for start in range(0, len(names), options.together):
-                group = names[start : start + options.together]
-                for name, found in race(
-                    group, options.contenders, options.rounds, lambda: progress.advance(task)
-                ).items():
-                    results["workloads"][name] = {"title": WORKLOADS[name][0], "contenders": found}
+            results["workloads"] = measure_workloads(options, progress)
         if "prices" in options.parts:
-            measures = {"host_prices": prices.host_prices} | ({"gpu_prices": prices.gpu_prices} if gpu else {})
+            measures = {"host_prices": prices.host_prices} | (
+                {"gpu_prices": prices.gpu_prices, "device_prices": prices.device_prices} if gpu else {}
+            )
             results |= {name: measures[name]() for name in progress.track(measures, description="Prices")}
         if "planning" in options.parts:
             sizes = progress.track(options.symbols, description="Planning")
@@ -69,7 +73,7 @@ def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
+    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, help="by default, those that suit each workload")
     parser.add_argument("--rounds", type=positive, default=7, help="turns that each contender gets")
     parser.add_argument("--together", type=positive, default=1, help="workloads to compile at once, if memory allows")
     parser.add_argument("--layers", type=positive, default=12, help="of the GPT whose first call is timed")

@@ -7,6 +7,7 @@ import thunder
 import torch
 from thunder.core.trace import from_trace
 from thunder.core.transform_common import Transform
+from thunder.transforms.cudagraph import CUDAGraphTransform
 
 from thunder_contracts import ContractTransform, _compat, explain
 
@@ -47,6 +48,23 @@ def _contracts(model, **options):
     return compiled, lambda: explain(compiled).bytes_copied
 
 
+def _reduce_overhead(model):
+    compiled = torch.compile(model, mode="reduce-overhead")
+
+    def run(*inputs):
+        torch.compiler.cudagraph_mark_step_begin()
+        return compiled(*inputs)
+
+    for buffer in model.buffers():
+        torch._dynamo.mark_static_address(buffer)
+    return run, lambda: None
+
+
+def _thunders_graphs(model):
+    compiled = thunder.jit(model, transforms=[ContractTransform(), CUDAGraphTransform()])
+    return compiled, lambda: explain(compiled).bytes_copied
+
+
 CONTENDERS: dict[str, Callable] = {
     "eager": lambda model: (model, lambda: None),
     "torch.compile": lambda model: (torch.compile(model), lambda: None),
@@ -54,4 +72,12 @@ CONTENDERS: dict[str, Callable] = {
     "copy every input": _copy_every_input,
     "contracts, rebind off": partial(_contracts, rebind=False),
     "contracts": _contracts,
+    "torch.compile, reduce-overhead": _reduce_overhead,
+    "contracts, Thunder's graphs": _thunders_graphs,
+    "contracts, cuda_graphs": partial(_contracts, cuda_graphs=True),
 }
+
+
+def contenders_for(launch_bound: bool) -> list[str]:
+    names = list(CONTENDERS)
+    return ["eager", "stock Thunder", *names[5:]] if launch_bound else names[:6]

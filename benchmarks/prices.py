@@ -9,7 +9,17 @@ from thunder.core.proxies import TensorProxy
 from thunder.extend import OperatorExecutor
 
 from benchmarks.timing import gpu_milliseconds, host_microseconds
-from thunder_contracts import ContractTransform, aligned, contiguous, contract, expanded_to, no_broadcast, unit_stride
+from thunder_contracts import (
+    ContractTransform,
+    alias_of,
+    aligned,
+    contiguous,
+    contract,
+    expanded_to,
+    no_broadcast,
+    same_device,
+    unit_stride,
+)
 
 SIZES_MIB = (4, 64, 256)
 ROW_MAJOR = contiguous & aligned(16, strides=False)
@@ -68,4 +78,22 @@ def gpu_prices() -> list[dict]:
             torchs = _median_ms(lambda x: x.clone(memory_format=torch.contiguous_format), x) if x is not row else None
             ours = _median_ms(fixup_for(requirement, x), x)
             rows.append({"layout": name, "mib": mib, "ms": ours, "torch_ms": torchs, "dense_ms": dense})
+    return rows
+
+
+def device_prices() -> list[dict]:
+    """Return the milliseconds to get a causal mask to an operator on the GPU, by either fix-up."""
+    executor = OperatorExecutor("device prices")
+    op = executor.register_operator("consume", meta=lambda x, mask: TensorProxy(like=x), fn=lambda x, mask: x)
+    contract(op, needs={"mask": same_device("x")}, gives=alias_of("x"))
+
+    def mask_of(side: int) -> torch.Tensor:
+        return torch.full((side, side), -1e4, dtype=torch.bfloat16).triu(1)
+
+    x, rows = torch.ones(1, device="cuda"), []
+    built = thunder.jit(lambda x, side: op(x, mask_of(side)), executors=[executor], transforms=[ContractTransform()])
+    given = thunder.jit(lambda x, mask: op(x, mask), executors=[executor], transforms=[ContractTransform()])
+    for side in (512, 1024, 4096):
+        transfer = _median_ms(lambda side: given(x, mask_of(side)), side)
+        rows.append({"mib": side * side / 2**19, "build_ms": _median_ms(built, x, side), "transfer_ms": transfer})
     return rows

@@ -1,11 +1,12 @@
 """Time the contenders in turns. Each has a process of its own, because a CUDA fault ends the process that has it."""
 
 import multiprocessing
+import random
 import statistics
 import time
 import warnings
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch.profiler import ProfilerActivity, profile
@@ -17,7 +18,7 @@ from benchmarks.workloads import WORKLOADS
 WRONG_ABOVE = 0.05
 """A relative error. Rounding in bfloat16 stays well below it."""
 PATIENCE_SECONDS = 900
-CALLS = 10
+CALLS = 20
 
 
 class Entry:
@@ -36,11 +37,14 @@ class Entry:
         return {"first_call_s": time.perf_counter() - start}
 
     def inspect(self) -> dict:
+        for _ in range(3):  # Contenders with CUDA graphs replay only after a warm-up.
+            self.workload.gradients(self.runner)
         pairs = zip(self.workload.gradients(self.runner), self.workload.gradients(self.workload.model))
         errors = torch.stack([_relative_error(actual, expected) for actual, expected in pairs])
         error = errors.nan_to_num(nan=1e9, posinf=1e9).max().item()
         del pairs
         self.step()
+        torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
         with profile(activities=[ProfilerActivity.CUDA]) as profiled:
@@ -54,6 +58,7 @@ class Entry:
             "error": error,
             "wrong": error > WRONG_ABOVE,
             "peak_mib": (torch.cuda.max_memory_allocated() - before) / 2**20,
+            "reserved_mib": torch.cuda.max_memory_reserved() / 2**20,
             "bytes_copied": self.bytes_copied(),
             "kernels": len(kernels),
             "kernel_ms": sum(by_name.values()),
@@ -108,25 +113,24 @@ class _Child:
 
 
 def race(
-    workloads: Sequence[str],
-    contenders: Sequence[str],
-    rounds: int,
-    advance: Callable[[], None],
-    make: Callable = Entry,
+    fields: Mapping[str, Sequence[str]], rounds: int, advance: Callable[[], None], make: Callable = Entry
 ) -> dict[str, dict[str, dict]]:
     """Return results by workload and contender. All compile side by side; then only one runs at a time."""
-    children = {(w, c): _Child(make, w, c) for w in workloads for c in contenders}
+    children = {(w, c): _Child(make, w, c) for w, contenders in fields.items() for c in contenders}
     try:
         for child in children.values():
             child.ask("compile")
         for child in children.values():
             child.listen()
             advance()
-        for command in ["inspect", *["time"] * rounds]:
-            for child in children.values():
-                child.ask(command)
-                child.listen()
-                advance()
+        shuffler = random.Random(0)
+        for workload, contenders in fields.items():
+            for command in ["inspect", *["time"] * rounds]:
+                # The GPU's clock depends on what ran just before, so each round has another order.
+                for contender in shuffler.sample(contenders, len(contenders)):
+                    children[workload, contender].ask(command)
+                    children[workload, contender].listen()
+                    advance()
     finally:
         for child in children.values():
             child.process.kill()
@@ -134,4 +138,4 @@ def race(
     for result in (child.result for child in children.values()):
         if times := result["rounds_ms"]:
             result.update(ms=statistics.median(times), spread_ms=max(times) - min(times))
-    return {w: {c: children[w, c].result for c in contenders} for w in workloads}
+    return {w: {c: children[w, c].result for c in contenders} for w, contenders in fields.items()}

@@ -13,13 +13,14 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 def _race_row(name: str, r: dict) -> list[str]:
     if "fault" in r:
-        return [f"{name} (**fault**)", *["-"] * 6]
+        return [f"{name} (**fault**)", *["-"] * 7]
     return [
         f"{name} (**wrong**)" if r["wrong"] else name,
         f"{r['ms']:.2f} ± {r['spread_ms'] / 2:.2f}",
         f"{r['kernel_ms']:.2f}",
         str(r["kernels"]),
         f"{r['peak_mib']:,.0f}",
+        f"{r['reserved_mib']:,.0f}",
         "-" if r["bytes_copied"] is None else f"{r['bytes_copied'] / 2**20:,.0f}",
         f"{r['error']:.2g}",
     ]
@@ -28,7 +29,7 @@ def _race_row(name: str, r: dict) -> list[str]:
 def tables(results: dict) -> str:
     parts = ["Measured on " + ", ".join(f"{name} {value}" for name, value in results["machine"].items()) + "."]
     for workload in results.get("workloads", {}).values():
-        header = "Contender", "ms", "ms in kernels", "Kernels", "Peak MiB", "MiB copied", "Error"
+        header = "Contender", "ms", "ms in kernels", "Kernels", "Peak MiB", "Reserved MiB", "MiB copied", "Error"
         parts += [f"### {workload['title']}", _table(header, (_race_row(*r) for r in workload["contenders"].items()))]
     if prices := results.get("gpu_prices"):
         rows = (
@@ -44,6 +45,12 @@ def tables(results: dict) -> str:
         )
         header = "Repair", "MiB", "ms", "torch's copy, ms", "Dense copy, ms", "Of dense speed"
         parts += ["### Repairs on the GPU", _table(header, rows)]
+    if prices := results.get("device_prices"):
+        rows = ([str(p["mib"]), *(f"{p[way]:.3f}" for way in ("build_ms", "transfer_ms"))] for p in prices)
+        parts += [
+            "### A mask for the GPU",
+            _table(["MiB", "Built there, ms", "Built on the CPU and transferred, ms"], rows),
+        ]
     if prices := results.get("host_prices"):
         parts += ["### Host time", _table(["", "µs"], ([name, f"{us:.2f}"] for name, us in prices.items()))]
     if planning := results.get("planning"):
@@ -65,12 +72,12 @@ def chart(results: dict, path: Path) -> None:
         axes = figure.add_subplot(-(-len(workloads) // 2), 2, index)
         for name, r in workload["contenders"].items():
             bad = "fault" in r or r["wrong"]
-            colour = "#d9a0a0" if bad else "#1f6fb2" if name == "contracts" else "#a9b1b8"
+            colour = "#d9a0a0" if bad else "#1f6fb2" if name in ("contracts", "contracts, cuda_graphs") else "#a9b1b8"
             bars = axes.barh(name, r.get("ms", 0), color=colour)
             axes.bar_label(bars, ["fault" if "fault" in r else f"{r['ms']:.2f}{' (wrong)' * bad}"], padding=3)
         axes.invert_yaxis()
         axes.margins(x=0.25)
         axes.set_title(workload["title"], fontsize=9, loc="right")
         axes.spines[["top", "right"]].set_visible(False)
-    figure.suptitle(f"Milliseconds for forward and backward on an {results['machine']['GPU']}; shorter is better")
+    figure.suptitle(f"Milliseconds a call on an {results['machine']['GPU']}; shorter is better")
     figure.savefig(path, dpi=110)

@@ -21,6 +21,8 @@ class Workload:
     def gradients(self, runner: Callable) -> tuple[tuple[torch.Tensor, ...], tuple[torch.Tensor, ...]]:
         outputs = runner(*self.inputs)
         outputs = outputs if isinstance(outputs, tuple) else (outputs,)
+        if not outputs[0].requires_grad:
+            return outputs, outputs
         leaves = [t for t in (*self.model.parameters(), *self.inputs) if t.requires_grad]
         return outputs, torch.autograd.grad(outputs, leaves, self.incoming)
 
@@ -108,6 +110,47 @@ def _gpt2(batch: int = 16, length: int = 1024) -> Workload:
     return Workload(model, tuple(torch.randint(50304, (2, batch, length), device="cuda").clone()), None, trains=True)
 
 
+def _small_blocks() -> Workload:
+    model, shape = _on_gpu(nn.Sequential(*(_Residual(512, 8) for _ in range(6)))), (1, 128, 512)
+    return Workload(model, (_randn(*shape, grad=True),), (_randn(*shape),))
+
+
+class _Residual(Attention):
+    def forward(self, x):
+        return x + super().forward(x)
+
+
+class Decoder(nn.Module):
+    """Maps one token and its position to the next token's logits, keeping keys and values in a cache of fixed size."""
+
+    def __init__(self, layers: int = 6, length: int = 256, width: int = 512, heads: int = 8, vocabulary: int = 1024):
+        super().__init__()
+        self.heads = heads
+        self.tokens, self.positions = nn.Embedding(vocabulary, width), nn.Embedding(length, width)
+        self.layers = nn.ModuleList(Attention(width, heads) for _ in range(layers))
+        self.head = nn.Linear(width, vocabulary)
+        for layer in self.layers:
+            layer.register_buffer("keys", torch.zeros(1, heads, length, width // heads))
+            layer.register_buffer("values", torch.zeros(1, heads, length, width // heads))
+        self.requires_grad_(False)
+
+    def forward(self, token, position):
+        x = self.tokens(token) + self.positions(position)
+        visible = (torch.arange(self.positions.num_embeddings, device=x.device) <= position).view(1, 1, 1, -1)
+        for layer in self.layers:
+            q, k, v = layer.qkv(x).view(1, 3 * self.heads, 1, -1).chunk(3, 1)
+            keys, values = layer.keys.index_copy_(2, position, k), layer.values.index_copy_(2, position, v)
+            x = x + layer.projection(attention(q, keys, values, visible).reshape(1, -1))
+        return self.head(x)
+
+
+def _decoding() -> Workload:
+    return Workload(_on_gpu(Decoder()), (torch.tensor([7], device="cuda"), torch.tensor([100], device="cuda")), None)
+
+
+LAUNCH_BOUND = ("small-blocks", "decoding")
+"""The workloads on which CUDA graphs compete."""
+
 WORKLOADS: dict[str, tuple[str, Callable[[], Workload]]] = {
     "gpt2-block": ("GPT-2 attention block, B64 S1024 H12 D64", lambda: _block(64, 1024, 12, 64)),
     "llama-block": ("Llama-size attention block, B4 S2048 H32 D128", lambda: _block(4, 2048, 32, 128)),
@@ -115,4 +158,6 @@ WORKLOADS: dict[str, tuple[str, Callable[[], Workload]]] = {
     "falcon-block": ("Falcon-7B multi-query block with rotary embedding, B4 S2048", _falcon),
     "qkv-split": ("Llama-2-7B QKV split with rotary embedding, B8 S4096", _split),
     "gpt2-step": ("GPT-2 (124M) training step with AdamW, B16 S1024", _gpt2),
+    "small-blocks": ("6 attention blocks, B1 S128 H8 D64", _small_blocks),
+    "decoding": ("One token of cached decoding, 6 layers, H8 D64, no backward", _decoding),
 }

@@ -7,6 +7,7 @@ import thunder
 import torch
 from thunder.core.proxies import TensorProxy
 from thunder.extend import OperatorExecutor
+from torch._subclasses.fake_tensor import FakeTensorMode
 
 from thunder_contracts import ContractTransform, contiguous, contract, fresh
 
@@ -72,6 +73,17 @@ def inserted(compiled, backward=False):
     trace = (thunder.last_backward_traces if backward else thunder.last_traces)(compiled)[-1]
     names = (bsym.sym.name for bsym in trace.bound_symbols)
     return [name.removeprefix("contract_").rstrip("0123456789") for name in names if name.startswith("contract_")]
+
+
+def fake_cuda(*shape, **options):
+    """Return a tensor that Thunder can trace as one on a GPU. It has no data, so the trace can be built but not run."""
+    with FakeTensorMode():
+        return torch.empty(shape, **{"device": "cuda:0", **options})
+
+
+def built(compiled, *inputs):
+    """Return the final forward trace for `inputs`, without running it."""
+    return thunder.compile_data(compiled).get_computation_and_inputs(*inputs)[0].computation_traces[-1]
 
 
 def relative_error(actual, expected):

@@ -20,14 +20,22 @@ class Scripted:
     def inspect(self):
         if self.contender == "raises":
             raise RuntimeError("illegal memory access")
-        return {"error": 1.4, "wrong": True, "peak_mib": 1, "bytes_copied": 0, "kernels": 1, "kernel_ms": 1}
+        return {
+            "error": 1.4,
+            "wrong": True,
+            "peak_mib": 1,
+            "reserved_mib": 1,
+            "bytes_copied": 0,
+            "kernels": 1,
+            "kernel_ms": 1,
+        }
 
     def time(self):
         return {"ms": 2.0}
 
 
 def test_a_race_survives_faults_and_marks_wrong_results(tmp_path):
-    found = race(["w"], ["dies", "raises", "errs"], 2, lambda: None, Scripted)["w"]
+    found = race({"w": ["dies", "raises", "errs"]}, 2, lambda: None, Scripted)["w"]
     assert found["errs"]["rounds_ms"] == [2.0, 2.0]
     assert "illegal memory access" in found["raises"]["fault"]
     results = {"machine": {"GPU": "none"}, "workloads": {"w": {"title": "W", "contenders": found}}}

@@ -1,5 +1,6 @@
 """Layout contracts for Lightning Thunder's executors, and a transform that enforces them."""
 
+from thunder_contracts.contracts import capturable, not_capturable
 from thunder_contracts.errors import ContractError
 from thunder_contracts.registry import contract
 from thunder_contracts.report import explain
@@ -14,6 +15,8 @@ from thunder_contracts.requirements import (
     fresh,
     no_broadcast,
     non_overlapping,
+    on_device,
+    same_device,
     unit_stride,
 )
 from thunder_contracts.transform import ContractTransform
@@ -23,6 +26,7 @@ __all__ = [
     "ContractTransform",
     "alias_of",
     "aligned",
+    "capturable",
     "contiguous",
     "contract",
     "dense",
@@ -33,5 +37,8 @@ __all__ = [
     "fresh",
     "no_broadcast",
     "non_overlapping",
+    "not_capturable",
+    "on_device",
+    "same_device",
     "unit_stride",
 ]

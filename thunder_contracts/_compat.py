@@ -12,13 +12,16 @@ from typing import Any
 
 import thunder
 import thunder.torch as ltorch
-from thunder.core import compile_data, dtypes, update_aliases
+import torch
+from thunder.core import compile_data, dtypes, prims, update_aliases
+from thunder.core.codeutils import SigInfo
 from thunder.core.jit_ext import record_source_loc_in_symbol_header
+from thunder.core.prims import PrimIDs
 from thunder.core.proxies import Proxy, ProxyTag, TensorProxy
 from thunder.core.symbol import BoundSymbol, Symbol
 from thunder.core.trace import TraceCtx, detached_trace, tracectx
 from thunder.core.transforms import _get_gradfn_and_executor, augmented_forward_impls
-from thunder.executors.passes import _update_fusion_call_ctx
+from thunder.executors.passes import _update_fusion_call_ctx, del_last_used
 from thunder.extend import Executor, FusionExecutor
 
 
@@ -68,6 +71,62 @@ def claimant(bsym: BoundSymbol, executors: Sequence[Executor], trace: TraceCtx) 
     with recording(trace):  # A checker may call symbols.
         claims = (ex.can_fuse(bsym) if isinstance(ex, FusionExecutor) else ex.can_execute(bsym) for ex in executors)
         return next(compress(executors, claims), None)
+
+
+def swapped(bsym: BoundSymbol, swaps: dict[Any, Proxy]) -> BoundSymbol:
+    """Return `bsym` with other proxies, and with the state that it had."""
+    return rebound(bsym.from_bsym_swap_proxies(swaps), _call_ctx=bsym._call_ctx)
+
+
+def kept_out_of_thunders_graphs(bsym: BoundSymbol) -> BoundSymbol:
+    """Return `bsym` with the one id for which `CUDAGraphTransform` leaves an operation on the host."""
+    return rebound(bsym, sym=dataclasses.replace(bsym.sym, id=PrimIDs.ITEM, _hash=None))
+
+
+def compile_lines(
+    name: str, body: Sequence[BoundSymbol], inputs: Sequence[Proxy], outputs: Sequence[Proxy]
+) -> tuple[Callable[..., Any], list[str]]:
+    """Return a function that runs `body` and frees tensors as it goes, and the lines of its source."""
+    trace = TraceCtx(None)
+    trace.args, trace._siginfo = inputs, SigInfo.from_name_and_args(name, inputs)
+    # Objects in the lines were named by their own trace, and this one names them anew.
+    lines = [rebound(bsym, _import_ctx={}, _object_ctx={}) for bsym in body]
+    trace.bound_symbols = [*lines, prims.python_return.bind(list(outputs), output=None)]
+    trace = del_last_used(trace)
+    function = trace.python_callable(include_decorators=False)
+    return function, trace.python(include_decorators=False).splitlines()
+
+
+def transforms_in_use() -> list[Any]:
+    return list(getattr(compile_data.get_compile_data(), "transforms", ()))
+
+
+def keep_random_numbers_on_the_device() -> None:
+    """Have nvFuser draw from torch's generator in its kernels. By default Thunder reads the generator on the host."""
+    compile_data.get_compile_data().compile_options["disable_replace_uniform"] = True
+
+
+def users_of(storage: torch.UntypedStorage) -> int:
+    return torch._C._storage_Use_Count(storage._cdata)
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    torch._foreach_copy_(targets, sources)
+
+
+def with_lazy_bits(tensor: torch.Tensor, *, conj: bool, neg: bool) -> torch.Tensor:
+    tensor = tensor.conj() if conj else tensor
+    return torch._neg_view(tensor) if neg else tensor
+
+
+def abandon_pool(device: torch.device, pool: tuple[int, int]) -> None:
+    """Tell the allocator that a capture into `pool` is over, which torch omits if CUDA rejects the capture."""
+    torch._C._cuda_endAllocateToPool(device.index, pool)
+    torch._C._cuda_releasePool(device.index, pool)
 
 
 def unclaimable(symbol: Symbol) -> Symbol:

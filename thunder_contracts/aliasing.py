@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from thunder.core.proxies import TensorProxy
+from thunder.core.proxies import Proxy, TensorProxy
 
 from thunder_contracts.call import Call
 
@@ -60,7 +60,7 @@ class Aliasing:
     def __init__(
         self, calls: Sequence[Call], returned: Sequence[TensorProxy], saved: Sequence[TensorProxy], *, to_user: bool
     ) -> None:
-        self._identity: dict[str, str] = {}
+        self._identity: dict[str, TensorProxy] = {}
         self._base: dict[str, str] = {}
         self._outside = _Memory(last_use=len(calls))
         self._memory: dict[str, _Memory] = {}
@@ -88,11 +88,11 @@ class Aliasing:
         return self.base(tensor) not in self._memory
 
     def may_be_written_after(self, index: int, tensor: TensorProxy) -> bool:
-        return self._memory_of(tensor).last_write > index
+        return self.memory(tensor).last_write > index
 
     def only_saved_after(self, index: int, tensor: TensorProxy) -> list[TensorProxy]:
         """Return the saved tensors that may share memory with `tensor`, if they alone keep it alive after a call."""
-        memory = self._memory_of(tensor)
+        memory = self.memory(tensor)
         return memory.saved if memory.last_use <= index and memory.last_write < index else []
 
     def may_escape(self, tensor: TensorProxy) -> bool:
@@ -103,9 +103,14 @@ class Aliasing:
         return tensor.name in self._escapes
 
     def _same(self, tensor: TensorProxy) -> str:
-        return self._identity.get(tensor.name, tensor.name)
+        return self.canonical(tensor).name
 
-    def _memory_of(self, tensor: TensorProxy) -> _Memory:
+    def canonical(self, proxy: Proxy) -> Proxy:
+        """Return the first proxy that stands for the very same tensor."""
+        return self._identity.get(proxy.name, proxy)
+
+    def memory(self, tensor: TensorProxy) -> _Memory:
+        """Return what is different for two tensors only if they share no memory."""
         return self._memory.get(tensor.name, self._outside).find()
 
     def _number_values(self, calls: Sequence[Call]) -> dict[str, int]:
@@ -114,7 +119,7 @@ class Aliasing:
         for index, call in enumerate(calls):
             for promise in call.promises:
                 if promise.same_tensor:
-                    self._identity[promise.output.name] = self._same(call.tensors[promise.aliases[0]])
+                    self._identity[promise.output.name] = self.canonical(call.tensors[promise.aliases[0]])
                 if promise.surely_aliases:
                     self._base[promise.output.name] = self.base(call.tensors[promise.aliases[0]])
             if not call.only_renames:
@@ -122,19 +127,19 @@ class Aliasing:
         return last_use
 
     def _visit(self, index: int, call: Call, last_use: dict[str, int]) -> list[Use]:
-        memories = [self._memory_of(tensor) for tensor in call.tensors]
+        memories = [self.memory(tensor) for tensor in call.tensors]
         uses = [
             Use((self._same(tensor), memory.last_write), memory, memory.last_use > index or bool(memory.saved))
             for tensor, memory in zip(call.tensors, memories)
         ]
         for slot in call.written:
             memories[slot].last_write = index
-        # New outputs of one call may be views of each other. Without a contract or an argument, they may be anything.
-        new = _Memory(last_use=-1) if call.contract else self._outside
+        # New outputs of one call may be views of each other. One that comes from nowhere may be anything.
+        new = _Memory(last_use=-1)
         for promise in call.promises:
             name = self._same(promise.output)
             memory = _Memory(last_use.get(name, -1), self._saved.pop(name, []))
-            for shared in [memories[slot] for slot in promise.aliases] or [new]:
+            for shared in [memories[slot] for slot in promise.aliases] or [new if promise.fresh else self._outside]:
                 shared.absorb(memory)
             self._memory[promise.output.name] = memory
         return uses

@@ -15,11 +15,13 @@ from thunder.core.trace import detached_trace
 
 from thunder_contracts import _compat
 from thunder_contracts.contracts import Clause, Contract, Key, parameters_of, parse_gives, parse_needs, parse_writes
+from thunder_contracts.devices import device_for
 from thunder_contracts.errors import ContractError
 from thunder_contracts.need import Need, UnmeetableError
 from thunder_contracts.registry import signatures_of
-from thunder_contracts.requirements import INPUT_WORDS, NOTHING, Requirement, ShapeOf
+from thunder_contracts.requirements import DEVICE_WORDS, NOTHING, SHAPE_WORDS, Requirement, ShapeOf
 from thunder_contracts.sources import line_of
+from thunder_contracts.symbols import executor as own_executor
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,7 @@ class Promise:
     need: Need
     aliases: tuple[int, ...]
     """The slots whose memory it may share."""
+    fresh: bool = False
     surely_aliases: bool = False
     same_tensor: bool = False
     as_on_meta: bool = False
@@ -71,7 +74,7 @@ class Call:
             return False
         if self._writes_vary or (callable(self.contract.needs) and self._reads_varying(self.contract.needs)):
             return True
-        shapes = (shape_of for _, need in self._needs for word in INPUT_WORDS for shape_of in need.args_of(word))
+        shapes = (shape_of for _, need in self._needs for word in SHAPE_WORDS for shape_of in need.args_of(word))
         return any(map(self._reads_varying, shapes))
 
     @cached_property
@@ -94,7 +97,7 @@ class Call:
         for key, requirement in self._needs:
             for slot in self._slots(key) if requirement.terms else ():
                 asked[slot] = asked.get(slot, NOTHING) & requirement
-        waiting = [self._demand(slot, requirement) for slot, requirement in sorted(asked.items())]
+        waiting = [self._demand(slot, asked) for slot in sorted(asked)]
         ordered = []
         while waiting:
             unsettled = {demand.slot for demand in waiting}
@@ -115,6 +118,23 @@ class Call:
         if len(gives) != len(outputs):
             raise ContractError(f"`gives` has {len(gives)} entries, but {self} has {len(outputs)} outputs{self.where}.")
         return [self._promise(tensor, given) for item, given in zip(outputs, gives) for tensor in tensors_in(item)]
+
+    @cached_property
+    def not_captured_because(self) -> str | None:
+        """Why the contract keeps this call out of CUDA graphs, or None if it does not."""
+        if self.contract is None or not self.contract.capture:
+            return "it has no contract that says `capturable`"
+        for capture in self.contract.capture:
+            # One trace serves many values of a varying number, so the safe answer stands for all.
+            if capture.reason and (
+                not capture.when or self._reads_varying(capture.when) or self._evaluate(capture.when)
+            ):
+                return capture.reason
+        return None
+
+    @property
+    def is_fixup(self) -> bool:
+        return self.bsym.sym.executor is own_executor
 
     @property
     def only_renames(self) -> bool:
@@ -149,7 +169,8 @@ class Call:
 
     def describe(self, slot: int) -> str:
         """Return what the trace alone says of a tensor's layout."""
-        return f"shape {static_shape(self.tensors[slot])} and strides that are set at run time"
+        tensor = self.tensors[slot]
+        return f"shape {static_shape(tensor)} on {tensor.device.device_str()}, with strides that are set at run time"
 
     def has_fixed_shape(self, tensor: TensorProxy) -> bool:
         return not self._is_varying(tensor)
@@ -174,10 +195,15 @@ class Call:
         leaves = tree_iter((self.bsym.args, self.bsym.kwargs))
         return [leaf for leaf in leaves if isinstance(leaf, (TensorProxy, NumberProxy))]
 
-    def _demand(self, slot: int, requirement: Requirement) -> Demand:
+    def _demand(self, slot: int, asked: dict[int, Requirement]) -> Demand:
+        requirement = asked[slot]
         like = tuple(s for key in requirement.args_of("dense_like") for s in self._slots(key)[:1] if s != slot)
         try:
             need = requirement.resolve(self.tensors[slot].ndim, self._shape)
+            if any(map(requirement.has, DEVICE_WORDS)):
+                devices = [tensor.device.device_str() for tensor in self.tensors]
+                target = device_for(slot, asked, devices, self._slots)
+                need = replace(need, devices=frozenset({target} - {devices[slot]}))
         except UnmeetableError as reason:
             raise self.refusal(slot, requirement, self.describe(slot), reason) from None
         return Demand(slot, requirement, need, slot in self.written, like)
@@ -193,7 +219,7 @@ class Call:
             return Promise(output, need, tuple(same), surely_aliases=True, same_tensor=True)
         named = tuple(slot for key in given.args_of("alias_of") for slot in self._slots(key))
         aliases = named or (() if given.has("fresh") else tuple(range(len(self.tensors))))
-        return Promise(output, need, aliases, surely_aliases=len(named) == 1, as_on_meta=given.has("as_on_meta"))
+        return Promise(output, need, aliases, given.has("fresh"), len(named) == 1, as_on_meta=given.has("as_on_meta"))
 
     @cached_property
     def _needs(self) -> Sequence[tuple[Key, Requirement]]:

@@ -9,7 +9,7 @@ from functools import lru_cache
 from typing import Any, TypeVar
 
 from thunder_contracts.errors import ContractError, suggest
-from thunder_contracts.requirements import INPUT_WORDS, NOTHING, OUTPUT_WORDS, Requirement, as_requirement
+from thunder_contracts.requirements import DEVICE_WORDS, NOTHING, OUTPUT_WORDS, SHAPE_WORDS, Requirement, as_requirement
 
 Key = str | int
 """An argument's name or position, or "*" for every tensor."""
@@ -25,6 +25,27 @@ _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_O
 
 
 @dataclass(frozen=True)
+class Capture:
+    """Whether an operator may be recorded in a CUDA graph: always, unless there is a `reason` and `when` agrees."""
+
+    reason: str | None = None
+    when: Clause | None = None
+
+
+capturable = Capture()
+"""The operator only queues work on the current CUDA stream, the same for the same layouts and numbers."""
+
+
+def not_capturable(reason: str, *, when: Clause | None = None) -> Capture:
+    """The operator must run outside CUDA graphs; with `when`, only on calls for which that function returns true."""
+    if not isinstance(reason, str) or not reason:
+        raise ContractError(f"not_capturable takes the reason as a string, not {reason!r}.")
+    if when is not None and not callable(when):
+        raise ContractError(f"`when` must be a function such as `lambda dropout_p: dropout_p > 0`, not {when!r}.")
+    return Capture(reason, when)
+
+
+@dataclass(frozen=True)
 class Contract:
     """A declared contract. `operator` is None if it covers a whole executor."""
 
@@ -34,6 +55,8 @@ class Contract:
     gives: Gives | Clause = NOTHING
     writes: Writes | Clause = ()
     note: str = ""
+    capture: tuple[Capture, ...] = ()
+    """Empty if the contract is silent. Otherwise the first entry that gives a reason decides."""
 
     def __str__(self) -> str:
         return f"contract of {self.operator}" if self.operator else f'contract of executor "{self.executor}"'
@@ -41,8 +64,9 @@ class Contract:
     def clauses(self) -> Iterator[Clause]:
         """Yield the functions that make this contract depend on the call."""
         yield from (part for part in (self.needs, self.gives, self.writes) if callable(part))
+        yield from (capture.when for capture in self.capture if capture.when)
         for requirement in self._requirements():
-            yield from (shape_of for word in INPUT_WORDS for shape_of in requirement.args_of(word))
+            yield from (shape_of for word in SHAPE_WORDS for shape_of in requirement.args_of(word))
 
     def check_arguments(self, signatures: Sequence[inspect.Signature]) -> None:
         """Raise unless each argument that the contract mentions is in one of `signatures`."""
@@ -73,7 +97,8 @@ class Contract:
         if not callable(self.writes):
             yield from self.writes
         for requirement in self._requirements():
-            yield from requirement.args_of("dense_like") + requirement.args_of("alias_of")
+            for word in ("dense_like", "alias_of", "same_device"):
+                yield from requirement.args_of(word)
         for clause in self.clauses():
             for parameter in parameters_of(clause):
                 if parameter.kind in _NAMED and parameter.default is parameter.empty and parameter.name != "bsym":
@@ -86,12 +111,24 @@ def parameters_of(clause: Clause) -> tuple[inspect.Parameter, ...]:
 
 
 def declare(
-    executor: str, operator: str | None, *, needs: Any = None, gives: Any = None, writes: Any = None, note: str = ""
+    executor: str,
+    operator: str | None,
+    *,
+    needs: Any = None,
+    gives: Any = None,
+    writes: Any = None,
+    capture: Any = None,
+    note: str = "",
 ) -> Contract:
     """Return a contract in its normal form, without registering it or looking at the operator."""
     subject = str(Contract(executor, operator))
     if not isinstance(note, str):
         raise ContractError(f"In the {subject}, `note` must be a string, not {note!r}.")
+    captures = () if capture is None else capture if isinstance(capture, tuple) else (capture,)
+    if not all(isinstance(entry, Capture) for entry in captures):
+        raise ContractError(
+            f"In the {subject}, `capture` must be `capturable` or `not_capturable(reason)`, not {capture!r}."
+        )
     if getattr(gives, "__module__", None) == Requirement.__module__:
         gives = as_requirement(gives, f"In the {subject}, `gives`")
     return Contract(
@@ -101,6 +138,7 @@ def declare(
         gives if callable(gives) else parse_gives(gives, subject),
         writes if callable(writes) else parse_writes(writes, subject),
         note,
+        captures,
     )
 
 
@@ -122,7 +160,11 @@ def parse_needs(needs: object, subject: str) -> Needs:
 def parse_gives(gives: object, subject: str) -> Gives:
     def parse(value: object) -> Requirement:
         place = f"In the {subject}, `gives`"
-        promise = NOTHING if value is None else _without(as_requirement(value, place), INPUT_WORDS, place, "needs")
+        promise = (
+            NOTHING
+            if value is None
+            else _without(as_requirement(value, place), SHAPE_WORDS + DEVICE_WORDS, place, "needs")
+        )
         if promise.has("fresh") and promise.has("alias_of"):
             raise ContractError(f"{place} is `{promise}`, but new memory is no alias. Keep one of the two.")
         return promise

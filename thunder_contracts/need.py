@@ -16,14 +16,15 @@ class UnmeetableError(Exception):
 
 @dataclass(frozen=True)
 class Repair:
-    """A view or a copy, and the layout that it yields."""
+    """A view, a copy or a copy to another device, and the layout that it yields."""
 
-    kind: Literal["view", "copy"]
+    kind: Literal["view", "copy", "transfer"]
     layout: Layout
+    device: str | None = None
 
     @property
     def bytes(self) -> int:
-        return self.layout.distinct_bytes if self.kind == "copy" else 0
+        return self.layout.distinct_bytes if self.kind != "view" else 0
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,8 @@ class Need:
     """The shape to expand to. Two of them contradict each other."""
     views: frozenset[Shape] = frozenset()
     """Shapes that `Tensor.view` must accept."""
+    devices: frozenset[str] = frozenset()
+    """The device to move to. A trace knows every tensor's device, so this is set only where it is the wrong one."""
 
     def __and__(self, other: Need) -> Need:
         pairs = ((getattr(self, field.name), getattr(other, field.name)) for field in fields(self))
@@ -151,12 +154,16 @@ def cheapest_repair(need: Need, layout: Layout, written: bool = False, later: Se
             "No fix-up is safe: the operator writes to it, and some of its elements overlap in memory. "
             "Pass a clone, or use an operator that does not write to its input."
         )
+    if need.devices:
+        if len(need.devices) > 1:
+            raise UnmeetableError(f"It cannot be on each of {sorted(need.devices)}. Correct the contract.")
+        return Repair("transfer", need.copy_of(source), min(need.devices))
     if need.is_met_by(source):
         view = replace(source, strides=need.restate(source))
         return None if view == layout else Repair("view", view)
     target = need.copy_of(source)
     for other in later:
-        if other.shapes == need.shapes and not other.is_met_by(source):
+        if other.shapes == need.shapes and not other.devices and not other.is_met_by(source):
             try:
                 target = (need & other).copy_of(source)
             except UnmeetableError:

@@ -17,6 +17,7 @@ from thunder_contracts.call import Call, Demand, static_shape, tensors_in
 from thunder_contracts.contracts import Contract
 from thunder_contracts.inference import Inference, Verdict, row_major
 from thunder_contracts.need import Need, UnmeetableError, cheapest_repair
+from thunder_contracts.requirements import DEVICE_WORDS, NOTHING
 
 Direction = Literal["forward", "backward"]
 
@@ -63,6 +64,8 @@ class Treatment:
     relinks: list[Relink] = field(default_factory=list)
     reductions: list[tuple[TensorProxy, int]] = field(default_factory=list)
     """Gradients that may come out at the expanded shape of a slot, and must be summed to its own."""
+    strays: list[tuple[TensorProxy, Demand]] = field(default_factory=list)
+    """Outputs that may come out on the device that some argument needs, rather than where the trace has them."""
     saved: dict[str, tuple[TensorProxy, int | None]] = field(default_factory=dict)
     """Saved tensors, each with its slot if it has a repair that backward may get instead."""
 
@@ -72,10 +75,19 @@ class Plan:
     direction: Direction
     treatments: list[Treatment]
     aliasing: Aliasing
+    symbolic: bool
 
 
-def plan_trace(trace: TraceCtx, contract_of: Callable[[Symbol], Contract | None], *, symbolic: bool = False) -> Plan:
+def plan_trace(
+    trace: TraceCtx, contract_of: Callable[[Symbol], Contract | None], *, symbolic: bool = False, wary: bool = False
+) -> Plan:
     """Return the fix-ups for an executable trace.
+
+    Args:
+        trace: The trace.
+        contract_of: The contract that covers a symbol.
+        symbolic: Whether the trace serves many sizes and numbers.
+        wary: Whether a later transform may change layouts between operators. Then each edge gets a guard of its own.
 
     Raises:
         ContractError: If the trace alone shows that some contract cannot be met.
@@ -89,8 +101,8 @@ def plan_trace(trace: TraceCtx, contract_of: Callable[[Symbol], Contract | None]
     returned = trace.bound_symbols[-1].args
     results, saved = list(tensors_in(returned[:1])), list(tensors_in(returned[1:]))
     aliasing = Aliasing(calls, results, saved, to_user=direction == "forward")
-    planner = _Planner(direction, aliasing, Inference(dict(_input_names(trace))))
-    return Plan(direction, [planner.treat(index, call) for index, call in enumerate(calls)], aliasing)
+    planner = _Planner(direction, aliasing, Inference(dict(_input_names(trace))), wary)
+    return Plan(direction, [planner.treat(index, call) for index, call in enumerate(calls)], aliasing, symbolic)
 
 
 def _input_names(trace: TraceCtx) -> Iterator[tuple[str, str]]:
@@ -102,7 +114,8 @@ def _input_names(trace: TraceCtx) -> Iterator[tuple[str, str]]:
 
 
 class _Planner:
-    def __init__(self, direction: Direction, aliasing: Aliasing, inference: Inference) -> None:
+    def __init__(self, direction: Direction, aliasing: Aliasing, inference: Inference, wary: bool) -> None:
+        self.wary = wary
         self.direction = direction
         self.aliasing = aliasing
         self.inference = inference
@@ -128,7 +141,9 @@ class _Planner:
                 copied = list(range(len(call.tensors)))  # A tensor that is passed twice is repaired for both.
         treatment.write_backs = [slot for slot in copied if slot in call.written]
         treatment.relinks = list(self._relinks(index, call, copied))
-        treatment.saved = self._saved(index, call, [slot for slot in copied if slot not in expanded])
+        changed = {*expanded, *(edge.demand.slot for edge in treatment.edges if edge.demand.need.devices)}
+        treatment.saved = self._saved(index, call, [slot for slot in copied if slot not in changed])
+        treatment.strays = list(_strays(call))
         if self.direction == "backward":
             treatment.reductions = [
                 (promise.output, slot)
@@ -136,7 +151,8 @@ class _Planner:
                 for promise in call.promises
                 if static_shape(promise.output) == static_shape(call.tensors[slot])
             ]
-        altered = [*(relink.output for relink in treatment.relinks), *(output for output, _ in treatment.reductions)]
+        altered = [relink.output for relink in treatment.relinks]
+        altered += [output for output, _ in treatment.reductions] + [output for output, _ in treatment.strays]
         self.inference.visit(call, {*copied, *expanded}, {output.name for output in altered})
         return treatment
 
@@ -156,11 +172,12 @@ class _Planner:
             if other is None or other.shape != shape:
                 return Verdict.UNKNOWN
             need &= Need(orders=frozenset({other.order}))
-        return facts.verdict(need, shape)
+        verdict = facts.verdict(need, shape)
+        return Verdict.UNKNOWN if self.wary and verdict is Verdict.PROVEN and need != Need() else verdict
 
     def _step(self, edge: Edge, use: Use) -> Step:
         # What a writer is given changes, so nobody else may have it.
-        siblings = [] if edge.demand.written else self.steps[use.value]
+        siblings = [] if edge.demand.written or self.wary else self.steps[use.value]
         for step in siblings:
             if step.edge.demand.need == edge.demand.need:
                 return step
@@ -185,6 +202,21 @@ class _Planner:
                     aliasing.is_view_of_input(call.tensors[slot]) for slot in slots
                 )
                 yield Relink(promise.output, slots, required=written or held)
+
+
+def _strays(call: Call) -> Iterator[tuple[TensorProxy, Demand]]:
+    if call.decided_late:
+        # Any argument may move, so any output may.
+        if len({tensor.device.device_str() for tensor in call.tensors}) > 1:
+            yield from ((promise.output, Demand(0, NOTHING, Need(), False)) for promise in call.promises)
+        return
+    placed = [demand for demand in call.demands if any(map(demand.requirement.has, DEVICE_WORDS))]
+    for promise in call.promises if placed else ():
+        for demand in placed:
+            device = min(demand.need.devices, default=call.tensors[demand.slot].device.device_str())
+            if device != promise.output.device.device_str():
+                yield promise.output, demand
+                break
 
 
 def _are_coupled(edges: list[Edge], open_edges: list[Edge], uses: list[Use]) -> bool:

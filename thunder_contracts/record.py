@@ -19,7 +19,8 @@ class Fixup:
         argument: The name of its argument.
         producer: The operator that made the tensor, or how it entered the trace.
         requirement: What the operator needs of the argument.
-        kind: "view", "copy", or "write_back" for the copy that returns a write to the original tensor.
+        kind: "view"; "copy"; "transfer" to another device; "build" for a tensor made on the device that needs it; or
+            "write_back" for the copy that returns a write to the original tensor.
         bytes: How many bytes the repair wrote.
         direction: "forward" or "backward".
         source: The user's `file:line`, or None if Thunder recorded none.
@@ -55,8 +56,33 @@ class Site:
         return Fixup(*names, kind, size, self.direction, call.source, found.shape, found.strides)
 
 
+@dataclass(frozen=True)
+class Cut:
+    """An operator that runs outside the CUDA graphs, and why."""
+
+    op: str
+    reason: str
+    direction: Direction
+    source: str | None
+
+
+@dataclass
+class GraphCounts:
+    """One region of a trace that runs as a CUDA graph. `failure` says why it no longer does, if so."""
+
+    name: str
+    direction: Direction
+    operators: int
+    captures: int = 0
+    replays: int = 0
+    failure: str | None = None
+
+
 @dataclass(eq=False)
 class Record:
-    """The sites of one trace. It rides in the trace's tags, so it is still found after later transforms."""
+    """The sites and graphs of one trace. It rides in the trace's tags, so it is still found after later transforms."""
 
     sites: list[Site] = field(default_factory=list)
+    sites_by_symbol: dict[str, list[Site]] = field(default_factory=dict)
+    cuts: list[Cut] = field(default_factory=list)
+    graphs: list[GraphCounts] = field(default_factory=list)

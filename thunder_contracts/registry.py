@@ -9,7 +9,7 @@ from thunder.core.symbol import Symbol
 from thunder.extend import Executor, FusionExecutor
 
 from thunder_contracts import _compat
-from thunder_contracts.contracts import Clause, Contract, Key, declare
+from thunder_contracts.contracts import Capture, Clause, Contract, Key, declare
 from thunder_contracts.errors import ContractError
 from thunder_contracts.executors import builtin_contracts
 from thunder_contracts.requirements import Requirement
@@ -27,6 +27,7 @@ def contract(
     needs: Mapping[Key, Requirement] | Mapping[str, Requirement] | Mapping[int, Requirement] | Clause | None = None,
     gives: Requirement | Sequence[Requirement | None] | Clause | None = None,
     writes: Key | Sequence[Key] | Clause | None = None,
+    capture: Capture | None = None,
     note: str = "",
 ) -> Contract:
     """Declare what an operator needs of its arguments and promises of its outputs.
@@ -40,6 +41,7 @@ def contract(
         needs: Requirements by argument. A key is one or more names, a position, or "*" for every tensor.
         gives: What holds of every output, or a tuple with one entry for each.
         writes: The arguments that the operator changes.
+        capture: `capturable` or `not_capturable(...)`. Left out, the operator is never put into a CUDA graph.
         note: The evidence for the contract.
 
     Raises:
@@ -54,7 +56,9 @@ def contract(
             f"A contract is for an executor or one of its operators, and {op!r} is neither. "
             "Pass the symbol that `register_operator` returned."
         )
-    declared = declare(str(executor.name), operator, needs=needs, gives=gives, writes=writes, note=note)
+    declared = declare(
+        str(executor.name), operator, needs=needs, gives=gives, writes=writes, capture=capture, note=note
+    )
     if signatures:
         declared.check_arguments(signatures)
     else:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import io
-from dataclasses import asdict, dataclass
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import thunder
@@ -14,14 +15,19 @@ from rich.text import Text
 
 from thunder_contracts import _compat
 from thunder_contracts.errors import ContractError
-from thunder_contracts.record import Fixup, Record
+from thunder_contracts.record import Cut, Fixup, GraphCounts, Record
 
 
 @dataclass(frozen=True)
 class Report:
-    """The repairs of a compiled function's latest forward and backward. Guards that passed are not listed."""
+    """The repairs of a compiled function's latest forward and backward. Guards that passed are not listed.
+
+    With `cuda_graphs=True`, `graphs` has each captured region, and `cuts` each operator that runs outside them.
+    """
 
     fixups: list[Fixup]
+    graphs: list[GraphCounts]
+    cuts: list[Cut]
 
     @property
     def bytes_copied(self) -> int:
@@ -30,19 +36,33 @@ class Report:
     def to_dict(self) -> dict[str, Any]:
         """Return the report as plain data, ready for JSON."""
         rows = [{**asdict(f), "shape": list(f.shape), "strides": list(f.strides)} for f in self.fixups]
-        return {"fixups": rows, "bytes_copied": self.bytes_copied}
+        graphs, cuts = list(map(asdict, self.graphs)), list(map(asdict, self.cuts))
+        return {"fixups": rows, "bytes_copied": self.bytes_copied, "graphs": graphs, "cuts": cuts}
 
     def __str__(self) -> str:
-        if not self.fixups:
-            return "No fix-ups: every contract was met."
-        table = Table("pass", "operator", "argument", "made by", "needs", "fix-up", "bytes", "source", box=box.SIMPLE)
-        for f in self.fixups:
-            cells = f.direction, f.op, f.argument, f.producer, f.requirement, f.kind, f"{f.bytes:,}", f.source or ""
-            table.add_row(*map(Text, cells))
-        text = io.StringIO()
-        Console(file=text, width=10_000, color_system=None, force_jupyter=False).print(table)
-        lines = [line.rstrip() for line in text.getvalue().splitlines() if line.strip()]
-        return "\n".join([*lines, f"  Fix-ups: {len(self.fixups)}. Bytes copied: {self.bytes_copied:,}."])
+        fixups = [
+            (f.direction, f.op, f.argument, f.producer, f.requirement, f.kind, f"{f.bytes:,}", f.source)
+            for f in self.fixups
+        ]
+        graphs = [(g.direction, g.name, g.operators, g.captures, g.replays, g.failure) for g in self.graphs]
+        cuts = [(cut.direction, cut.op, cut.reason, cut.source) for cut in self.cuts]
+        total = f"Fix-ups: {len(self.fixups)}. Bytes copied: {self.bytes_copied:,}."
+        parts = [
+            _table(("pass", "operator", "argument", "made by", "needs", "fix-up", "bytes", "source"), fixups),
+            total if fixups else "No fix-ups: every contract was met.",
+            _table(("pass", "CUDA graph", "operators", "captures", "replays", "failed at"), graphs),
+            _table(("pass", "operator", "not captured because", "source"), cuts),
+        ]
+        return "\n\n".join(filter(None, parts))
+
+
+def _table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
+    table = Table(*header, box=box.SIMPLE, show_edge=False, pad_edge=False)
+    for row in rows:
+        table.add_row(*(Text("" if cell is None else str(cell)) for cell in row))
+    text = io.StringIO()
+    Console(file=text, width=10_000, color_system=None, force_jupyter=False).print(table)
+    return "\n".join(line.rstrip() for line in text.getvalue().splitlines()) if rows else ""
 
 
 def explain(compiled: Any) -> Report:
@@ -58,4 +78,8 @@ def explain(compiled: Any) -> Report:
     records = list(dict.fromkeys(tag for tag in tags if isinstance(tag, Record)))
     if not records:
         raise ContractError(f"This function has not run with ContractTransform. {usage}")
-    return Report([site.latest for record in records for site in record.sites if site.latest])
+    return Report(
+        [site.latest for record in records for site in record.sites if site.latest],
+        [replace(counts) for record in records for counts in record.graphs],
+        [cut for record in records for cut in record.cuts],
+    )

@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from thunder_contracts.errors import ContractError, suggest
 from thunder_contracts.need import Need, UnmeetableError
 
@@ -54,7 +56,7 @@ class Requirement:
         return any(term.word == word for term in self.terms)
 
     def resolve(self, ndim: int, evaluate: Callable[[ShapeOf], Sequence[int]]) -> Need:
-        """Return the need for a tensor of that rank. The order that `dense_like` follows is left to the caller.
+        """Return the need for a tensor of that rank. Devices, and the order for `dense_like`, are left to the caller.
 
         Raises:
             UnmeetableError: If an axis does not exist.
@@ -132,6 +134,19 @@ def alias_of(other: str | int) -> Requirement:
     return _word("alias_of", _check_reference("alias_of", other))
 
 
+def same_device(other: str | int) -> Requirement:
+    """On the device on which the kernel gets the argument `other`."""
+    return _word("same_device", _check_reference("same_device", other))
+
+
+def on_device(device: str | torch.device) -> Requirement:
+    """On `device`. With no index, any device of that type will do."""
+    try:
+        return _word("on_device", str(torch.device(device)))
+    except (RuntimeError, TypeError) as error:
+        raise ContractError(f'on_device takes a device such as "cpu" or "cuda:0", not {device!r}.') from error
+
+
 def viewable_as(shape_of: ShapeOf) -> Requirement:
     """`Tensor.view` accepts the shape `shape_of(...)`."""
     return _word("viewable_as", shape_of)
@@ -146,9 +161,10 @@ as_on_meta = _word("as_on_meta")
 """Of an output: where the operator returns a view of a meta tensor, it returns that view of a real one."""
 
 OUTPUT_WORDS = ("fresh", "alias_of", "same_tensor", "as_on_meta")
-INPUT_WORDS = ("expanded_to", "viewable_as")
+SHAPE_WORDS = ("expanded_to", "viewable_as")
+DEVICE_WORDS = ("same_device", "on_device")
 _BARE_WORDS = ("contiguous", "dense", "non_overlapping", "fresh", "as_on_meta")
-_FUNCTIONS = (dense_in, dense_like, unit_stride, aligned, no_broadcast, expanded_to, alias_of)
+_FUNCTIONS = (dense_in, dense_like, unit_stride, aligned, no_broadcast, expanded_to, alias_of, same_device, on_device)
 
 
 def as_requirement(value: object, place: str) -> Requirement:

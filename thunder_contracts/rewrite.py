@@ -4,44 +4,50 @@ from __future__ import annotations
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from itertools import count
 from typing import Any
 
-from thunder.core import prims
+from thunder.core.devices import to_device
 from thunder.core.proxies import Proxy, TensorProxy, variableify
 from thunder.core.pytree import tree_map
 from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx, TraceProvenance, from_trace, tracectx
 
 from thunder_contracts import _compat
+from thunder_contracts.call import tensors_in
 from thunder_contracts.fixups import results
-from thunder_contracts.fixups.guard import make_guard
+from thunder_contracts.fixups.guard import make_guard, only_once
 from thunder_contracts.fixups.joint import JointGuard
 from thunder_contracts.inference import Verdict
+from thunder_contracts.liveness import free_after_last_use
+from thunder_contracts.need import Need
 from thunder_contracts.plan import Plan, Step, Treatment
 from thunder_contracts.record import Record, Site
 from thunder_contracts.symbols import bind
 
 
-def rewrite(trace: TraceCtx, plan: Plan) -> TraceCtx:
-    """Return `trace` with the plan's fix-ups in place, and their `Record` among its tags."""
+def rewrite(trace: TraceCtx, plan: Plan, record: Record, constants: Collection[str] = ()) -> TraceCtx:
+    """Return `trace` with the plan's fix-ups in place, and `record`, which gains their sites, among its tags.
+
+    The tensors named in `constants` have the same values on every call, and are transferred only once.
+    """
     start = time.perf_counter()
     rewritten = from_trace(trace)
-    rewriter = _Rewriter(plan)
+    rewriter = _Rewriter(plan, record, constants)
     treatments = {id(treatment.call.bsym): treatment for treatment in plan.treatments}
     with tracectx(rewritten):
         for bsym in trace.bound_symbols:
             treatment = treatments.get(id(bsym))
-            if treatment and (treatment.joint or treatment.steps):
+            if treatment and (treatment.joint or treatment.steps or treatment.strays):
                 rewriter.treat(treatment)
             else:
                 rewriter.bsyms.append(bsym)
         if rewriter.saved:
             ending = rewriter.bsyms.pop()
             rewriter.bsyms.append(ending.from_bsym(args=(ending.args[0], _renamed(ending.args[1], rewriter.saved))))
-        rewritten.bound_symbols = _free_after_last_use(rewriter.bsyms, rewriter.touched)
+        rewritten.bound_symbols = free_after_last_use(rewriter.bsyms, rewriter.touched)
     rewritten.tags.add(rewriter.record)
     rewritten.set_provenance(
         TraceProvenance(f"Contracts (took {1000 * (time.perf_counter() - start):.0f} milliseconds)")
@@ -50,10 +56,11 @@ def rewrite(trace: TraceCtx, plan: Plan) -> TraceCtx:
 
 
 class _Rewriter:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, record: Record, constants: Collection[str]) -> None:
         self.direction = plan.direction
+        self._is_constant = lambda tensor: plan.aliasing.canonical(tensor).name in constants
         self.bsyms: list[BoundSymbol] = []
-        self.record = Record()
+        self.record = record
         self.touched: set[str] = set()
         """The names that fix-ups read or define."""
         self.saved: dict[str, TensorProxy] = {}
@@ -69,7 +76,8 @@ class _Rewriter:
         else:
             sites = {slot: self._site(treatment, slot) for slot in treatment.steps}
             repaired = list(call.tensors)
-            for slot, step in treatment.steps.items():
+            # Transfers come first, so that no CUDA graph's edge lies between a guard and its consumer.
+            for slot, step in sorted(treatment.steps.items(), key=lambda item: not item[1].edge.demand.need.devices):
                 repaired[slot] = self._results[step] if step in self._results else self._guard(step, sites[slot])
 
         after: dict[str, list[tuple[str, Callable[..., Any], list[Proxy], str]]] = defaultdict(list)
@@ -80,14 +88,19 @@ class _Rewriter:
         for output, slot in treatment.reductions:
             reason = f"The gradient takes the shape that `{call.labels[slot]}` had before it was expanded"
             after[output.name].append(("sum_to", results.sum_to, [call.tensors[slot]], reason))
+        for output, demand in treatment.strays:
+            site, home = self._site(treatment, demand.slot), output.device.device_str()
+            function = partial(results.send_home, site, demand.requirement, home)
+            after[output.name].append(("send_home", function, [], f"The result belongs on {home}"))
         outputs = [promise.output for promise in call.promises if promise.output.name in after]
         raw = {output.name: TensorProxy(like=output) for output in outputs}
 
         self.bsyms.append(_with_tensors(call.bsym, call.tensors, repaired, raw))
         for slot in treatment.write_backs:
-            function = partial(results.write_back, self._site(treatment, slot), sites[slot])
+            site = self._site(treatment, slot)
+            function = partial(results.write_back, site, sites[slot])
             reason = f"{call.bsym.sym.name} writes to `{call.labels[slot]}`"
-            self._emit("write_back", function, [call.tensors[slot], repaired[slot]], None, reason, call.bsym)
+            self._emit("write_back", function, [call.tensors[slot], repaired[slot]], None, reason, call.bsym, [site])
         for output in outputs:
             current = raw[output.name]
             for position, (kind, fix, extra, reason) in enumerate(after[output.name], 1):
@@ -111,29 +124,49 @@ class _Rewriter:
         call, demand = step.edge.call, step.edge.demand
         position = step.siblings.index(step)
         later = tuple(other.edge.demand.need for other in step.siblings[position + 1 :])
-        spares = [self._results[other] for other in step.siblings[:position]]
+        earlier = [] if demand.need.devices else step.siblings[:position]
+        spares = [self._results[other] for other in earlier if not other.edge.demand.need.devices]
         tensor = call.tensors[demand.slot]
-        self._results[step] = result = TensorProxy(like=tensor, shape=min(demand.need.shapes, default=None))
+        self._results[step] = result = _repaired(tensor, demand.need)
+        guard = make_guard(site, demand, later)
         kind = "repair" if step.edge.verdict is Verdict.BROKEN else "guard"
+        if demand.need.devices:
+            kind, guard = ("constant", only_once(site, guard)) if self._is_constant(tensor) else ("transfer", guard)
         reason = f"{call.bsym.sym.name} {call.asks(demand.slot, demand.requirement)}"
-        self._emit(kind, make_guard(site, demand, later), [tensor, *spares], result, reason, call.bsym)
+        self._emit(kind, guard, [tensor, *spares], result, reason, call.bsym, [site])
         return result
 
     def _guard_jointly(self, treatment: Treatment, sites: list[Site]) -> list[TensorProxy]:
         call = treatment.call
         asked = [call.asks(edge.demand.slot, edge.demand.requirement) for edge in treatment.edges]
         reason = f"{call.bsym.sym.name} {', and '.join(asked) or 'has needs that depend on run-time values'}"
-        shapes = {edge.demand.slot: min(edge.demand.need.shapes, default=None) for edge in treatment.edges}
-        repaired = [TensorProxy(like=tensor, shape=shapes.get(slot)) for slot, tensor in enumerate(call.tensors)]
-        self._emit("guard", JointGuard(call, sites), call.variables, repaired, reason, call.bsym)
+        needs = {edge.demand.slot: edge.demand.need for edge in treatment.edges}
+        repaired = [_repaired(tensor, needs.get(slot, Need())) for slot, tensor in enumerate(call.tensors)]
+        kind = "transfer" if any(need.devices for need in needs.values()) else "guard"
+        self._emit(kind, JointGuard(call, sites), call.variables, repaired, reason, call.bsym, sites)
         return repaired
 
     def _emit(
-        self, kind: str, function: Callable[..., Any], args: Sequence[Proxy], output: Any, why: str, at: BoundSymbol
+        self,
+        kind: str,
+        function: Callable[..., Any],
+        args: Sequence[Proxy],
+        output: Any,
+        why: str,
+        at: BoundSymbol,
+        sites: Sequence[Site] = (),
     ) -> None:
         bsym = bind(f"contract_{kind}{next(self._numbers)}", function, args, output, why, at)
+        if len({tensor.device for tensor in tensors_in((args, output))}) > 1 or kind == "send_home":
+            bsym = _compat.kept_out_of_thunders_graphs(bsym)
+        self.record.sites_by_symbol[bsym.sym.name] = list(sites)
         self.touched.update(proxy.name for proxy in (*bsym.flat_proxy_args, *bsym.flat_proxy_outs))
         self.bsyms.append(bsym)
+
+
+def _repaired(tensor: TensorProxy, need: Need) -> TensorProxy:
+    device = to_device(min(need.devices)) if need.devices else None
+    return TensorProxy(like=tensor, shape=min(need.shapes, default=None), device=device)
 
 
 def _renamed(tree: Any, tensors: dict[str, TensorProxy]) -> Any:
@@ -151,24 +184,3 @@ def _with_tensors(
     swaps.update((variableify(o), outputs[o.name]) for o in bsym.flat_proxy_outs if o.name in outputs)
     subsymbols = [subsymbol.from_bsym_swap_proxies(swaps) for subsymbol in bsym.subsymbols]
     return _compat.rebound(bsym, args=args, kwargs=kwargs, output=output, subsymbols=subsymbols)
-
-
-def _free_after_last_use(bsyms: list[BoundSymbol], names: set[str]) -> list[BoundSymbol]:
-    """Delete each of `names` right after its last use, and leave every other `del` where it is.
-
-    Thunder's own pass would move the unpacking of a backward trace, which `CUDAGraphTransform` finds by position.
-    """
-    live: set[str] = set()
-    result = []
-    for bsym in reversed(bsyms):
-        proxies = {proxy.name: proxy for proxy in (*bsym.flat_proxy_outs, *bsym.flat_proxy_args)}
-        if bsym.sym.id is prims.PrimIDs.DEL:
-            if kept := [proxy for name, proxy in proxies.items() if name not in names]:
-                result.append(bsym if len(kept) == len(proxies) else prims.python_del.bind(*kept, output=None))
-            continue
-        dead = [proxy for name, proxy in proxies.items() if name in names and name not in live]
-        live.update(proxies)
-        if dead and bsym.sym.id is not prims.PrimIDs.RETURN:
-            result.append(prims.python_del.bind(*dead, output=None))
-        result.append(bsym)
-    return result[::-1]

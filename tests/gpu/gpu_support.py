@@ -4,7 +4,7 @@ import thunder
 import torch
 from support import relative_error
 
-from thunder_contracts import ContractTransform
+from thunder_contracts import ContractTransform, explain
 
 B, H, S, D = 2, 8, 256, 64
 TOLERANCE = 0.02
@@ -26,6 +26,16 @@ def randn(*shape, dtype=torch.bfloat16):
 def jit(function, setup="default"):
     executors, rebind = SETUPS[setup]
     return thunder.jit(function, executors=executors, transforms=[ContractTransform(rebind=rebind)])
+
+
+def graphed(function, setup="default"):
+    executors, rebind = SETUPS.get(setup, ([], True))
+    return thunder.jit(function, executors=executors, transforms=[ContractTransform(rebind=rebind, cuda_graphs=True)])
+
+
+def counts(compiled):
+    """Return how often each region was captured and replayed."""
+    return [(graph.captures, graph.replays) for graph in explain(compiled).graphs]
 
 
 def results(function, inputs, grad=None, frozen=()):
@@ -56,6 +66,7 @@ def assert_matches(compiled, function, inputs, grad=None, frozen=(), case=""):
     assert all(error < TOLERANCE for error in found), (case, found)
 
 
-def operators(compiled, backward=False):
+def operators(compiled, backward=False, inside_graphs=False):
     trace = (thunder.last_backward_traces if backward else thunder.last_traces)(compiled)[-1]
-    return " ".join(bsym.sym.name for bsym in trace.bound_symbols)
+    bsyms = (part for bsym in trace.bound_symbols for part in (bsym, *(bsym.subsymbols if inside_graphs else ())))
+    return " ".join(bsym.sym.name for bsym in bsyms)

@@ -3,7 +3,7 @@ import copy
 import pytest
 import thunder
 import torch
-from gpu_support import jit, operators
+from gpu_support import counts, graphed, jit, operators
 from support import relative_error
 from thunder.tests.nanogpt_model import GPT, GPTConfig
 
@@ -12,8 +12,12 @@ from thunder_contracts.examples import train_gpt
 pytestmark = pytest.mark.gpu
 
 
-def nanogpt():
-    return GPT(GPTConfig(block_size=256, vocab_size=512, n_layer=2, n_head=8, n_embd=512)).cuda().bfloat16()
+def nanogpt(dropout=0.0):
+    return (
+        GPT(GPTConfig(block_size=256, vocab_size=512, n_layer=2, n_head=8, n_embd=512, dropout=dropout))
+        .cuda()
+        .bfloat16()
+    )
 
 
 def batches(steps):
@@ -65,6 +69,50 @@ def test_nanogpt_has_eagers_gradients_and_loss(setup):
     assert error < 3 * eagers
     assert eager[-1] < eager[0] / 2
     torch.testing.assert_close(ours, eager, rtol=0.03, atol=0)
+
+
+def accumulated(runner, data):
+    """Return the loss and the reserved memory at each step of two batches."""
+    optimizer, curve, memory = torch.optim.AdamW(runner.parameters(), lr=3e-5), [], []
+    for pair in data.split(2):
+        optimizer.zero_grad()
+        for batch in pair:
+            loss = loss_of(runner, batch)
+            loss.backward()
+        optimizer.step()
+        curve.append(loss.item())
+        memory.append(torch.cuda.memory_reserved())
+    return torch.tensor(curve), memory
+
+
+def test_nanogpt_trains_with_graphs_as_without():
+    model, data = nanogpt(), batches(400)
+    compiled = graphed(copy.deepcopy(model))
+    (ours, memory), (plain, _) = accumulated(compiled, data), accumulated(jit(model), data)
+    print(f"nanoGPT with graphs: loss {ours[0]:.3f} to {ours[-1]:.3f} ({plain[-1]:.3f} without), {counts(compiled)}")
+    torch.testing.assert_close(ours, plain, rtol=0.03, atol=0)
+    assert plain[-1] < plain[0] / 2
+    assert counts(compiled) == [(1, 399)] * 2
+    assert len(set(memory[5:])) == 1
+
+
+def test_nanogpt_with_dropout_and_graphs_has_one_curve_for_one_seed():
+    model, data = nanogpt(dropout=0.2), batches(20)
+    start, compiled = copy.deepcopy(model.state_dict()), graphed(model)
+
+    def curve(seed):
+        model.load_state_dict(start)
+        torch.manual_seed(seed)
+        return accumulated(compiled, data)[0]
+
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        first, again, other = curve(1), curve(1), curve(2)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert torch.equal(first, again)
+    assert not torch.equal(first, other)
+    assert counts(compiled) == [(1, 59)] * 2
 
 
 def test_the_main_job():

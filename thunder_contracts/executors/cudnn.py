@@ -2,11 +2,13 @@
 
 from thunder.core.proxies import TensorProxy
 
-from thunder_contracts.contracts import declare
-from thunder_contracts.requirements import aligned, contiguous, expanded_to, fresh, unit_stride
+from thunder_contracts.contracts import declare, not_capturable
+from thunder_contracts.requirements import aligned, contiguous, expanded_to, fresh, same_device, unit_stride
 
+_CAPTURE = not_capturable("it seeds dropout on the host", when=lambda dropout_p: dropout_p > 0)
 _OPERAND = unit_stride(-1) & aligned(16)
 _ROW_MAJOR = contiguous & aligned(16, strides=False)
+_MASK = _ROW_MAJOR & same_device("query")
 
 
 def _full_rows(query: TensorProxy, key: TensorProxy, attn_mask: TensorProxy) -> tuple[int, ...]:
@@ -18,8 +20,9 @@ CONTRACTS = [
     declare(
         "cudnn",
         "cudnn_sdpa_fwd",
-        needs={"query key value": _OPERAND, "attn_mask": _ROW_MAJOR},
+        needs={"query key value": _OPERAND, "attn_mask": _MASK},
         gives=(fresh & _ROW_MAJOR, fresh & _ROW_MAJOR, fresh, fresh),
+        capture=_CAPTURE,
         note="Thunder passes the strides of query, key and value, but describes the mask as row-major.",
     ),
     declare(
@@ -28,9 +31,10 @@ CONTRACTS = [
         needs={
             "query key value": _OPERAND,
             "grad_out out softmax_stats": _ROW_MAJOR,
-            "attn_mask": _ROW_MAJOR & expanded_to(_full_rows),
+            "attn_mask": _MASK & expanded_to(_full_rows),
         },
         gives=fresh,
+        capture=_CAPTURE,
         note="As forward; `grad_out`, `out` and the statistics are described as row-major too.",
     ),
 ]

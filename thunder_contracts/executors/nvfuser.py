@@ -2,7 +2,7 @@
 
 from thunder.core.symbol import BoundSymbol
 
-from thunder_contracts.contracts import declare, structural
+from thunder_contracts.contracts import capturable, declare, structural
 from thunder_contracts.decomposition import fresh_unless_viewed, written_positions
 from thunder_contracts.requirements import Requirement, dense
 
@@ -19,6 +19,7 @@ CONTRACTS = [
         needs=_needs,
         gives=fresh_unless_viewed,
         writes=written_positions,
+        capture=capturable,
         note="A fusion reads any strides, but writes an in-place result as if its target had no gaps.",
     )
 ]

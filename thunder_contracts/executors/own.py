@@ -1,11 +1,26 @@
-"""The markers that keep writers in place."""
+"""This package's own symbols: fix-ups, and the markers that keep writers in place."""
 
-from thunder_contracts.contracts import declare
-from thunder_contracts.requirements import fresh, same_tensor
+from thunder.core.symbol import BoundSymbol
+
+from thunder_contracts.contracts import Contract, capturable, declare, not_capturable, structural
+from thunder_contracts.requirements import Requirement, fresh, same_tensor
+
+
+@structural
+def _written(bsym: BoundSymbol) -> int | None:
+    return 0 if bsym.sym.name.startswith("contract_write_back") else None
+
+
+def _marker(name: str, gives: Requirement) -> Contract:
+    return declare("contracts", f"contract_{name}", gives=gives, capture=capturable)
+
+
+_MOVES = not_capturable("it moves data between devices", when=structural(lambda bsym: "send_home" in bsym.sym.name))
 
 CONTRACTS = [
-    declare("contracts", "contract_write_done", gives=fresh, note="It returns None."),
-    declare("contracts", "contract_after_write", gives=same_tensor(0), note="It returns its argument."),
-    declare("contracts", "contract_write_target", gives=same_tensor(0), note="It returns its argument."),
-    declare("contracts", "contract_unshare", gives=fresh, note="It clones its argument."),
+    declare("contracts", None, writes=_written, capture=_MOVES, note="A fix-up returns its argument or a copy."),
+    _marker("write_done", fresh),
+    _marker("after_write", same_tensor(0)),
+    _marker("write_target", same_tensor(0)),
+    _marker("unshare", fresh),
 ]

@@ -1,5 +1,12 @@
 """Checks, arithmetic on numbers, and the clearing of collections."""
 
-from thunder_contracts.contracts import declare
+from thunder_contracts.contracts import capturable, declare
 
-CONTRACTS = [declare("python", None, note="It works on Python values, and neither reads nor writes a tensor's data.")]
+CONTRACTS = [
+    declare(
+        "python",
+        None,
+        capture=capturable,
+        note="It works on Python values, and neither reads nor writes a tensor's data.",
+    )
+]

@@ -9,8 +9,9 @@ from thunder.core.proxies import TensorProxy
 from thunder.core.pytree import tree_iter
 from thunder.core.symbol import BoundSymbol
 
-from thunder_contracts.contracts import declare, structural
+from thunder_contracts.contracts import Contract, capturable, declare, not_capturable, structural
 from thunder_contracts.decomposition import fresh_unless_viewed, written_positions
+from thunder_contracts.executors.torch_kinds import CAPTURE
 from thunder_contracts.layout import Layout, dense_strides
 from thunder_contracts.requirements import (
     Requirement,
@@ -26,6 +27,9 @@ from thunder_contracts.requirements import (
 
 _VIEW = alias_of(0) & as_on_meta
 _NEW = fresh & contiguous & aligned(16, strides=False)
+_NCCL_ONLY = not_capturable(
+    "only NCCL's collectives can be captured", when=lambda group: "nccl" not in torch.distributed.get_backend(group)
+)
 
 
 def _view_needs(a: TensorProxy, shape: Sequence[Any]) -> dict[int, Requirement]:
@@ -61,12 +65,16 @@ def _each_as_given(bsym: BoundSymbol) -> tuple[Requirement, ...]:
     return tuple(map(same_tensor, range(len(bsym.args[0]))))
 
 
-def _each(names: str, **terms: Any) -> list[Any]:
-    return [declare("torch", name, **terms) for name in names.split()]
+def _declare(name: str | None, **terms: Any) -> Contract:
+    return declare("torch", name, capture=CAPTURE, **terms)
+
+
+def _each(names: str, **terms: Any) -> list[Contract]:
+    return [_declare(name, **terms) for name in names.split()]
 
 
 CONTRACTS = [
-    declare("torch", None, gives=fresh_unless_viewed, writes=written_positions, note="As in eager."),
+    _declare(None, gives=fresh_unless_viewed, writes=written_positions, note="As in eager."),
     *_each(
         "chunk diagonal expand movedim permute select split squeeze tensor_split torch_slice_prim_impl transpose "
         "unbind unsqueeze view_as_real",
@@ -79,28 +87,38 @@ CONTRACTS = [
         gives=_NEW,
         note="ATen allocates the result row-major.",
     ),
-    declare("torch", "view", needs=_view_needs, gives=_VIEW, note="Axes that it joins must be evenly spaced."),
-    declare("torch", "view_as", needs=lambda a, b: _view_needs(a, b.shape), gives=alias_of(0), note="As `view`."),
-    declare("torch", "bitcast", needs=_bitcast_needs, gives=alias_of(0), note="It regroups the last axis's bytes."),
-    declare(
-        "torch",
+    _declare("view", needs=_view_needs, gives=_VIEW, note="Axes that it joins must be evenly spaced."),
+    _declare("view_as", needs=lambda a, b: _view_needs(a, b.shape), gives=alias_of(0), note="As `view`."),
+    _declare("bitcast", needs=_bitcast_needs, gives=alias_of(0), note="It regroups the last axis's bytes."),
+    _declare(
         "view_as_complex",
         needs=lambda a: {0: unit_stride(-1) & aligned(2 * a.dtype.bytes)},
         gives=alias_of(0),
         note="Each pair must lie side by side.",
     ),
-    declare("torch", "__getitem__", gives=_indexing_gives, note="A view, unless an index is a tensor or a list."),
-    declare("torch", "contiguous", gives=_contiguous_gives, note="It may return its argument, at any address."),
-    declare("torch", "shallow_copy", gives=same_tensor(0), note="It returns its argument."),
-    declare("torch", "update_aliases", gives=_each_as_given, note="It returns its arguments."),
-    declare("torch", "copy_", gives=same_tensor(1), writes=1, note="It writes to, and returns, its second argument."),
+    _declare("__getitem__", gives=_indexing_gives, note="A view, unless an index is a tensor or a list."),
+    _declare("contiguous", gives=_contiguous_gives, note="It may return its argument, at any address."),
+    *(
+        declare("torch", f"torch_{name}_prim_impl", gives=fresh, capture=_NCCL_ONLY, note="It fills new memory.")
+        for name in ("all_gather", "broadcast", "reduce_scatter")
+    ),
+    declare(
+        "torch",
+        "torch_all_reduce_prim_impl",
+        writes=lambda skip_clone: "a" if skip_clone else None,
+        capture=_NCCL_ONLY,
+        note="It reduces a clone, unless told otherwise.",
+    ),
+    declare("torch", "torch_wait_prim_impl", capture=capturable, note="With NCCL, one stream waits for another."),
+    _declare("shallow_copy", gives=same_tensor(0), note="It returns its argument."),
+    _declare("update_aliases", gives=_each_as_given, note="It returns its arguments."),
+    _declare("copy_", gives=same_tensor(1), writes=1, note="It writes to, and returns, its second argument."),
 ]
 
 UNDECLARED = """
     batch_norm_gather_stats batch_norm_gather_stats_with_counts batch_norm_update_stats embedding_bag
-    fused_moving_avg_obs_fake_quant native_batch_norm torch_all_gather_prim_impl torch_all_reduce_prim_impl
-    torch_broadcast_prim_impl torch_pack_for_fsdp_prim_impl torch_pack_prim_impl torch_reduce_scatter_prim_impl
+    fused_moving_avg_obs_fake_quant native_batch_norm torch_pack_for_fsdp_prim_impl torch_pack_prim_impl
     torch_stash_grad_for_fsdp_prim_impl torch_unpack_for_fsdp_prim_impl torch_unpack_prim_impl
-    torch_update_bucket_view_prim_impl torch_wait_prim_impl
+    torch_update_bucket_view_prim_impl
 """.split()  # noqa: SIM905
-"""Operators that may write where no primitive shows it. They have no contract, so the planner assumes the worst."""
+"""Operators that keep state, or write where no primitive shows it. With no contract, the planner assumes the worst."""

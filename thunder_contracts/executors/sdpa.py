@@ -3,11 +3,24 @@
 from thunder.core import dtypes
 from thunder.core.proxies import TensorProxy
 
-from thunder_contracts.contracts import declare
-from thunder_contracts.requirements import Requirement, aligned, contiguous, dense_in, expanded_to, fresh, unit_stride
+from thunder_contracts.contracts import capturable, declare, not_capturable
+from thunder_contracts.requirements import (
+    Requirement,
+    aligned,
+    contiguous,
+    dense_in,
+    expanded_to,
+    fresh,
+    same_device,
+    unit_stride,
+)
 
 _OPERAND = unit_stride(-1) & aligned(16)
 _POINTER = aligned(16, strides=False)
+_EFFICIENT_CAPTURE = not_capturable(
+    "it keeps dropout's seed on the host in a plain run and on the GPU in a graph, and backward cannot tell which",
+    when=lambda dropout_p: dropout_p > 0,
+)
 
 
 def _flash_needs(query: TensorProxy) -> dict[str, Requirement]:
@@ -26,7 +39,7 @@ def _full_mask(query: TensorProxy, key: TensorProxy, attn_mask: TensorProxy) -> 
 def _efficient_needs(query: TensorProxy, key: TensorProxy, attn_mask: TensorProxy | None) -> dict[str, Requirement]:
     # Thunder expands the mask's heads alone, then copies it. That copy keeps the order of an additive mask's axes,
     # and is skipped for a contiguous mask if the key length equals the head size.
-    mask = expanded_to(_full_mask)
+    mask = expanded_to(_full_mask) & same_device("query")
     if attn_mask is not None and attn_mask.dtype is not dtypes.bool8:
         mask &= _POINTER if key.shape[2] == query.shape[3] else unit_stride(-1)
     return {"query key value": _OPERAND, "attn_mask": mask}
@@ -45,6 +58,7 @@ CONTRACTS = [
         "sdpafx_grad_forward_scaled_dot_product_efficient_attention",
         needs=_flash_needs,
         gives=fresh,
+        capture=capturable,
         note="Flash attention loads rows as 16-byte vectors.",
     ),
     declare(
@@ -52,6 +66,7 @@ CONTRACTS = [
         "sdpafx_scaled_dot_product_efficient_attention_backward",
         needs=_flash_backward_needs,
         gives=fresh,
+        capture=capturable,
         note="ATen reorders `grad_out` and `out` itself, but leaves them where they are if the order is right.",
     ),
     declare(
@@ -59,6 +74,7 @@ CONTRACTS = [
         "sdpaex_grad_forward_scaled_dot_product_efficient_attention",
         needs=_efficient_needs,
         gives=fresh,
+        capture=_EFFICIENT_CAPTURE,
         note="The memory-efficient kernel loads 16-byte vectors, and broadcasts no axis of the mask.",
     ),
     declare(
@@ -66,6 +82,7 @@ CONTRACTS = [
         "sdpaex_scaled_dot_product_efficient_attention_backward",
         needs=_efficient_backward_needs,
         gives=fresh,
+        capture=_EFFICIENT_CAPTURE,
         note="As forward. The kernel computes the row stride of `out` rather than read it.",
     ),
 ]

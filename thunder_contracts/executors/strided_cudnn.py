@@ -5,7 +5,7 @@ from typing import Any
 from thunder.core import dtypes
 from thunder.core.proxies import TensorProxy
 
-from thunder_contracts.contracts import declare
+from thunder_contracts.contracts import capturable, declare
 from thunder_contracts.requirements import NOTHING, Requirement, aligned, contiguous, expanded_to, fresh, unit_stride
 
 _OPERAND = unit_stride(-1) & aligned(16)
@@ -38,8 +38,25 @@ def _backward_needs(
 _NOTE = "cuDNN loads rows as 16-byte vectors, and follows any other stride, 0 included."
 
 CONTRACTS = [
-    declare("strided_cudnn", "strided_cudnn_sdpa", needs=_needs, gives=fresh & _OPERAND, note=_NOTE),
-    declare("strided_cudnn", "strided_cudnn_sdpa_fwd", needs=_needs, gives=(fresh & _OPERAND, fresh), note=_NOTE),
-    declare("strided_cudnn", "strided_cudnn_sdpa_bwd", needs=_backward_needs, gives=fresh, note=_NOTE),
-    declare("strided_cudnn", "strided_cudnn_rng", gives=fresh & contiguous & _POINTER, note="It is `torch.randint`."),
+    declare(
+        "strided_cudnn", "strided_cudnn_sdpa", needs=_needs, gives=fresh & _OPERAND, capture=capturable, note=_NOTE
+    ),
+    declare(
+        "strided_cudnn",
+        "strided_cudnn_sdpa_fwd",
+        needs=_needs,
+        gives=(fresh & _OPERAND, fresh),
+        capture=capturable,
+        note=_NOTE,
+    ),
+    declare(
+        "strided_cudnn", "strided_cudnn_sdpa_bwd", needs=_backward_needs, gives=fresh, capture=capturable, note=_NOTE
+    ),
+    declare(
+        "strided_cudnn",
+        "strided_cudnn_rng",
+        gives=fresh & contiguous & _POINTER,
+        capture=capturable,
+        note="It is `torch.randint`.",
+    ),
 ]

@@ -2,6 +2,7 @@
 
 from thunder_contracts.contracts import declare
 from thunder_contracts.decomposition import fresh_unless_viewed, written_positions
+from thunder_contracts.executors.torch_kinds import CAPTURE_OF_PARTS
 
 CONTRACTS = [
     declare(
@@ -9,6 +10,7 @@ CONTRACTS = [
         None,
         gives=fresh_unless_viewed,
         writes=written_positions,
+        capture=CAPTURE_OF_PARTS,
         note="Dynamo guards on strides and recompiles for new ones. Inductor chooses the outputs' layouts.",
     )
     for executor in ("torchcompile", "torchcompile_cat", "torchcompile_xentropy")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import torch
 
@@ -21,11 +22,11 @@ def layout_of(tensor: torch.Tensor, alignment: int = 1) -> Layout:
     return Layout(tuple(tensor.shape), tensor.stride(), tensor.itemsize, math.gcd(tensor.data_ptr(), alignment))
 
 
-def allocate(layout: Layout, like: torch.Tensor) -> torch.Tensor:
+def allocate(layout: Layout, like: torch.Tensor, device: str | None = None) -> torch.Tensor:
     """Return an uninitialised tensor with `layout`. The last row is padded too, for kernels that read whole vectors."""
     vector = max(layout.alignment // layout.itemsize, 1)
     slack = vector if layout.alignment > ALLOCATOR_ALIGNMENT else 0
-    memory = like.new_empty(round_up(layout.span, vector) + slack)
+    memory = like.new_empty(round_up(layout.span, vector) + slack, device=device)
     offset = -memory.data_ptr() % layout.alignment // layout.itemsize
     return memory.as_strided_(layout.shape, layout.strides, offset)
 
@@ -34,7 +35,7 @@ def apply(repair: Repair, tensor: torch.Tensor) -> torch.Tensor:
     target = repair.layout
     if repair.kind == "view":
         return tensor.as_strided(target.shape, target.strides)
-    copy = allocate(target, tensor)
+    copy = allocate(target, tensor, repair.device)
     distinct = target.distinct_shape
     source = tensor.expand(target.shape)
     _copy(source.as_strided(distinct, source.stride()), copy.as_strided(distinct, target.strides))
@@ -42,7 +43,7 @@ def apply(repair: Repair, tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _copy(source: torch.Tensor, target: torch.Tensor) -> None:
-    large = source.is_cuda and source.nbytes >= TUNED_COPY_BYTES
+    large = source.is_cuda and source.device == target.device and source.nbytes >= TUNED_COPY_BYTES
     plain = type(source) is torch.Tensor and source.itemsize <= 8 and not (source.is_conj() or source.is_neg())
     if large and plain and (tiling := tile(layout_of(source), layout_of(target))):
         from thunder_contracts.fixups import triton_copy  # Only CUDA builds of torch bring Triton.
@@ -52,6 +53,6 @@ def _copy(source: torch.Tensor, target: torch.Tensor) -> None:
         target.copy_(source)
 
 
-def is_copy(repaired: object, original: object) -> bool:
+def is_copy(repaired: Any, original: Any) -> bool:
     """Return whether a guard that was given `original` and returned `repaired` moved the data."""
-    return repaired is not original and repaired.data_ptr() != original.data_ptr()  # type: ignore[attr-defined]
+    return repaired is not original and (repaired.device, repaired.data_ptr()) != (original.device, original.data_ptr())

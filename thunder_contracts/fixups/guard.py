@@ -41,13 +41,27 @@ def make_guard(site: Site, demand: Demand, later: tuple[Need, ...] = ()) -> Call
             remember(passing, key)
             return tensor
         for spare in spares if repair.kind == "copy" else ():
-            if spare.shape == repair.layout.shape and is_copy(spare, tensor):
+            if spare.device == tensor.device and spare.shape == repair.layout.shape and is_copy(spare, tensor):
                 instead = choose(site, demand, layout_of(spare, widest))
                 if instead is None or instead.kind == "view":
                     return carry_out(site, demand, instead, spare, found)
         return carry_out(site, demand, repair, tensor, found)
 
     return guard
+
+
+def only_once(site: Site, guard: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a guard for a constant, which keeps its first result."""
+    kept: list[Any] = []
+
+    def constant(*tensors: Any) -> Any:
+        site.latest = None
+        if not kept:
+            with torch.inference_mode(False), torch.no_grad():  # A later call may save it for backward.
+                kept.append(guard(*tensors))
+        return kept[0]
+
+    return constant
 
 
 def remember(passing: set[object], key: object) -> None:

@@ -14,6 +14,7 @@ from thunder_contracts.errors import ContractError
 from thunder_contracts.fixups.copy import is_copy, layout_of
 from thunder_contracts.layout import transplant
 from thunder_contracts.record import Site
+from thunder_contracts.requirements import Requirement
 
 
 def write_back(site: Site, guarded: Site, original: Any, repaired: Any) -> None:
@@ -70,6 +71,15 @@ def choose_saved(*pairs: Any) -> list[Any]:
             for position, copy in copies.items():
                 chosen[position] = copy
     return chosen
+
+
+def send_home(site: Site, requirement: Requirement, device: str, output: Any) -> Any:
+    """Return `output` on the device that the trace gives it, though the operator ran on another."""
+    site.latest = None
+    if not isinstance(output, torch.Tensor) or output.device == torch.device(device):
+        return output
+    site.latest = replace(site.fixup(requirement, "transfer", output.nbytes, layout_of(output)), argument="(result)")
+    return output.to(device)
 
 
 def sum_to(gradient: Any, original: Any) -> Any:

@@ -14,7 +14,9 @@ from thunder_contracts.symbols import executor
 
 def new_token() -> TensorProxy:
     """Return a proxy that stands for "the write has happened". It is None at run time."""
-    return TensorProxy(shape=(), device=devices.cpu, dtype=dtypes.int64, tags={ProxyTag.DETACHED_AUTOGRAD_GRAPH})
+    return TensorProxy(
+        shape=(), device=devices.Device("meta"), dtype=dtypes.int64, tags={ProxyTag.DETACHED_AUTOGRAD_GRAPH}
+    )
 
 
 def _like(tensor: TensorProxy, *tokens: TensorProxy) -> TensorProxy:

@@ -1,0 +1,169 @@
+"""Decide, call by call, whether a region of a trace runs plainly, is captured, or is replayed.
+
+Every call runs the region's kernels exactly once. The first call with new layouts or numbers runs plainly and is the
+warm-up; the next is captured, which runs nothing, and then replayed.
+"""
+
+from __future__ import annotations
+
+import traceback
+import warnings
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from thunder.core.proxies import Proxy
+from thunder.core.symbol import BoundSymbol
+
+from thunder_contracts import _compat
+from thunder_contracts.capture.graph import Boundary, Graph, is_resident, memory_of
+from thunder_contracts.capture.pool import Pool, Pools
+from thunder_contracts.plan import Direction
+from thunder_contracts.record import Fixup, GraphCounts, Site
+from thunder_contracts.sources import line_of
+
+GRAPHS_PER_REGION = 8
+COPIES_PER_GRAPH = 2
+"""How many graphs may differ only in where they put their results, for forwards that wait for their backward."""
+REMEMBERED_CASES = 16
+
+_PLAIN_VALUES = (bool, int, float, complex, type(None))
+
+
+@dataclass
+class _Case:
+    """What is known about calls with one signature."""
+
+    pool: Pool
+    seen: dict[int, tuple[weakref.ref[Any], int]]
+    """The memory and address of each argument, at the latest call that no graph fitted."""
+    graphs: list[Graph] = field(default_factory=list)
+    missed_last: bool = False
+
+
+class Region:
+    """The function behind one `contract_graph` symbol."""
+
+    def __init__(
+        self,
+        name: str,
+        direction: Direction,
+        body: Sequence[BoundSymbol],
+        inputs: Sequence[Proxy],
+        outputs: Sequence[Proxy],
+        boundary: Boundary,
+        sites: Sequence[Site],
+        pools: Pools,
+    ) -> None:
+        self.counts = GraphCounts(name, direction, len(body))
+        self._body = body
+        self._function, self._lines = _compat.compile_lines(name, body, inputs, outputs)
+        self._boundary = boundary
+        self._device = torch.device(boundary.device)
+        self._sites = sites
+        self._pools = pools
+        self._cases: dict[object, _Case] = {}
+        self._fixups: dict[Graph, list[Fixup | None]] = {}
+
+    def __call__(self, *args: Any) -> Any:
+        # Inside the caller's own capture, plain kernels are what gets recorded.
+        described = None if self.counts.failure or torch.cuda.is_current_stream_capturing() else self._describe(args)
+        if described is not None:
+            signature, addresses = described
+            stream = torch.cuda.current_stream(self._device.index).cuda_stream
+            key = stream, torch.is_inference_mode_enabled(), signature
+            case = self._cases.get(key)
+            if case is None:
+                self._remember(key, _Case(self._pools.get(self._device, stream), _identities(args)))
+            else:
+                with case.pool.lock:
+                    if graph := self._graph_for(case, args, addresses):
+                        self.counts.replays += 1
+                        for site, fixup in zip(self._sites, self._fixups[graph]):
+                            site.latest = fixup
+                        return graph.replay(args)
+        return self._function(*args)
+
+    def _describe(self, args: Sequence[Any]) -> tuple[object, list[int]] | None:
+        """Return all that a graph bakes in but addresses, and the addresses; or None if an argument rules one out."""
+        signature: list[object] = []
+        addresses = []
+        first_by_memory: dict[int, tuple[int, int]] = {}
+        alignment = self._boundary.alignment
+        for position, arg in enumerate(args):
+            address = 0
+            if type(arg) is torch.Tensor or type(arg) is torch.nn.Parameter:
+                if arg.is_conj() or arg.is_neg():
+                    return None
+                address = arg.data_ptr()
+                first, start = first_by_memory.setdefault(memory_of(arg), (position, address))
+                signature.append((arg.shape, arg.stride(), address % alignment, first, address - start))
+            elif isinstance(arg, _PLAIN_VALUES):
+                signature.append(repr(arg))  # 1, 1.0 and True compare equal, and so do 0.0 and -0.0.
+            else:
+                return None
+            addresses.append(address)
+        return tuple(signature), addresses
+
+    def _remember(self, key: object, case: _Case) -> None:
+        if len(self._cases) >= REMEMBERED_CASES:
+            self._cases = {key: case for key, case in list(self._cases.items()) if case.graphs}
+        self._cases[key] = case
+
+    def _graph_for(self, case: _Case, args: Sequence[Any], addresses: Sequence[int]) -> Graph | None:
+        pool, fitting = case.pool, 0
+        for graph in case.graphs:
+            if graph.fits(addresses):
+                fitting += 1
+                if pool.may_replay(graph.loan):
+                    case.missed_last = False
+                    return graph
+        before, case.seen = case.seen, _identities(args)
+        missed_before, case.missed_last = case.missed_last, True
+        if fitting >= COPIES_PER_GRAPH or self.counts.captures >= GRAPHS_PER_REGION or pool.is_full:
+            return None
+        lent = {position for position in case.seen if memory_of(args[position]) in pool.lent_addresses}
+        # A forward that ran plainly for once is not worth a backward graph that copies in all that it saved.
+        if not missed_before and any(graph.borrowed - lent for graph in case.graphs):
+            return None
+        moved = {memory_of(args[p]) for p, now in case.seen.items() if p not in lent and not _same(before.get(p), now)}
+        case.missed_last = False
+        return self._capture(case, args, [position for position in case.seen if memory_of(args[position]) not in moved])
+
+    def _capture(self, case: _Case, args: Sequence[Any], fixed: list[int]) -> Graph | None:
+        try:
+            graph = Graph(self._function, args, fixed, self._boundary, case.pool)
+        except Exception as error:
+            cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+            self.counts.failure = f"{self._culprit(error)} ({cause})"
+        else:
+            self.counts.captures += 1
+            self._fixups[graph] = [site.latest for site in self._sites]
+            case.graphs.append(graph)
+            return graph
+        torch.cuda.empty_cache()
+        warnings.warn(
+            f"A CUDA graph capture failed at {self.counts.failure}. Its {len(self._body)} operators run uncaptured "
+            "from now on. If the operator can never be captured, declare it `not_capturable`.",
+            stacklevel=2,
+        )
+        return None
+
+    def _culprit(self, error: Exception) -> str:
+        for frame, number in traceback.walk_tb(error.__traceback__):
+            if frame.f_code is self._function.__code__:
+                for bsym in self._body:
+                    if self._lines[number - 1].strip() in bsym.python(indent=0):
+                        return " in ".join(filter(None, (bsym.sym.name, line_of(bsym))))
+        return f"one of {', '.join(dict.fromkeys(bsym.sym.name for bsym in self._body))}"
+
+
+def _identities(args: Sequence[Any]) -> dict[int, tuple[weakref.ref[Any], int]]:
+    return {p: (weakref.ref(arg.untyped_storage()), arg.data_ptr()) for p, arg in enumerate(args) if is_resident(arg)}
+
+
+def _same(before: tuple[weakref.ref[Any], int] | None, now: tuple[weakref.ref[Any], int]) -> bool:
+    """Return whether an argument is the very memory that it was, and not new memory at a recycled address."""
+    return before is not None and before[0]() is now[0]() and before[1] == now[1]

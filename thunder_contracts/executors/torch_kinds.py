@@ -1,0 +1,112 @@
+"""PyTorch's operators, classed by how they involve the host."""
+
+from collections.abc import Callable, Iterator
+
+from thunder.core import dtypes
+from thunder.core.prims import OpTags, PrimIDs
+from thunder.core.proxies import NumberProxy, TensorProxy
+from thunder.core.symbol import BoundSymbol
+
+from thunder_contracts.contracts import Capture, not_capturable, structural
+from thunder_contracts.decomposition import primitives
+
+
+def _names(names: str) -> Callable[[BoundSymbol], bool]:
+    listed = frozenset(names.split())
+    return lambda bsym: bsym.sym.name.removesuffix("_vjp") in listed
+
+
+_reads_values = _names("allclose equal is_nonzero item numpy tolist")
+_checks_values = _names(
+    """
+    cholesky cholesky_inverse cholesky_solve cond corrcoef cov ctc_loss det eig eigh eigvals eigvalsh gaussian_nll_loss
+    histc inv inverse istft lstsq lu lu_factor lu_solve matrix_exp matrix_norm matrix_power matrix_rank multinomial
+    multinomial_helper nanquantile nuclear_norm pinv pinverse qr quantile slogdet solve svd svdvals tensorinv
+    tensorsolve
+    """
+)
+_shape_depends_on_values = _names(
+    "argwhere bincount combinations masked_scatter masked_select nonzero to_sparse unique unique_consecutive"
+)
+_copies_from_host = _names("as_tensor asarray new_tensor pin_memory tensor tensor_from_sequence")
+_seeds_on_host = _names("get_and_update_rng_state_impl ops.rngprims.philox_rand")
+_indexes = _names("__getitem__ getitem copy_with_setitem copy_with_setitem_impl index_put setitem")
+
+
+def _indices(bsym: BoundSymbol) -> Iterator[object]:
+    if _indexes(bsym) and not bsym.sym.name.endswith("_vjp"):
+        yield from bsym.args[1] if isinstance(bsym.args[1], tuple) or bsym.sym.name == "index_put" else (bsym.args[1],)
+
+
+def _has_mask(bsym: BoundSymbol) -> bool:
+    return any(
+        isinstance(index, TensorProxy) and index.dtype in (dtypes.bool8, dtypes.uint8) for index in _indices(bsym)
+    )
+
+
+def _has_python_index(bsym: BoundSymbol) -> bool:
+    """A list of indices, or a number to store at a tensor of indices, is first made into a tensor on the host."""
+    stores_number = len(bsym.args) > 2 and not isinstance(bsym.args[2], TensorProxy)
+    return any(isinstance(i, (list, tuple)) or (stores_number and isinstance(i, TensorProxy)) for i in _indices(bsym))
+
+
+def _reads_index(bsym: BoundSymbol) -> bool:
+    """torch turns an index with no axes into a Python integer."""
+    return any(isinstance(index, TensorProxy) and index.ndim == 0 for index in _indices(bsym))
+
+
+def _returns_unknown_number(bsym: BoundSymbol) -> bool:
+    return any(isinstance(output, NumberProxy) and output.value is None for output in bsym.flat_proxy_outs)
+
+
+_OBSTACLES: dict[str, list[Callable[[BoundSymbol], bool]]] = {
+    "it reads the generator on the host": [_seeds_on_host],
+    "it waits for the GPU, to read a value": [_reads_values, _checks_values, _reads_index, _returns_unknown_number],
+    "the shape of its result depends on values": [_shape_depends_on_values, _has_mask],
+    "it copies Python values to the GPU": [_copies_from_host, _has_python_index],
+}
+
+
+def _capture(parts_of: Callable[[BoundSymbol], list[BoundSymbol]]) -> tuple[Capture, ...]:
+    def any_of(tests: list[Callable[[BoundSymbol], bool]]) -> Callable[[BoundSymbol], bool]:
+        return structural(lambda bsym: any(test(part) for part in parts_of(bsym) for test in tests))
+
+    return tuple(not_capturable(reason, when=any_of(tests)) for reason, tests in _OBSTACLES.items())
+
+
+CAPTURE = _capture(lambda bsym: [bsym])
+CAPTURE_OF_PARTS = _capture(lambda bsym: list(bsym.subsymbols))
+"""For a fusion of torch's operators."""
+
+_DRAWS = {PrimIDs.RANDN, PrimIDs.RANDINT, PrimIDs.UNIFORM_PHILOX}
+_is_plain = _names("copy_ torch_div_prim_impl torch_pad_prim_impl torch_prims_reshape_impl torch_slice_prim_impl")
+
+
+def _is_torchs(bsym: BoundSymbol) -> bool:
+    return getattr(bsym.sym.executor, "name", None) == "torch"
+
+
+def is_reproducible(bsym: BoundSymbol) -> bool:
+    """Return whether `bsym` is one of torch's operators, and certainly draws no random number."""
+
+    def is_pure(part: BoundSymbol) -> bool:
+        known = isinstance(part.sym.id, PrimIDs) and part.sym.id not in _DRAWS
+        return known and OpTags.RANDOM_OP not in (part.sym.tags or ())
+
+    return _is_torchs(bsym) and (_is_plain(bsym) or all(map(is_pure, primitives(bsym))))
+
+
+def is_portable(bsym: BoundSymbol) -> bool:
+    """Return whether a reproducible operator runs on whatever device its arguments or `device` keyword name."""
+    if any(test(bsym) for tests in _OBSTACLES.values() for test in tests):
+        return False
+    if not any(isinstance(arg, TensorProxy) for arg in bsym.flat_proxy_args):
+        return "device" in bsym.kwargs
+    # A GPU has no integer matrix product or convolution.
+    products = (PrimIDs.MATMUL, PrimIDs.LINEAR, PrimIDs.CONVOLUTION)
+    return all(part.sym.id not in products for part in primitives(bsym)) and "cpu" not in map(str, bsym.args)
+
+
+def transfer_target(bsym: BoundSymbol) -> str | None:
+    """Return the device to which `bsym` moves its argument, if it is a call of `Tensor.to`."""
+    return bsym.output.device.device_str() if _is_torchs(bsym) and bsym.sym.name == "to" else None
