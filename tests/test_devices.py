@@ -42,7 +42,7 @@ def test_a_chain_of_constructors_is_built_on_the_device_that_needs_it(kernels):
         (lambda op, x, c: op(x, torch.randn(4, 4)), "transfer"),
         (lambda op, x, c: op(x, torch.rand(4, 4) + causal()), "transfer"),
         (lambda op, x, c: op(x, causal().add_(c)), "transfer"),
-        (lambda op, x, c: op(x, causal() * c.sum().item()), "transfer"),
+        (lambda op, x, c: op(x, torch.tensor([1.0]) * c.sum().item()), "transfer"),
         (lambda op, x, c: op(x, c), "transfer"),
     ],
     ids=["returned", "used on the CPU", "literal", "randn", "rand", "written", "scaled by an item", "input"],

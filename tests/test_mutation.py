@@ -190,9 +190,12 @@ def test_a_view_that_eager_accepts_works_on_any_executors_layout(kernels, functi
     torch.testing.assert_close(kernels.jit(function)(x), function(x))
 
 
-def test_a_view_inside_a_compiled_region_works_too(kernels):
+@pytest.mark.parametrize(
+    "function", [lambda x: x.sin().view(-1) + 1, lambda x: x.sin().view(-1) + x.new_zeros(1).add_(1)]
+)
+def test_a_view_inside_a_compiled_region_works_too(kernels, function):
     transposing_executor(kernels, gives=fresh)
-    function, x = lambda x: x.sin().view(-1) + 1, torch.randn(4, 6)
+    x = torch.randn(4, 6)
     fuser = thunder.get_executor("torchcompile")
     with torch.compiler.set_stance("force_eager"):
         with pytest.raises(RuntimeError, match="stride"):

@@ -104,6 +104,20 @@ def test_grouped_keys_and_values_stay_unexpanded(groups, repeat, kept):
     assert [tensor.shape[1] for tensor in forward.args[:3]] == [H, kept, kept]
 
 
+@pytest.mark.parametrize(("when", "grad", "kept"), [(0, False, 2), (1, False, H), (2, False, 2), (2, True, H)])
+def test_a_repeat_stays_if_its_source_may_be_written_before_it_is_read(when, grad, kept):
+    def function(q, kv):
+        kv.mul_(2) if when == 0 else None
+        repeated = kv.repeat_interleave(2, 1)
+        kv.mul_(2) if when == 1 else None
+        out = attention(q, repeated, repeated)
+        kv.mul_(2) if when == 2 else None
+        return out
+
+    symbols = build(function, randn(B, H, S, D, grad=grad), randn(B, 2, S, D, grad=False))
+    assert symbols["sdpa_fwd" if grad else "sdpa"][0].args[1].shape[1] == kept
+
+
 @pytest.mark.parametrize("learned", [True, False])
 def test_the_masks_gradient_is_computed_only_if_used(learned):
     inputs = *(randn(B, H, S, D) for _ in range(3)), randn(1, H, S, S, grad=learned)

@@ -44,6 +44,18 @@ def test_a_fusions_view_of_its_input_is_not_turned_into_a_kernel(kernels, fuser)
     assert (orderings(compiled), kernels.seen[0][0].data_ptr()) == ([], x.data_ptr())
 
 
+def test_an_output_that_another_is_a_view_of_is_not_steered(kernels, fuser):
+    op = kernels.doubler()
+
+    def function(x):
+        y = x.sin()
+        row = y[0]
+        return op(y), y, row
+
+    _, y, row = kernels.jit(function, fuser)(torch.randn(3, 4).t())
+    assert row.data_ptr() == y.data_ptr()
+
+
 def square(kernels):
     forward = kernels.add(lambda x: x * x, needs={"x": contiguous}, gives=fresh)
     backward = kernels.add(lambda g, x: 2 * g * x, needs={"x": contiguous}, gives=fresh)

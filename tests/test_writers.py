@@ -9,7 +9,7 @@ from thunder.core.transform_common import cse
 from thunder.core.transforms import get_grad, put_grad
 from thunder.extend import FusionExecutor
 
-from thunder_contracts import ContractError, alias_of, contiguous
+from thunder_contracts import ContractError, alias_of, contiguous, explain
 
 
 class Merger(FusionExecutor):
@@ -131,16 +131,55 @@ def test_a_writer_may_read_a_tensor_with_a_gradient_if_no_result_depends_on_the_
     assert_matches_eager(kernels, function, torch.zeros(3), torch.randn(3, requires_grad=True))
 
 
-def test_overwriting_what_backward_needs_is_refused(kernels, write):
-    def function(x, w):
-        y = x * w
-        write(x)
-        return y
+@pytest.mark.parametrize(
+    "read", [lambda x, y: x, lambda x, y: x.reshape(-1), lambda x, y: x.repeat(1), lambda x, y: y], ids=range(4)
+)
+def test_backward_gets_the_values_from_before_a_write(kernels, write, read):
+    def function(x, y, w):
+        product = read(x, y) * w
+        write(x.contiguous())
+        return product
 
-    x = torch.zeros(3)
-    with pytest.raises(ContractError, match="backward pass needs the earlier values"):
-        kernels.jit(function)(x, torch.randn(3, requires_grad=True))
-    assert x.eq(0).all()
+    base, w = torch.zeros(4), torch.randn(3, requires_grad=True)
+    compiled = kernels.jit(function)
+    compiled(base[:3], base[1:], w).sum().backward()
+    assert (base.tolist(), w.grad.tolist()) == ([1, 1, 1, 0], [0, 0, 0])
+    assert [(fixup.kind, fixup.bytes) for fixup in explain(compiled).fixups] == [("snapshot", 12)]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda x: torch.zeros(3, 2),
+        lambda x: x.roll(1, 0),
+        lambda x: torch.stack([x, x]),
+        lambda x: x.repeat(2, 1),
+        lambda x: x.t().contiguous(),
+        lambda x: x.t().reshape(-1),
+        lambda x: x.double(),
+    ],
+)
+def test_equal_tensors_of_any_origin_stay_apart(kernels, write, make):
+    def function(x):
+        a, b, c = make(x), make(x), make(x)
+        write(a)
+        write(b)
+        write(b)
+        return a, b, c
+
+    assert_matches_eager(kernels, function, torch.randn(3, 2))
+
+
+def test_writes_that_autograd_does_not_see_are_accepted_in_training(kernels, write):
+    def function(w):
+        like, new, y = torch.zeros_like(w), w.new_zeros(3), w + 1
+        write(like)
+        write(new)
+        with torch.no_grad():
+            write(y)
+        return y * (like + new)
+
+    assert_matches_eager(kernels, function, torch.randn(3, requires_grad=True))
 
 
 def test_a_gradient_through_an_undifferentiable_write_is_refused(kernels, write):

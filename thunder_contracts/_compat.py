@@ -17,7 +17,7 @@ from thunder.core import compile_data, dtypes, prims, update_aliases
 from thunder.core.codeutils import SigInfo
 from thunder.core.jit_ext import record_source_loc_in_symbol_header
 from thunder.core.prims import PrimIDs
-from thunder.core.proxies import Proxy, ProxyTag, TensorProxy
+from thunder.core.proxies import Proxy, TensorProxy
 from thunder.core.symbol import BoundSymbol, Symbol
 from thunder.core.trace import TraceCtx, detached_trace, tracectx
 from thunder.core.transforms import _get_gradfn_and_executor, augmented_forward_impls
@@ -182,12 +182,28 @@ def is_differentiated_whole(bsym: BoundSymbol) -> bool:
     return bsym.sym == ltorch.checkpoint or has_grad_rule(bsym) or bsym.sym.id in augmented_forward_impls
 
 
-def may_record_gradient(bsym: BoundSymbol) -> bool:
-    """Return False if `bsym` certainly runs under `torch.no_grad()`. Thunder marks only the outputs of such a call."""
-    outputs = [output for output in bsym.flat_proxy_outs if isinstance(output, TensorProxy)]
-    if outputs:
-        return not any(ProxyTag.DETACHED_AUTOGRAD_GRAPH in output.tags for output in outputs)
-    return bool(thunder._get_cache_info()["is_grad_enabled"] or compile_data.get_compile_data().is_grad_enabled)
+UNDER_NO_GRAD = "under no_grad"
+
+
+def tag_calls_under_no_grad(trace: TraceCtx) -> None:
+    """Tag the operators with no output that run with gradients off. Thunder marks only outputs.
+
+    Its first trace still has the lines that switch the mode, and these operators in the same order.
+    """
+
+    def is_silent(bsym: BoundSymbol) -> bool:
+        return bsym.sym.executor is not None and not bsym.flat_proxy_outs
+
+    enabled, modes = thunder._get_cache_info()["is_grad_enabled"], []
+    for bsym in compile_data._compile_data.get()[1].last_traces[0].bound_symbols:
+        if bsym.sym == ltorch._set_grad_enabled_with_warning:
+            enabled = bsym.args[0]
+        elif is_silent(bsym):
+            modes.append(enabled)
+    calls = list(filter(is_silent, trace.bound_symbols))
+    for bsym, enabled in zip(calls, modes if len(modes) == len(calls) else ()):
+        if not enabled:
+            bsym.tags.add(UNDER_NO_GRAD)
 
 
 def may_view(bsym: BoundSymbol) -> bool:

@@ -70,6 +70,7 @@ class Aliasing:
         for tensor in saved:
             self._saved.setdefault(self._same(tensor), []).append(tensor)
         self.uses = [self._visit(index, call, last_use) for index, call in enumerate(calls)]
+        self._outside.find().saved += (tensor for tensors in self._saved.values() for tensor in tensors)
         self._may_escape = {tensor.name for tensor in returned if to_user}
         self._escapes = set(self._may_escape)
         for call in reversed(calls):
@@ -93,7 +94,7 @@ class Aliasing:
     def only_saved_after(self, index: int, tensor: TensorProxy) -> list[TensorProxy]:
         """Return the saved tensors that may share memory with `tensor`, if they alone keep it alive after a call."""
         memory = self.memory(tensor)
-        return memory.saved if memory.last_use <= index and memory.last_write < index else []
+        return memory.saved if memory.last_use <= index and memory.last_write < 0 else []
 
     def may_escape(self, tensor: TensorProxy) -> bool:
         """Return whether the user may get `tensor` or a view of it."""

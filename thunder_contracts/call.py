@@ -18,7 +18,7 @@ from thunder_contracts.contracts import Clause, Contract, Key, parameters_of, pa
 from thunder_contracts.devices import device_for
 from thunder_contracts.errors import ContractError
 from thunder_contracts.need import Need, UnmeetableError
-from thunder_contracts.registry import signatures_of
+from thunder_contracts.registry import declares_writes, signatures_of
 from thunder_contracts.requirements import DEVICE_WORDS, NOTHING, SHAPE_WORDS, Requirement, ShapeOf
 from thunder_contracts.sources import line_of
 from thunder_contracts.symbols import executor as own_executor
@@ -131,6 +131,12 @@ class Call:
             ):
                 return capture.reason
         return None
+
+    @property
+    def declares_own_writes(self) -> bool:
+        """Whether the call writes by a user's contract, of which Thunder's passes know nothing."""
+        symbol = self.bsym.sym
+        return bool(self.contract and self.written) and not symbol.is_fusion and declares_writes(symbol.executor)
 
     @property
     def is_fixup(self) -> bool:

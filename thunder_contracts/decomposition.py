@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
 
@@ -36,15 +37,27 @@ def written_positions(bsym: BoundSymbol) -> list[int]:
 @structural
 def fresh_unless_viewed(bsym: BoundSymbol) -> tuple[Requirement | None, ...]:
     """Promise new memory for each output that is computed, rather than reached from an argument by views."""
-    roots = _roots(bsym)
+    viewed = viewed_arguments(bsym)
     outputs = bsym.output if isinstance(bsym.output, (tuple, list)) else (bsym.output,)
-    return tuple(fresh if isinstance(o, TensorProxy) and roots.get(o.name) == set() else None for o in outputs)
+    return tuple(fresh if isinstance(o, TensorProxy) and viewed.get(o.name) == set() else None for o in outputs)
 
 
 def viewed_arguments(bsym: BoundSymbol) -> dict[str, set[str]]:
     """Map each tensor that `bsym` returns to the arguments whose memory it may share."""
     if bsym.sym.id is PrimIDs.UPDATE_ALIASES:
         return {new.name: {old.name} for old, new in zip(bsym.args[0], bsym.output)}
+    arguments = {arg.name for arg in bsym.flat_proxy_args}
+    return {name: roots & arguments for name, roots in _roots_of_outputs(bsym).items()}
+
+
+def solitary_outputs(bsym: BoundSymbol) -> set[str]:
+    """Return the outputs that share memory with no other output."""
+    outputs = _roots_of_outputs(bsym)
+    users = Counter(root for roots in outputs.values() for root in roots)
+    return {name for name, roots in outputs.items() if all(users[root] == 1 for root in roots)}
+
+
+def _roots_of_outputs(bsym: BoundSymbol) -> dict[str, set[str]]:
     roots = _roots(bsym)
     return {o.name: roots[o.name] for o in bsym.flat_proxy_outs if isinstance(o, TensorProxy) and o.name in roots}
 
@@ -63,7 +76,7 @@ def primitives(bsym: BoundSymbol) -> Iterator[BoundSymbol]:
 
 
 def _roots(bsym: BoundSymbol) -> dict[str, set[str]]:
-    """Map each tensor inside `bsym` to the arguments whose memory it may share."""
+    """Map each tensor inside `bsym` to the arguments, or computed tensors, whose memory it may share."""
     roots = {arg.name: {arg.name} for arg in bsym.flat_proxy_args if isinstance(arg, TensorProxy)}
     everything = set(roots)
     for part in primitives(bsym):
@@ -73,7 +86,7 @@ def _roots(bsym: BoundSymbol) -> dict[str, set[str]]:
         elif _computes(part, sources) and not is_fused_clone(bsym, part):
             sources = []
         shared = set().union(*(roots.get(source.name, everything) for source in sources))
-        roots.update((output.name, shared) for output in part.flat_proxy_outs)
+        roots.update((output.name, shared or {output.name}) for output in part.flat_proxy_outs)
     return roots
 
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import thunder.torch as ltorch
 from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx, TraceProvenance, from_trace
+from thunder.executors import torchex
 from thunder.extend import Executor, FusionExecutor
 
 from thunder_contracts import _compat
@@ -16,9 +17,10 @@ from thunder_contracts.sources import line_of, tag_lines
 
 
 def relax_fused_views(trace: TraceCtx, executors: Sequence[Executor]) -> TraceCtx:
-    """Turn each `view` that a fusion would run as it is into a `reshape`, if no write could tell them apart.
+    """Keep each `view` out of any fusion that would run it as it is, and so fail on another layout than eager's.
 
-    A view fails if an executor gave its input another layout than eager's.
+    It becomes a `reshape`, as it does under autodiff. If a write could tell the two apart, it goes to torch instead,
+    where it gets a guard.
     """
     fusers = [executor for executor in executors if isinstance(executor, FusionExecutor)]
 
@@ -26,19 +28,21 @@ def relax_fused_views(trace: TraceCtx, executors: Sequence[Executor]) -> TraceCt
         return bsym.sym in (ltorch.view, ltorch.view_as) and any(fuser.can_execute(bsym) for fuser in fusers)
 
     bsyms = trace.bound_symbols
-    if not any(map(is_fused_view, bsyms)) or any(map(_compat.is_in_place, bsyms)):
+    if not any(map(is_fused_view, bsyms)):
         return trace
-    if any(map(declares_writes, executors)):
-        return trace
+    writes = any(map(_compat.is_in_place, bsyms)) or any(map(declares_writes, executors))
+    to_torch = writes and not _compat.inputs_with_grad(trace)
 
     def relaxed(bsym: BoundSymbol) -> list[BoundSymbol]:
         if not is_fused_view(bsym) or not bsym.subsymbols:
             return [bsym]
+        if to_torch:
+            return [bsym.from_bsym(sym=torchex.ex.implmap[bsym.sym.id].symbol, subsymbols=())]
         return [part for subsymbol in bsym.subsymbols for part in relaxed(subsymbol)]
 
     result = from_trace(trace)
     result.bound_symbols = [part for bsym in bsyms for part in relaxed(bsym)]
-    result.set_provenance(TraceProvenance("Contracts: views in fusions may copy"))
+    result.set_provenance(TraceProvenance("Contracts: views kept out of fusions"))
     return result
 
 

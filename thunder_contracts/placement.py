@@ -13,10 +13,10 @@ from thunder.core.trace import TraceCtx, TraceProvenance, from_trace, tracectx
 
 from thunder_contracts import _compat
 from thunder_contracts.call import Call, tensors_in
-from thunder_contracts.executors.torch_kinds import is_portable, is_reproducible, transfer_target
 from thunder_contracts.inference import row_major
 from thunder_contracts.plan import Plan
 from thunder_contracts.record import Site
+from thunder_contracts.torch_kinds import is_portable, is_reproducible, transfer_target
 
 
 @dataclass(eq=False)

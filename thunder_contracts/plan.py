@@ -60,6 +60,8 @@ class Treatment:
     steps: dict[int, Step] = field(default_factory=dict)
     joint: bool = False
     """Whether the arguments depend on each other, and so are checked together instead of by `steps`."""
+    endangered: list[TensorProxy] = field(default_factory=list)
+    """Tensors saved for backward, whose values the call's write may reach."""
     write_backs: list[int] = field(default_factory=list)
     relinks: list[Relink] = field(default_factory=list)
     reductions: list[tuple[TensorProxy, int]] = field(default_factory=list)
@@ -106,7 +108,9 @@ def plan_trace(
 
 
 def _input_names(trace: TraceCtx) -> Iterator[tuple[str, str]]:
-    if TraceTag.BACKWARD in trace.tags:
+    if TraceTag.BACKWARD not in trace.tags:
+        yield from ((tensor.name, "input") for tensor in tensors_in((trace.args, trace.kwargs)))
+    else:
         for bsym in trace.bound_symbols:
             if bsym.sym.id is PrimIDs.UNPACK_SEQUENCE:
                 producer = "incoming gradient" if bsym.args[0].name == "cotangents" else "saved by forward"
@@ -139,6 +143,10 @@ class _Planner:
             expanded = [edge.demand.slot for edge in open_edges if edge.demand.need.shapes]
             if treatment.joint and call.written:
                 copied = list(range(len(call.tensors)))  # A tensor that is passed twice is repaired for both.
+        if call.declares_own_writes:
+            memories = {self.aliasing.memory(call.tensors[slot]) for slot in call.written}
+            saved = {tensor.name: tensor for memory in memories for tensor in memory.saved}
+            treatment.endangered = [saved[name] for name in sorted(saved) if self.inference.has_seen(saved[name])]
         treatment.write_backs = [slot for slot in copied if slot in call.written]
         treatment.relinks = list(self._relinks(index, call, copied))
         changed = {*expanded, *(edge.demand.slot for edge in treatment.edges if edge.demand.need.devices)}

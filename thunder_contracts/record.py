@@ -19,8 +19,9 @@ class Fixup:
         argument: The name of its argument.
         producer: The operator that made the tensor, or how it entered the trace.
         requirement: What the operator needs of the argument.
-        kind: "view"; "copy"; "transfer" to another device; "build" for a tensor made on the device that needs it; or
-            "write_back" for the copy that returns a write to the original tensor.
+        kind: "view"; "copy"; "transfer" to another device; "build" for a tensor made on the device that needs it;
+            "write_back" for the copy that returns a write to the original tensor; or "snapshot" for a copy of what
+            backward needs and a write is about to change.
         bytes: How many bytes the repair wrote.
         direction: "forward" or "backward".
         source: The user's `file:line`, or None if Thunder recorded none.

@@ -40,7 +40,7 @@ def rewrite(trace: TraceCtx, plan: Plan, record: Record, constants: Collection[s
     with tracectx(rewritten):
         for bsym in trace.bound_symbols:
             treatment = treatments.get(id(bsym))
-            if treatment and (treatment.joint or treatment.steps or treatment.strays):
+            if treatment and (treatment.joint or treatment.steps or treatment.strays or treatment.endangered):
                 rewriter.treat(treatment)
             else:
                 rewriter.bsyms.append(bsym)
@@ -80,6 +80,9 @@ class _Rewriter:
             for slot, step in sorted(treatment.steps.items(), key=lambda item: not item[1].edge.demand.need.devices):
                 repaired[slot] = self._results[step] if step in self._results else self._guard(step, sites[slot])
 
+        if treatment.endangered:
+            self._snapshot(treatment)
+
         after: dict[str, list[tuple[str, Callable[..., Any], list[Proxy], str]]] = defaultdict(list)
         for link in treatment.relinks:
             pairs = [tensor for slot in link.slots for tensor in (call.tensors[slot], repaired[slot])]
@@ -115,6 +118,17 @@ class _Rewriter:
             reason = "Backward gets the copies, where they take no more memory than what they replace"
             self._emit("save", results.choose_saved, pairs, list(kept.values()), reason, call.bsym)
             self.saved.update(kept)
+
+    def _snapshot(self, treatment: Treatment) -> None:
+        call = treatment.call
+        targets = [call.tensors[slot] for slot in sorted(call.written)]
+        current = [self.saved.get(tensor.name, tensor) for tensor in treatment.endangered]
+        kept = {tensor.name: TensorProxy(like=tensor) for tensor in treatment.endangered}
+        site = self._site(treatment, min(call.written))
+        reason = f"Backward needs the values from before the write of {call.bsym.sym.name}"
+        function = partial(results.snapshot, site, len(targets))
+        self._emit("snapshot", function, [*targets, *current], list(kept.values()), reason, call.bsym, [site])
+        self.saved.update(kept)
 
     def _site(self, treatment: Treatment, slot: int) -> Site:
         self.record.sites.append(Site(treatment.call, slot, treatment.producers[slot], self.direction))

@@ -14,7 +14,7 @@ from thunder.extend import FusionExecutor
 
 from thunder_contracts import _compat
 from thunder_contracts.call import Call, Promise
-from thunder_contracts.decomposition import permutation_of
+from thunder_contracts.decomposition import permutation_of, solitary_outputs
 from thunder_contracts.inference import Verdict
 from thunder_contracts.layout import Order
 from thunder_contracts.plan import Plan
@@ -65,6 +65,8 @@ def _steered(fusion: BoundSymbol, wishes: Mapping[str, Wish]) -> BoundSymbol:
     wanted = {output.name: wishes[output.name] for output in fusion.flat_proxy_outs if output.name in wishes}
     if not wanted or not isinstance(fusion.sym.executor, FusionExecutor):
         return fusion
+    # An ordered output is new memory, which another output could no longer be a view of.
+    wanted = {name: wanted[name] for name in wanted.keys() & solitary_outputs(fusion)}
     eager = _ordered(fusion, {name: wish for name, wish in wanted.items() if wish.exact})
     # Trying the fusion's own choice first means running it twice, once. That must have no effect.
     if all(wish.exact for wish in wanted.values()) or has_tags(fusion, {prims.OpTags.DONT_DCE, prims.OpTags.RANDOM_OP}):

@@ -93,7 +93,7 @@ class ContractTransform(Transform):
         if steered is not trace:
             trace, plan = steered, make_plan(steered)
 
-        check_order(trace, plan)
+        check_order(plan)
         trace = rewrite(trace, plan, record, {name for chain in chains if chain.constant for name in chain.tensors})
         return capture_trace(trace, plan, record, contract_of, self._pools) if self._cuda_graphs and not wary else trace
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from bisect import bisect
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from itertools import combinations
@@ -45,17 +46,26 @@ _VIEWS: dict[PrimIDs, Callable[..., torch.Tensor]] = {
 class Patterns:
     """Questions about the tensors of one list of bound symbols."""
 
-    def __init__(self, bsyms: Sequence[BoundSymbol]) -> None:
+    def __init__(self, bsyms: Sequence[BoundSymbol], may_write: Callable[[BoundSymbol], bool]) -> None:
+        self._writes = [position for position, bsym in enumerate(bsyms) if may_write(bsym)]
+        self._positions = {t.name: position for position, bsym in enumerate(bsyms) for t in tensors_in(bsym.output)}
         self._producers = {tensor.name: bsym for bsym in bsyms for tensor in tensors_in(bsym.output)}
         self._users: dict[str, list[BoundSymbol]] = defaultdict(list)
         for bsym in bsyms:
             for proxy in bsym.flat_proxy_args:
                 self._users[proxy.name].append(bsym)
 
-    def ungrouped(self, tensor: TensorProxy) -> TensorProxy:
-        """Return the tensor whose heads `tensor` repeats, each several times in a row, or else `tensor`."""
+    def ungrouped(self, tensor: TensorProxy, until: int) -> TensorProxy:
+        """Return the tensor whose heads `tensor` repeats, each several times in a row, or else `tensor`.
+
+        The repeat may be a copy, so nothing may be written from there to position `until`, where it is last read.
+        """
         batch, heads, length, width = static_shape(tensor)
+        last = tensor
         for source, steps in self._origins(tensor):
+            start, last = self._positions[last.name], source
+            if bisect(self._writes, start) < bisect(self._writes, until):
+                break
             shape = static_shape(source)
             if len(shape) != 4 or shape[1] >= heads or (shape[0], *shape[2:]) != (batch, length, width):
                 continue

@@ -19,6 +19,7 @@ from thunder_contracts.call import static_shape, tensors_in
 from thunder_contracts.cudnn import operators
 from thunder_contracts.cudnn.patterns import Patterns
 from thunder_contracts.layout import Order
+from thunder_contracts.registry import declares_writes
 
 
 def rebind_attention(trace: TraceCtx, executors: Sequence[Executor]) -> TraceCtx:
@@ -29,18 +30,29 @@ def rebind_attention(trace: TraceCtx, executors: Sequence[Executor]) -> TraceCtx
     def goes_to_cudnn(bsym: BoundSymbol) -> bool:
         return getattr(_compat.claimant(bsym, executors, trace), "name", None) == "cudnn"
 
-    return rebind_where(trace, goes_to_cudnn)
+    return rebind_where(trace, goes_to_cudnn, executors)
 
 
-def rebind_where(trace: TraceCtx, chosen: Callable[[BoundSymbol], bool]) -> TraceCtx:
+def rebind_where(
+    trace: TraceCtx, chosen: Callable[[BoundSymbol], bool], executors: Sequence[Executor] = ()
+) -> TraceCtx:
     """Return `trace` with the strided binding for each `chosen` attention that it can take."""
     rebound, draws = from_trace(trace), count()
+    writing_executors = list(filter(declares_writes, executors))
+    saves = bool(_compat.inputs_with_grad(trace))
+
+    def may_write(bsym: BoundSymbol) -> bool:
+        if _compat.is_in_place(bsym) or bsym.sym.executor is not None:
+            return True
+        return any(bsym.sym.id in executor.implmap for executor in writing_executors) or any(
+            map(may_write, bsym.subsymbols)
+        )
 
     def walk(bsyms: Sequence[BoundSymbol]) -> Iterator[BoundSymbol]:
-        patterns = Patterns(bsyms)
-        for bsym in bsyms:
+        patterns = Patterns(bsyms, may_write)
+        for position, bsym in enumerate(bsyms):
             if bsym.sym == ltorch.scaled_dot_product_attention and _can_take(bsym) and chosen(bsym):
-                yield from _rebound(rebound, bsym, patterns, next(draws))
+                yield from _rebound(rebound, bsym, patterns, len(bsyms) if saves else position, next(draws))
             elif bsym.sym == ltorch.checkpoint:
                 # Backward recomputes what is inside, and must not draw again.
                 parts = list(walk(bsym.subsymbols))
@@ -68,9 +80,9 @@ def _can_take(bsym: BoundSymbol) -> bool:
     )
 
 
-def _rebound(trace: TraceCtx, bsym: BoundSymbol, patterns: Patterns, draw: int) -> list[BoundSymbol]:
+def _rebound(trace: TraceCtx, bsym: BoundSymbol, patterns: Patterns, last_read: int, draw: int) -> list[BoundSymbol]:
     query, key, value, mask, dropout_p, is_causal = bsym.args
-    fewer = [patterns.ungrouped(tensor) for tensor in (key, value)]
+    fewer = [patterns.ungrouped(tensor, last_read) for tensor in (key, value)]
     if fewer[0].shape[1] == fewer[1].shape[1]:
         key, value = fewer
     operands, windows = [query, key, value], ()

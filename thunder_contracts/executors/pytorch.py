@@ -11,7 +11,6 @@ from thunder.core.symbol import BoundSymbol
 
 from thunder_contracts.contracts import Contract, capturable, declare, not_capturable, structural
 from thunder_contracts.decomposition import fresh_unless_viewed, written_positions
-from thunder_contracts.executors.torch_kinds import CAPTURE
 from thunder_contracts.layout import Layout, dense_strides
 from thunder_contracts.requirements import (
     Requirement,
@@ -24,6 +23,7 @@ from thunder_contracts.requirements import (
     unit_stride,
     viewable_as,
 )
+from thunder_contracts.torch_kinds import CAPTURE
 
 _VIEW = alias_of(0) & as_on_meta
 _NEW = fresh & contiguous & aligned(16, strides=False)

@@ -2,7 +2,7 @@
 
 from thunder_contracts.contracts import declare
 from thunder_contracts.decomposition import fresh_unless_viewed, written_positions
-from thunder_contracts.executors.torch_kinds import CAPTURE_OF_PARTS
+from thunder_contracts.torch_kinds import CAPTURE_OF_PARTS
 
 CONTRACTS = [
     declare(

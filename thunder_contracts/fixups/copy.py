@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from thunder_contracts.fixups.tiling import tile
-from thunder_contracts.layout import Layout, round_up
+from thunder_contracts.layout import Layout, round_up, share_an_element
 from thunder_contracts.need import Repair
 
 ALLOCATOR_ALIGNMENT = 16
@@ -56,3 +56,9 @@ def _copy(source: torch.Tensor, target: torch.Tensor) -> None:
 def is_copy(repaired: Any, original: Any) -> bool:
     """Return whether a guard that was given `original` and returned `repaired` moved the data."""
     return repaired is not original and (repaired.device, repaired.data_ptr()) != (original.device, original.data_ptr())
+
+
+def overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
+    if first.untyped_storage() is not second.untyped_storage():
+        return False
+    return share_an_element(layout_of(first), layout_of(second), second.data_ptr() - first.data_ptr())

@@ -11,9 +11,8 @@ import torch
 from thunder.core.proxies import TensorProxy
 
 from thunder_contracts.call import Call, Demand
-from thunder_contracts.fixups.copy import is_copy, layout_of
+from thunder_contracts.fixups.copy import is_copy, layout_of, overlap
 from thunder_contracts.fixups.guard import REMEMBERED_LAYOUTS, carry_out, choose, remember
-from thunder_contracts.layout import share_an_element
 from thunder_contracts.need import Need
 from thunder_contracts.record import Site
 from thunder_contracts.requirements import NOTHING
@@ -77,7 +76,7 @@ class JointGuard:
             target = present[demand.slot]
             for slot, other in present.items():
                 parted = is_copy(repaired[demand.slot], target) or is_copy(repaired[slot], other)
-                if parted and repaired[slot] is not repaired[demand.slot] and _overlap(target, other):
+                if parted and repaired[slot] is not repaired[demand.slot] and overlap(target, other):
                     reason = (
                         f"No fix-up is safe: it overlaps `{self._call.labels[slot]}`, with {layout_of(other)}, and a "
                         "copy of either would hide the write from the other. Pass a clone of one of them."
@@ -98,9 +97,3 @@ def _twins(slot: int, demands: list[Demand], present: dict[int, torch.Tensor]) -
 def _merged(first: Demand, second: Demand) -> Demand:
     requirement, need = first.requirement & second.requirement, first.need & second.need
     return Demand(first.slot, requirement, need, first.written or second.written, first.like + second.like)
-
-
-def _overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
-    if first.untyped_storage() is not second.untyped_storage():
-        return False
-    return share_an_element(layout_of(first), layout_of(second), second.data_ptr() - first.data_ptr())

@@ -1,4 +1,4 @@
-"""What runs after a repaired call, so that its effects are those of a call on the original tensors."""
+"""What runs around a repaired call, so that its effects are those of a call on the original tensors."""
 
 from __future__ import annotations
 
@@ -11,10 +11,10 @@ import torch
 
 from thunder_contracts.call import Call
 from thunder_contracts.errors import ContractError
-from thunder_contracts.fixups.copy import is_copy, layout_of
+from thunder_contracts.fixups.copy import is_copy, layout_of, overlap
 from thunder_contracts.layout import transplant
 from thunder_contracts.record import Site
-from thunder_contracts.requirements import Requirement
+from thunder_contracts.requirements import NOTHING, Requirement
 
 
 def write_back(site: Site, guarded: Site, original: Any, repaired: Any) -> None:
@@ -50,6 +50,16 @@ def relink(call: Call, slots: Sequence[int], required: bool, output: Any, *pairs
                 "write to one would not reach the other. Make the argument contiguous first, or clone the result."
             )
     return output
+
+
+def snapshot(site: Site, count: int, *tensors: Any) -> list[Any]:
+    """Given `count` tensors about to be written, and then saved ones, return the latter, cloned where they overlap."""
+    targets = [tensor for tensor in tensors[:count] if isinstance(tensor, torch.Tensor)]
+    saved = tensors[count:]
+    kept = [t.clone() if isinstance(t, torch.Tensor) and any(overlap(t, o) for o in targets) else t for t in saved]
+    size = sum(new.nbytes for new, old in zip(kept, saved) if new is not old)
+    site.latest = site.fixup(NOTHING, "snapshot", size, layout_of(targets[0])) if size else None
+    return kept
 
 
 def choose_saved(*pairs: Any) -> list[Any]:

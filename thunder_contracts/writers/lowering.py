@@ -41,7 +41,8 @@ def targets_of(bsym: BoundSymbol) -> tuple[TensorProxy, ...]:
 
 def passes_gradient(bsym: BoundSymbol) -> Iterator[TensorProxy]:
     """Yield the outputs through which a gradient can flow back into `bsym`."""
-    if bsym.sym.name != "detach":
+    name = bsym.sym.name
+    if name != "detach" and not name.endswith("_like") and not name.startswith("new_"):
         for output in tensors_in(bsym.output):
             if _compat.is_inexact(output) and ProxyTag.DETACHED_AUTOGRAD_GRAPH not in output.tags:
                 yield output

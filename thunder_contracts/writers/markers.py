@@ -44,5 +44,5 @@ after_write = _identity("contract_after_write")
 write_target = _identity("contract_write_target")
 """The only user of a tensor that will be written. If it gains another, Thunder has merged two equal tensors."""
 
-unshare = executor.register_operator("contract_unshare", meta=_like, fn=lambda tensor: tensor.clone())
+unshare = executor.register_operator("contract_unshare", meta=_like, fn=lambda tensor, number: tensor.clone())
 """Takes the place of `write_target` for a tensor that was merged."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import count
 from typing import Any
 
 from thunder.core.prims import PrimIDs
@@ -29,38 +30,48 @@ def protect_writers(trace: TraceCtx, executors: Sequence[Executor]) -> TraceCtx:
     """
     if not declares_writes():
         return trace
+    _compat.tag_calls_under_no_grad(trace)
     protected = from_trace(trace)
     lowering = Lowering(protected, executors)
     lines = list(lowering.lines(trace.bound_symbols))
     if not any(line.targets for line in lines):
         return trace
-    bases, new = _bases(lines)
-    _refuse_lost_gradients(lines, bases, lowering)
-    targets = {bases.get(target.name, target.name) for line in lines for target in line.targets}
+    sources = _sources(lines)
+    _refuse_lost_gradients(lines, _bases(lines, sources), lowering)
+    written = {target.name for line in lines for target in line.targets}
+    for name in reversed(sources):
+        written |= sources[name] if name in written else set()
     with tracectx(protected):
-        protected.bound_symbols = _Threader(targets & new).thread(lines)
+        protected.bound_symbols = _Threader({name: sources[name] for name in written & sources.keys()}).thread(lines)
     protected.set_provenance(TraceProvenance("Contracts: writers stay in place"))
     return protected
 
 
-def _bases(lines: Sequence[Line]) -> tuple[dict[str, str], set[str]]:
-    """Return the tensor that each view looks into, and the tensors that are certainly new memory."""
-    bases: dict[str, str] = {}
-    new = set()
-    for line in lines:
-        bsym = line.bsym
+def _sources(lines: Sequence[Line]) -> dict[str, set[str]]:
+    """Map each tensor that the trace makes, in order, to the arguments whose memory it may share."""
+    sources = {}
+    for bsym in (line.bsym for line in lines if line.bsym.sym.id is not PrimIDs.UNPACK_TRIVIAL):
         if bsym.sym.executor is None:
-            sources = viewed_arguments(bsym)
+            sources.update(viewed_arguments(bsym))
         else:
             call = Call(bsym, contract_of(bsym.sym))
-            sources = {p.output.name: {call.tensors[slot].name for slot in p.aliases} for p in call.promises}
-        for output, names in sources.items():
-            if not names and bsym.sym.id is not PrimIDs.UNPACK_TRIVIAL:
-                new.add(output)
-            elif len(names) == 1 and not (line.targets and line.keeps_grad_rule):
-                (name,) = names
-                bases[output] = bases.get(name, name)
-    return bases, new
+            sources.update({p.output.name: {call.tensors[slot].name for slot in p.aliases} for p in call.promises})
+    return sources
+
+
+def _bases(lines: Sequence[Line], sources: dict[str, set[str]]) -> dict[str, str]:
+    """Return the tensor that each view looks into. What a differentiable writer returns is a value of its own."""
+    own = {t.name for line in lines if line.targets and line.keeps_grad_rule for t in tensors_in(line.bsym.output)}
+    bases: dict[str, str] = {}
+    for output, names in sources.items():
+        if len(names) == 1 and output not in own:
+            bases[output] = bases.get(min(names), min(names))
+    return bases
+
+
+def _may_record_gradient(writer: BoundSymbol) -> bool:
+    detached = (ProxyTag.DETACHED_AUTOGRAD_GRAPH in output.tags for output in tensors_in(writer.output))
+    return _compat.UNDER_NO_GRAD not in writer.tags and not any(detached)
 
 
 def _refuse_lost_gradients(lines: Sequence[Line], bases: dict[str, str], lowering: Lowering) -> None:
@@ -78,7 +89,7 @@ def _refuse_lost_gradients(lines: Sequence[Line], bases: dict[str, str], lowerin
         for position, output in enumerate(tensors_in(bsym.output) if renames else passes_gradient(bsym)):
             if writer := writer_behind(bsym.args[0][position] if renames else bsym.flat_proxy_args):
                 tainted[output.name] = writer
-        if line.targets and lowering.reads_grad(bsym) and _compat.may_record_gradient(bsym):
+        if line.targets and lowering.reads_grad(bsym) and _may_record_gradient(bsym):
             overwritten.update((bases.get(target.name, target.name), bsym) for target in line.targets)
             if not line.keeps_grad_rule:
                 tainted.update((output.name, bsym) for output in passes_gradient(bsym))
@@ -88,14 +99,16 @@ def _refuse_lost_gradients(lines: Sequence[Line], bases: dict[str, str], lowerin
         raise ContractError(
             f"{call}{call.where} writes to an argument and reads a tensor that requires a gradient, and the function's "
             "result depends on what it wrote. Thunder cannot differentiate that write. Detach the operator's "
-            "arguments, call the function under `torch.no_grad()`, or give the operator a `grad_transform`, have it "
+            "arguments, call it under `torch.no_grad()`, or give the operator a `grad_transform`, have it "
             "return the tensor that it writes, and use only that result afterwards."
         )
 
 
 class _Threader:
-    def __init__(self, new_targets: set[str]) -> None:
-        self._new_targets = new_targets
+    def __init__(self, written: dict[str, set[str]]) -> None:
+        self._written = written
+        """Each tensor whose memory may be written, with the arguments that it may be a view of."""
+        self._numbers = count()
         self._bsyms: list[BoundSymbol] = []
         self._current: dict[str, TensorProxy] = {}
         """The latest name of each tensor so far, by its first."""
@@ -114,10 +127,10 @@ class _Threader:
                 self._add_writer(bsym, line.keeps_grad_rule)
                 self._rename_after_write(reads[index + 1 : next_writer[index] + 1])
             else:
-                self._bsyms.append(bsym)
+                self._add(bsym)
             for output in tensors_in(bsym.output):
-                if output.name in self._new_targets and output.name in self._current:
-                    self._mark(markers.write_target, output.name)
+                if self._written.get(output.name) == set():
+                    self._mark(markers.write_target, output.name, next(self._numbers))
         output = tree_map(lambda o: self._current.get(o.name, o) if isinstance(o, TensorProxy) else o, result["output"])
         # Among the arguments, the last token keeps every writer alive, and in the forward pass.
         result = {**result, "output": output, "flat_args": [*result["flat_args"], *self._tokens]}
@@ -126,6 +139,16 @@ class _Threader:
     def _renamed(self, bsym: BoundSymbol) -> BoundSymbol:
         pairs = ((arg, self._current.get(arg.name, arg)) for arg in tensors_in(bsym.flat_proxy_args))
         return bsym.from_bsym_swap_proxies({variableify(old): new for old, new in pairs if new.name != old.name})
+
+    def _add(self, bsym: BoundSymbol) -> None:
+        """Add a line. One that may return a view or new memory, which is then written, is made unlike any other."""
+        if bsym.sym.id is not PrimIDs.UPDATE_ALIASES and any(self._written.get(o.name) for o in bsym.flat_proxy_outs):
+            unique = {}
+            for old in tensors_in(bsym.flat_proxy_args):
+                unique[variableify(old)] = new = TensorProxy(like=old)
+                self._bsyms.append(markers.after_write.bind(old, next(self._numbers), output=new))
+            bsym = bsym.from_bsym_swap_proxies(unique)
+        self._bsyms.append(bsym)
 
     def _add_writer(self, bsym: BoundSymbol, keeps_grad_rule: bool) -> None:
         if not keeps_grad_rule:
@@ -143,7 +166,7 @@ class _Threader:
             if name in self._current:
                 self._mark(markers.after_write, name, *self._tokens)
 
-    def _mark(self, marker: Any, name: str, *tokens: TensorProxy) -> None:
+    def _mark(self, marker: Any, name: str, *tokens: TensorProxy | int) -> None:
         old = self._current[name]
         self._current[name] = TensorProxy(like=old)
         self._bsyms.append(marker.bind(old, *tokens, output=self._current[name]))

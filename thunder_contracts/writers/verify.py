@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable
 
 from thunder.core.prims import PrimIDs
-from thunder.core.proxies import TensorProxy
 from thunder.core.trace import TraceCtx, from_trace
 
-from thunder_contracts.call import Call, tensors_in
+from thunder_contracts.call import Call
 from thunder_contracts.decomposition import is_fused_clone
 from thunder_contracts.errors import ContractError
 from thunder_contracts.plan import Plan
-from thunder_contracts.registry import declares_writes
 from thunder_contracts.writers import markers
 
 
@@ -40,25 +37,19 @@ def unshare_targets(trace: TraceCtx) -> TraceCtx:
     return unshared
 
 
-def check_order(trace: TraceCtx, plan: Plan) -> None:
+def check_order(plan: Plan) -> None:
     """Raise if a tensor is read, after a declared write, under a name that stands for its earlier values."""
     defined: dict[str, int] = {}
     written: dict[str, tuple[int, Call, int]] = {}
-
-    def check(tensors: Iterable[TensorProxy], problem: str) -> None:
-        for tensor in tensors:
-            index, writer, slot = written.get(plan.aliasing.base(tensor), (-1, None, 0))
-            if writer and defined.get(tensor.name, -1) < index:
-                raise ContractError(
-                    f"{writer}{writer.where} writes to `{writer.labels[slot]}`, but {problem}. Pass it a clone."
-                )
-
     for index, treatment in enumerate(plan.treatments):
         call = treatment.call
-        if written and not call.only_renames:
-            check(call.tensors, f"Thunder runs {call.bsym.sym.name}, which needs the earlier values, after it")
+        for tensor in call.tensors if written and not call.only_renames else ():
+            when, writer, slot = written.get(plan.aliasing.base(tensor), (-1, None, 0))
+            if writer and defined.get(tensor.name, -1) < when:
+                raise ContractError(
+                    f"{writer}{writer.where} writes to `{writer.labels[slot]}`, but Thunder runs {call.bsym.sym.name}, "
+                    "which needs the earlier values, after it. Pass it a clone."
+                )
         defined.update((promise.output.name, index) for promise in call.promises)
-        if call.written and call.contract and not call.bsym.sym.is_fusion and declares_writes(call.bsym.sym.executor):
+        if call.declares_own_writes:
             written.update((plan.aliasing.base(call.tensors[slot]), (index, call, slot)) for slot in call.written)
-    if plan.direction == "forward":
-        check(tensors_in(trace.bound_symbols[-1].args[1:]), "the backward pass needs the earlier values")
