@@ -32,7 +32,7 @@ class Workload:
         optimizer = torch.optim.AdamW(self.model.parameters(), lr=1e-5, fused=True)
 
         def step() -> None:
-            runner(*self.inputs).backward()
+            runner(*self.inputs).backward(self.incoming and self.incoming[0])
             optimizer.step()
             optimizer.zero_grad()
 
@@ -112,7 +112,7 @@ def _gpt2(batch: int = 16, length: int = 1024) -> Workload:
 
 def _small_blocks() -> Workload:
     model, shape = _on_gpu(nn.Sequential(*(_Residual(512, 8) for _ in range(6)))), (1, 128, 512)
-    return Workload(model, (_randn(*shape, grad=True),), (_randn(*shape),))
+    return Workload(model, (_randn(*shape),), (_randn(*shape),), trains=True)
 
 
 class _Residual(Attention):
@@ -158,6 +158,6 @@ WORKLOADS: dict[str, tuple[str, Callable[[], Workload]]] = {
     "falcon-block": ("Falcon-7B multi-query block with rotary embedding, B4 S2048", _falcon),
     "qkv-split": ("Llama-2-7B QKV split with rotary embedding, B8 S4096", _split),
     "gpt2-step": ("GPT-2 (124M) training step with AdamW, B16 S1024", _gpt2),
-    "small-blocks": ("6 attention blocks, B1 S128 H8 D64", _small_blocks),
+    "small-blocks": ("Training step of 6 attention blocks with AdamW, B1 S128 H8 D64", _small_blocks),
     "decoding": ("One token of cached decoding, 6 layers, H8 D64, no backward", _decoding),
 }

@@ -23,6 +23,7 @@ from thunder.core.trace import TraceCtx, detached_trace, tracectx
 from thunder.core.transforms import _get_gradfn_and_executor, augmented_forward_impls
 from thunder.executors.passes import _update_fusion_call_ctx, del_last_used
 from thunder.extend import Executor, FusionExecutor
+from torch._C._dynamo.guards import TensorGuards
 
 
 def signature_of(symbol: Symbol) -> inspect.Signature:
@@ -108,6 +109,12 @@ def keep_random_numbers_on_the_device() -> None:
 
 def users_of(storage: torch.UntypedStorage) -> int:
     return torch._C._storage_Use_Count(storage._cdata)
+
+
+def layout_checker(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    """Return a fast test that tensors have these types, sizes, strides and flags, under the same inference mode."""
+    sizes, strides = [list(t.shape) for t in tensors], [list(t.stride()) for t in tensors]
+    return TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check  # type: ignore[arg-type]
 
 
 def version_of(tensor: torch.Tensor) -> int:

@@ -18,8 +18,10 @@ from thunder.core.proxies import Proxy
 from thunder.core.symbol import BoundSymbol
 
 from thunder_contracts import _compat
-from thunder_contracts.capture.graph import Boundary, Graph, is_resident, memory_of
+from thunder_contracts.capture.buffers import is_resident, memory_of
+from thunder_contracts.capture.graph import Boundary, Graph
 from thunder_contracts.capture.pool import Pool, Pools
+from thunder_contracts.fixups.copy import ALLOCATOR_ALIGNMENT
 from thunder_contracts.plan import Direction
 from thunder_contracts.record import Fixup, GraphCounts, Site
 from thunder_contracts.sources import line_of
@@ -65,71 +67,56 @@ class Region:
         self._sites = sites
         self._pools = pools
         self._cases: dict[object, _Case] = {}
+        self._graphs: dict[int, list[tuple[_Case, Graph]]] = {}
+        """By the stream on which they replay."""
         self._fixups: dict[Graph, list[Fixup | None]] = {}
 
     def __call__(self, *args: Any) -> Any:
         # Inside the caller's own capture, plain kernels are what gets recorded.
-        described = None if self.counts.failure or torch.cuda.is_current_stream_capturing() else self._describe(args)
-        if described is not None:
-            signature, addresses = described
-            stream = torch.cuda.current_stream(self._device.index).cuda_stream
-            key = stream, torch.is_inference_mode_enabled(), signature
-            case = self._cases.get(key)
-            if case is None:
+        if self.counts.failure or torch.cuda.is_current_stream_capturing():
+            return self._function(*args)
+        stream = torch.cuda.current_stream(self._device.index).cuda_stream
+        fitting = 0
+        for case, graph in self._graphs.get(stream, ()):
+            if graph.fits(args):
+                fitting += 1
+                with graph.pool.lock:
+                    if graph.pool.may_replay(graph.loan):
+                        return self._replay(case, graph, args)
+        if fitting < COPIES_PER_GRAPH and self.counts.captures < GRAPHS_PER_REGION and (key := _key(stream, args)):
+            if (known := self._cases.get(key)) is None:
                 self._remember(key, _Case(self._pools.get(self._device, stream), _identities(args)))
             else:
-                with case.pool.lock:
-                    if graph := self._graph_for(case, args, addresses):
-                        self.counts.replays += 1
-                        for site, fixup in zip(self._sites, self._fixups[graph]):
-                            site.latest = fixup
-                        return graph.replay(args)
+                with known.pool.lock:
+                    if new := self._graph_for(known, args):
+                        self._graphs.setdefault(stream, []).append((known, new))
+                        return self._replay(known, new, args)
         return self._function(*args)
 
-    def _describe(self, args: Sequence[Any]) -> tuple[object, list[int]] | None:
-        """Return all that a graph bakes in but addresses, and the addresses; or None if an argument rules one out."""
-        signature: list[object] = []
-        addresses = []
-        first_by_memory: dict[int, tuple[int, int]] = {}
-        alignment = self._boundary.alignment
-        for position, arg in enumerate(args):
-            address = 0
-            if type(arg) is torch.Tensor or type(arg) is torch.nn.Parameter:
-                if arg.is_conj() or arg.is_neg():
-                    return None
-                address = arg.data_ptr()
-                first, start = first_by_memory.setdefault(memory_of(arg), (position, address))
-                signature.append((arg.shape, arg.stride(), address % alignment, first, address - start))
-            elif isinstance(arg, _PLAIN_VALUES):
-                signature.append(repr(arg))  # 1, 1.0 and True compare equal, and so do 0.0 and -0.0.
-            else:
-                return None
-            addresses.append(address)
-        return tuple(signature), addresses
+    def _replay(self, case: _Case, graph: Graph, args: Sequence[Any]) -> list[Any]:
+        case.missed_last = False
+        self.counts.replays += 1
+        for site, fixup in zip(self._sites, self._fixups[graph]):
+            site.latest = fixup
+        return graph.replay(args)
 
     def _remember(self, key: object, case: _Case) -> None:
         if len(self._cases) >= REMEMBERED_CASES:
             self._cases = {key: case for key, case in list(self._cases.items()) if case.graphs}
         self._cases[key] = case
 
-    def _graph_for(self, case: _Case, args: Sequence[Any], addresses: Sequence[int]) -> Graph | None:
-        pool, fitting = case.pool, 0
-        for graph in case.graphs:
-            if graph.fits(addresses):
-                fitting += 1
-                if pool.may_replay(graph.loan):
-                    case.missed_last = False
-                    return graph
+    def _graph_for(self, case: _Case, args: Sequence[Any]) -> Graph | None:
+        """Capture a graph for a case that has been warmed up, if one is worth having."""
+        pool = case.pool
         before, case.seen = case.seen, _identities(args)
         missed_before, case.missed_last = case.missed_last, True
-        if fitting >= COPIES_PER_GRAPH or self.counts.captures >= GRAPHS_PER_REGION or pool.is_full:
+        if pool.is_full:
             return None
         lent = {position for position in case.seen if memory_of(args[position]) in pool.lent_addresses}
         # A forward that ran plainly for once is not worth a backward graph that copies in all that it saved.
         if not missed_before and any(graph.borrowed - lent for graph in case.graphs):
             return None
         moved = {memory_of(args[p]) for p, now in case.seen.items() if p not in lent and not _same(before.get(p), now)}
-        case.missed_last = False
         return self._capture(case, args, [position for position in case.seen if memory_of(args[position]) not in moved])
 
     def _capture(self, case: _Case, args: Sequence[Any], fixed: list[int]) -> Graph | None:
@@ -158,6 +145,19 @@ class Region:
                     if self._lines[number - 1].strip() in bsym.python(indent=0):
                         return " in ".join(filter(None, (bsym.sym.name, line_of(bsym))))
         return f"one of {', '.join(dict.fromkeys(bsym.sym.name for bsym in self._body))}"
+
+
+def _key(stream: int, args: Sequence[Any]) -> object | None:
+    """Return what a warm-up must share with a capture, or None if some argument cannot go into a graph."""
+    key: list[object] = [stream, torch.is_inference_mode_enabled()]
+    for arg in args:
+        if type(arg) in (torch.Tensor, torch.nn.Parameter) and not (arg.is_conj() or arg.is_neg()):
+            key.append((arg.shape, arg.stride(), arg.data_ptr() % ALLOCATOR_ALIGNMENT))
+        elif isinstance(arg, _PLAIN_VALUES):
+            key.append(repr(arg))
+        else:
+            return None
+    return tuple(key)
 
 
 def _identities(args: Sequence[Any]) -> dict[int, tuple[weakref.ref[Any], int]]:
