@@ -25,7 +25,9 @@ def test_cpu_attention_matches_eager_on_every_layout(varied):
         given = {**tensors, varied: tensor}
         expected = run(function, **{key: t.contiguous() for key, t in given.items()})
         torch.testing.assert_close(run(compiled, **given), expected, msg=lambda m, name=name: f"{name}: {m}")
-        assert (explain(compiled).bytes_copied == 0) == (varied == "grad" or tensor.stride(-1) == 1), name
+        overlaps = varied == "query" and name.startswith(("broadcast", "sliding"))
+        legal = varied == "grad" or (tensor.stride(-1) == 1 and not overlaps)
+        assert (explain(compiled).bytes_copied == 0) == legal, name
     assert thunder.cache_misses(compiled) == 1
 
 

@@ -78,6 +78,26 @@ def test_nothing_passes_a_write_to_its_memory_or_an_operator_without_a_contract(
         assert sum(isinstance(name, list) for name in names) == expected
 
 
+def test_operators_that_may_draw_keep_their_order(kernels):
+    draw = kernels.add(lambda x: x + 1, gives=fresh, capture=not_capturable("it seeds on the host"))
+    assert outline(kernels, lambda x: (torch.rand_like(x), draw(x)), fake_cuda(4))[0] == [["uniform"], "lambda_0"]
+
+
+def test_arithmetic_that_a_gpu_rounds_differently_stays_on_the_cpu(kernels):
+    _, cuts = outline(kernels, lambda x: x[(torch.arange(164) / 41).long().to(x.device)], fake_cuda(4))
+    assert "true_divide" in cuts
+
+
+def test_checkpointed_dropout_uses_one_mask_in_both_passes(kernels):
+    def function(x):
+        return torch.utils.checkpoint.checkpoint(lambda y: torch.nn.functional.dropout(y * 2, 0.5) * 3, x)
+
+    for compiled, right in ((kernels.jit(function), True), (kernels.stock(function), False)):
+        x = torch.ones(64, requires_grad=True)
+        y = compiled(x)
+        assert torch.equal(torch.autograd.grad(y.sum(), x)[0], y.detach()) == right
+
+
 def test_each_device_has_its_own_graph_and_views_alone_get_none(kernels):
     names, _ = outline(kernels, lambda x, y: (x.sin(), y.cos()), fake_cuda(4), fake_cuda(4, device="cuda:1"))
     assert names == [["sin"], ["cos"]]
@@ -103,7 +123,7 @@ def test_a_collective_and_its_wait_stay_together(kernels, group):
         return collectives.wait(future).cos()
 
     names, cuts = outline(kernels, function, fake_cuda(4))
-    assert names == [["sin"], "torch_all_reduce_prim_impl", "torch_wait_prim_impl", ["cos"]]
+    assert names == [["sin", "contract_guard0"], "torch_all_reduce_prim_impl", "torch_wait_prim_impl", ["cos"]]
     assert "NCCL" in cuts["torch_all_reduce_prim_impl"]
     assert "share a graph" in cuts["torch_wait_prim_impl"]
 

@@ -1,6 +1,6 @@
 """Layout contracts for Lightning Thunder's executors, and a transform that enforces them."""
 
-from thunder_contracts.contracts import capturable, not_capturable
+from thunder_contracts.contracts import capturable, not_capturable, unsupported
 from thunder_contracts.errors import ContractError
 from thunder_contracts.registry import contract
 from thunder_contracts.report import explain
@@ -41,4 +41,5 @@ __all__ = [
     "on_device",
     "same_device",
     "unit_stride",
+    "unsupported",
 ]

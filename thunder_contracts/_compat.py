@@ -45,6 +45,11 @@ def shape_of(proxy: TensorProxy) -> tuple[Any, ...]:
     return tuple(proxy._shape)
 
 
+def has_function(bsym: BoundSymbol) -> bool:
+    """Return whether `bsym` runs a function of its own, rather than one that the trace imports."""
+    return bsym.sym.name in (bsym._call_ctx or ())
+
+
 def implementation_of(bsym: BoundSymbol) -> Callable[..., Any]:
     """Return the function that runs for an executable bound symbol."""
     if bsym._call_ctx:

@@ -14,7 +14,16 @@ from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import detached_trace
 
 from thunder_contracts import _compat
-from thunder_contracts.contracts import Clause, Contract, Key, parameters_of, parse_gives, parse_needs, parse_writes
+from thunder_contracts.contracts import (
+    Clause,
+    Contract,
+    Key,
+    Refusal,
+    parameters_of,
+    parse_gives,
+    parse_needs,
+    parse_writes,
+)
 from thunder_contracts.devices import device_for
 from thunder_contracts.errors import ContractError
 from thunder_contracts.need import Need, UnmeetableError
@@ -45,6 +54,7 @@ class Promise:
     """What is known of one output."""
 
     output: TensorProxy
+    given: Requirement
     need: Need
     aliases: tuple[int, ...]
     """The slots whose memory it may share."""
@@ -72,6 +82,8 @@ class Call:
         """Whether the needs or writes depend on values that are known only at run time."""
         if self.contract is None or not self._varies:
             return False
+        if any(refusal.when and self._reads_varying(refusal.when) for refusal in self.contract.refuses):
+            return True
         if self._writes_vary or (callable(self.contract.needs) and self._reads_varying(self.contract.needs)):
             return True
         shapes = (shape_of for _, need in self._needs for word in SHAPE_WORDS for shape_of in need.args_of(word))
@@ -84,7 +96,7 @@ class Call:
             return frozenset(range(len(self.tensors)))
         writes = self.contract.writes
         if callable(writes):
-            writes = parse_writes(self._evaluate(writes), str(self.contract))
+            writes = parse_writes(self._evaluate(writes), self.contract.title)
             self._check(writes=writes)
         return frozenset(slot for key in writes for slot in self._slots(key))
 
@@ -108,9 +120,10 @@ class Call:
     @cached_property
     def promises(self) -> list[Promise]:
         gives = NOTHING if self.contract is None else self.contract.gives
-        if callable(gives):
-            gives = parse_gives(None if self._reads_varying(gives) else self._evaluate(gives), str(self.contract))
+        if self.contract and callable(gives):
+            gives = parse_gives(None if self._reads_varying(gives) else self._evaluate(gives), self.contract.title)
             self._check(gives=gives)
+        assert not callable(gives)
         output = self.bsym.output
         outputs = output if isinstance(output, (tuple, list)) else (output,)
         if not isinstance(gives, tuple):
@@ -131,6 +144,25 @@ class Call:
             ):
                 return capture.reason
         return None
+
+    @cached_property
+    def refusals(self) -> list[Refusal]:
+        """The contract's refusals whose `when` holds of this call. Some may still depend on the data."""
+        return [r for r in (self.contract.refuses if self.contract else ()) if not r.when or self._evaluate(r.when)]
+
+    def refusing(self, refusal: Refusal) -> ContractError:
+        return ContractError(f"{self}{self.where} cannot run this call, and no fix-up helps: {refusal.reason}.")
+
+    def raise_if_refused(self) -> None:
+        for refusal in self.refusals:
+            if not refusal.if_values:
+                raise self.refusing(refusal)
+
+    def asks_of_values(self, clause: Clause, values: Sequence[Any]) -> Any:
+        """Return what `clause` says when it is given real `values`, one for each of `variables`."""
+        real = {proxy.name: value for proxy, value in zip(self.variables, values)}
+        asked = {name: value for name, value in self._asked_by(clause).items() if name != "bsym"}
+        return clause(**tree_map(lambda leaf: real[leaf.name] if isinstance(leaf, Proxy) else leaf, asked))
 
     @property
     def declares_own_writes(self) -> bool:
@@ -222,17 +254,19 @@ class Call:
                 f"{self}{self.where} gives `{given}` for an output of shape {static_shape(output)}. {reason}"
             ) from None
         if same := given.args_of("same_tensor"):
-            return Promise(output, need, tuple(same), surely_aliases=True, same_tensor=True)
+            return Promise(output, given, need, tuple(same), surely_aliases=True, same_tensor=True)
         named = tuple(slot for key in given.args_of("alias_of") for slot in self._slots(key))
         aliases = named or (() if given.has("fresh") else tuple(range(len(self.tensors))))
-        return Promise(output, need, aliases, given.has("fresh"), len(named) == 1, as_on_meta=given.has("as_on_meta"))
+        return Promise(
+            output, given, need, aliases, given.has("fresh"), len(named) == 1, as_on_meta=given.has("as_on_meta")
+        )
 
     @cached_property
     def _needs(self) -> Sequence[tuple[Key, Requirement]]:
         assert self.contract is not None
         needs = self.contract.needs
         if callable(needs):
-            needs = parse_needs(self._evaluate(needs), str(self.contract))
+            needs = parse_needs(self._evaluate(needs), self.contract.title)
             self._check(needs=needs)
         return needs
 

@@ -6,7 +6,11 @@ import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from importlib.metadata import distributions
 from typing import Any, TypeVar
+
+from packaging.requirements import InvalidRequirement
+from packaging.requirements import Requirement as PackageRequirement
 
 from thunder_contracts.errors import ContractError, suggest
 from thunder_contracts.requirements import DEVICE_WORDS, NOTHING, OUTPUT_WORDS, SHAPE_WORDS, Requirement, as_requirement
@@ -38,11 +42,36 @@ capturable = Capture()
 
 def not_capturable(reason: str, *, when: Clause | None = None) -> Capture:
     """The operator must run outside CUDA graphs; with `when`, only on calls for which that function returns true."""
-    if not isinstance(reason, str) or not reason:
-        raise ContractError(f"not_capturable takes the reason as a string, not {reason!r}.")
-    if when is not None and not callable(when):
-        raise ContractError(f"`when` must be a function such as `lambda dropout_p: dropout_p > 0`, not {when!r}.")
+    _check_condition("not_capturable", reason, when)
     return Capture(reason, when)
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """Calls that no fix-up makes safe: all, or those for which `when` and `if_values` are true."""
+
+    reason: str
+    when: Clause | None = None
+    if_values: Clause | None = None
+
+
+def unsupported(reason: str, *, when: Clause | None = None, if_values: Clause | None = None) -> Refusal:
+    """The operator must not run; with `when`, only on calls for which that function returns true.
+
+    `if_values` narrows that further by the data. It gets real tensors by name before each call, and waits for the GPU.
+    """
+    _check_condition("unsupported", reason, when, if_values)
+    return Refusal(reason, when, if_values)
+
+
+def _check_condition(word: str, reason: object, *conditions: object) -> None:
+    if not isinstance(reason, str) or not reason:
+        raise ContractError(f"{word} takes the reason as a string, not {reason!r}.")
+    for condition in conditions:
+        if condition is not None and not callable(condition):
+            raise ContractError(
+                f"A condition must be a function such as `lambda dropout_p: dropout_p > 0`, not {condition!r}."
+            )
 
 
 @dataclass(frozen=True)
@@ -57,14 +86,48 @@ class Contract:
     note: str = ""
     capture: tuple[Capture, ...] = ()
     """Empty if the contract is silent. Otherwise the first entry that gives a reason decides."""
+    refuses: tuple[Refusal, ...] = ()
+    versions: str | None = None
 
     def __str__(self) -> str:
+        """Return the call of `contract` that declares this, where a function does not stand in the way."""
+        needs = self.needs if callable(self.needs) else dict(self.grouped_needs())
+        gives = tuple(g if g.terms else None for g in self.gives) if isinstance(self.gives, tuple) else self.gives
+        capture = ["capturable" if c == capturable else f"not_capturable({c.reason!r})" for c in self.capture]
+        keywords = {"needs": needs, "gives": gives, "writes": self.writes, "versions": self.versions, "note": self.note}
+        lines = [f"{name}={value!r}" for name, value in keywords.items() if value not in ({}, (), "", None, NOTHING)]
+        lines = [self.operator or self.executor, *lines, *(f"capture={entry}" for entry in capture[:1])]
+        return "contract(\n" + "".join(f"    {line},\n" for line in lines) + ")"
+
+    def grouped_needs(self) -> list[tuple[Key, Requirement]]:
+        """Return needs that are not a function, with the names that share a requirement joined by spaces."""
+        assert not callable(self.needs)
+        names: dict[Requirement, list[str]] = {}
+        for key, need in self.needs:
+            if isinstance(key, str):
+                names.setdefault(need, []).append(key)
+        positions = [(key, need) for key, need in self.needs if isinstance(key, int)]
+        return [*((" ".join(keys), need) for need, keys in names.items()), *positions]
+
+    @property
+    def applies(self) -> bool:
+        """Whether the installed release of the library is among `versions`."""
+        if self.versions is None:
+            return True
+        wanted = PackageRequirement(self.versions)
+        return any(
+            wanted.specifier.contains(found.version, prereleases=True) for found in distributions(name=wanted.name)
+        )
+
+    @property
+    def title(self) -> str:
         return f"contract of {self.operator}" if self.operator else f'contract of executor "{self.executor}"'
 
     def clauses(self) -> Iterator[Clause]:
         """Yield the functions that make this contract depend on the call."""
         yield from (part for part in (self.needs, self.gives, self.writes) if callable(part))
         yield from (capture.when for capture in self.capture if capture.when)
+        yield from (clause for refusal in self.refuses for clause in (refusal.when, refusal.if_values) if clause)
         for requirement in self._requirements():
             yield from (shape_of for word in SHAPE_WORDS for shape_of in requirement.args_of(word))
 
@@ -78,12 +141,12 @@ class Contract:
             if isinstance(key, int):
                 if key < 0 or (key >= positions and inspect.Parameter.VAR_POSITIONAL not in kinds):
                     raise ContractError(
-                        f"The {self} names position {key}, but there are {positions} positional arguments, "
+                        f"The {self.title} names position {key}, but there are {positions} positional arguments, "
                         f"counted from 0: {', '.join(names[:positions])}."
                     )
             elif key not in ("*", *names):
                 hint = suggest(key, names) or ' Use a position, or "*" for every tensor.'
-                raise ContractError(f"The {self} names `{key}`, which is not an argument.{hint}")
+                raise ContractError(f"The {self.title} names `{key}`, which is not an argument.{hint}")
 
     def _requirements(self) -> Iterator[Requirement]:
         if not callable(self.needs):
@@ -118,10 +181,12 @@ def declare(
     gives: Any = None,
     writes: Any = None,
     capture: Any = None,
+    refuses: Any = None,
+    versions: str | None = None,
     note: str = "",
 ) -> Contract:
     """Return a contract in its normal form, without registering it or looking at the operator."""
-    subject = str(Contract(executor, operator))
+    subject = Contract(executor, operator).title
     if not isinstance(note, str):
         raise ContractError(f"In the {subject}, `note` must be a string, not {note!r}.")
     captures = () if capture is None else capture if isinstance(capture, tuple) else (capture,)
@@ -129,6 +194,15 @@ def declare(
         raise ContractError(
             f"In the {subject}, `capture` must be `capturable` or `not_capturable(reason)`, not {capture!r}."
         )
+    if refuses is not None and not isinstance(refuses, Refusal):
+        raise ContractError(f"In the {subject}, `refuses` must be `unsupported(reason)`, not {refuses!r}.")
+    if versions is not None:
+        try:
+            PackageRequirement(versions)
+        except (InvalidRequirement, TypeError) as error:
+            raise ContractError(
+                f'In the {subject}, `versions` must read like "triton>=3", not {versions!r}.'
+            ) from error
     if getattr(gives, "__module__", None) == Requirement.__module__:
         gives = as_requirement(gives, f"In the {subject}, `gives`")
     return Contract(
@@ -139,6 +213,8 @@ def declare(
         writes if callable(writes) else parse_writes(writes, subject),
         note,
         captures,
+        () if refuses is None else (refuses,),
+        versions,
     )
 
 

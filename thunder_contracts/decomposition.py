@@ -25,7 +25,7 @@ _MAY_RETURN_A_VIEW = {
 
 @structural
 def written_positions(bsym: BoundSymbol) -> list[int]:
-    """Return the positions of the arguments that a `copy_` among the primitives writes to."""
+    """The arguments that a `copy_` among its primitives writes to."""
     targets = {part.args[1].name for part in primitives(bsym) if part.sym.id is PrimIDs.COPY_}
     if not targets:
         return []
@@ -36,7 +36,7 @@ def written_positions(bsym: BoundSymbol) -> list[int]:
 
 @structural
 def fresh_unless_viewed(bsym: BoundSymbol) -> tuple[Requirement | None, ...]:
-    """Promise new memory for each output that is computed, rather than reached from an argument by views."""
+    """`fresh` for each output that is computed, rather than reached from an argument by views."""
     viewed = viewed_arguments(bsym)
     outputs = bsym.output if isinstance(bsym.output, (tuple, list)) else (bsym.output,)
     return tuple(fresh if isinstance(o, TensorProxy) and viewed.get(o.name) == set() else None for o in outputs)
@@ -60,6 +60,12 @@ def solitary_outputs(bsym: BoundSymbol) -> set[str]:
 def _roots_of_outputs(bsym: BoundSymbol) -> dict[str, set[str]]:
     roots = _roots(bsym)
     return {o.name: roots[o.name] for o in bsym.flat_proxy_outs if isinstance(o, TensorProxy) and o.name in roots}
+
+
+def draws(primitive: BoundSymbol) -> bool:
+    """Return whether one of Thunder's primitives makes random numbers."""
+    untagged = (PrimIDs.RANDN, PrimIDs.RANDINT, PrimIDs.UNIFORM_PHILOX)
+    return primitive.sym.id in untagged or OpTags.RANDOM_OP in (primitive.sym.tags or ())
 
 
 def permutation_of(bsym: BoundSymbol) -> tuple[int, ...] | None:

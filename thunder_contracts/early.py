@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import thunder.torch as ltorch
+from thunder.core.proxies import ProxyTag
 from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx, TraceProvenance, from_trace
 from thunder.executors import torchex
@@ -12,6 +13,7 @@ from thunder.extend import Executor, FusionExecutor
 
 from thunder_contracts import _compat
 from thunder_contracts.call import static_shape
+from thunder_contracts.decomposition import draws, primitives
 from thunder_contracts.registry import declares_writes
 from thunder_contracts.sources import line_of, tag_lines
 
@@ -66,3 +68,11 @@ def expand_masks(trace: TraceCtx, executors: Sequence[Executor]) -> TraceCtx:
         result.bound_symbols.append(bsym)
     result.set_provenance(TraceProvenance("Contracts: attention masks expanded"))
     return trace if len(result.bound_symbols) == len(trace.bound_symbols) else result
+
+
+def save_random_draws(trace: TraceCtx) -> None:
+    """Exempt what is random from activation checkpointing. Thunder would draw it anew for backward."""
+    for bsym in trace.bound_symbols:
+        recomputed = [output for output in bsym.flat_proxy_outs if ProxyTag.RECOMPUTE_IN_BACKWARD in output.tags]
+        for output in recomputed if recomputed and any(map(draws, primitives(bsym))) else ():
+            output.tags.discard(ProxyTag.RECOMPUTE_IN_BACKWARD)

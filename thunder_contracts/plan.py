@@ -16,6 +16,7 @@ from thunder_contracts.aliasing import Aliasing, Use
 from thunder_contracts.call import Call, Demand, static_shape, tensors_in
 from thunder_contracts.contracts import Contract
 from thunder_contracts.inference import Inference, Verdict, row_major
+from thunder_contracts.layout import Layout
 from thunder_contracts.need import Need, UnmeetableError, cheapest_repair
 from thunder_contracts.requirements import DEVICE_WORDS, NOTHING
 
@@ -29,6 +30,7 @@ class Edge:
     call: Call
     demand: Demand
     verdict: Verdict
+    layout: Layout | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,6 +62,8 @@ class Treatment:
     steps: dict[int, Step] = field(default_factory=dict)
     joint: bool = False
     """Whether the arguments depend on each other, and so are checked together instead of by `steps`."""
+    checks_values: bool = False
+    """Whether the call may have to be refused at run time."""
     endangered: list[TensorProxy] = field(default_factory=list)
     """Tensors saved for backward, whose values the call's write may reach."""
     write_backs: list[int] = field(default_factory=list)
@@ -81,7 +85,12 @@ class Plan:
 
 
 def plan_trace(
-    trace: TraceCtx, contract_of: Callable[[Symbol], Contract | None], *, symbolic: bool = False, wary: bool = False
+    trace: TraceCtx,
+    contract_of: Callable[[Symbol], Contract | None],
+    *,
+    symbolic: bool = False,
+    wary: bool = False,
+    raises: bool = True,
 ) -> Plan:
     """Return the fix-ups for an executable trace.
 
@@ -90,6 +99,7 @@ def plan_trace(
         contract_of: The contract that covers a symbol.
         symbolic: Whether the trace serves many sizes and numbers.
         wary: Whether a later transform may change layouts between operators. Then each edge gets a guard of its own.
+        raises: False leaves it to the guards to find what cannot be met, on real tensors.
 
     Raises:
         ContractError: If the trace alone shows that some contract cannot be met.
@@ -103,7 +113,7 @@ def plan_trace(
     returned = trace.bound_symbols[-1].args
     results, saved = list(tensors_in(returned[:1])), list(tensors_in(returned[1:]))
     aliasing = Aliasing(calls, results, saved, to_user=direction == "forward")
-    planner = _Planner(direction, aliasing, Inference(dict(_input_names(trace))), wary)
+    planner = _Planner(direction, aliasing, Inference(dict(_input_names(trace))), wary, raises)
     return Plan(direction, [planner.treat(index, call) for index, call in enumerate(calls)], aliasing, symbolic)
 
 
@@ -118,7 +128,10 @@ def _input_names(trace: TraceCtx) -> Iterator[tuple[str, str]]:
 
 
 class _Planner:
-    def __init__(self, direction: Direction, aliasing: Aliasing, inference: Inference, wary: bool) -> None:
+    def __init__(
+        self, direction: Direction, aliasing: Aliasing, inference: Inference, wary: bool, raises: bool
+    ) -> None:
+        self.raises = raises
         self.wary = wary
         self.direction = direction
         self.aliasing = aliasing
@@ -132,7 +145,10 @@ class _Planner:
             treatment.joint = True
             copied = expanded = list(range(len(call.tensors)))
         else:
-            treatment.edges = [Edge(call, demand, self._judge(call, demand)) for demand in call.demands]
+            treatment.edges = [
+                Edge(call, demand, self._judge(call, demand), self.inference.facts(call.tensors[demand.slot]).layout)
+                for demand in call.demands
+            ]
             open_edges = [edge for edge in treatment.edges if edge.verdict is not Verdict.PROVEN]
             treatment.joint = _are_coupled(treatment.edges, open_edges, uses)
             if treatment.joint:
@@ -143,6 +159,10 @@ class _Planner:
             expanded = [edge.demand.slot for edge in open_edges if edge.demand.need.shapes]
             if treatment.joint and call.written:
                 copied = list(range(len(call.tensors)))  # A tensor that is passed twice is repaired for both.
+        if call.contract and call.contract.refuses:
+            if self.raises and not call.decided_late:
+                call.raise_if_refused()
+            treatment.checks_values = call.decided_late or bool(call.refusals)
         if call.declares_own_writes:
             memories = {self.aliasing.memory(call.tensors[slot]) for slot in call.written}
             saved = {tensor.name: tensor for memory in memories for tensor in memory.saved}
@@ -168,7 +188,7 @@ class _Planner:
         tensor = call.tensors[demand.slot]
         facts = self.inference.facts(tensor)
         shape = static_shape(tensor) if call.has_fixed_shape(tensor) else None
-        if shape is not None:
+        if shape is not None and self.raises:
             try:
                 cheapest_repair(demand.need, facts.layout or row_major(tensor), demand.written)
             except UnmeetableError as reason:

@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass, field, replace
+from typing import Literal
 
 from thunder_contracts.call import Call
+from thunder_contracts.errors import ContractError
+from thunder_contracts.hints import hint_for
 from thunder_contracts.layout import Layout
+from thunder_contracts.need import Need
 from thunder_contracts.plan import Direction
-from thunder_contracts.requirements import Requirement
+from thunder_contracts.requirements import NOTHING, Requirement
+
+Mode = Literal["fix", "audit", "strict"]
 
 
 @dataclass(frozen=True)
@@ -21,12 +28,13 @@ class Fixup:
         requirement: What the operator needs of the argument.
         kind: "view"; "copy"; "transfer" to another device; "build" for a tensor made on the device that needs it;
             "write_back" for the copy that returns a write to the original tensor; or "snapshot" for a copy of what
-            backward needs and a write is about to change.
+            backward needs and a write is about to change. In audit mode, "refusal" marks a call that would have raised.
         bytes: How many bytes the repair wrote.
         direction: "forward" or "backward".
         source: The user's `file:line`, or None if Thunder recorded none.
         shape: The sizes of the tensor before the repair.
         strides: Its strides before the repair.
+        hint: A change to the model that would make the repair unnecessary, if one is known.
     """
 
     op: str
@@ -39,6 +47,7 @@ class Fixup:
     source: str | None
     shape: tuple[int, ...]
     strides: tuple[int, ...]
+    hint: str | None = None
 
 
 @dataclass(eq=False, slots=True)
@@ -49,12 +58,85 @@ class Site:
     slot: int
     producer: str
     direction: Direction
+    mode: Mode = "fix"
     latest: Fixup | None = None
+    seen: tuple[Sequence[int], Sequence[int]] | None = None
+    """The sizes and strides of the latest tensor."""
 
-    def fixup(self, requirement: Requirement, kind: str, size: int, found: Layout) -> Fixup:
+    def fixup(self, requirement: Requirement, kind: str, size: int, found: Layout, need: Need | None = None) -> Fixup:
         call = self.call
         names = call.bsym.sym.name, call.labels[self.slot], self.producer, repr(requirement)
-        return Fixup(*names, kind, size, self.direction, call.source, found.shape, found.strides)
+        hint = hint_for(need, found, kind, str(call.bsym.sym.executor.name), self.producer) if need else None
+        return Fixup(*names, kind, size, self.direction, call.source, found.shape, found.strides, hint)
+
+    def note(self, fixup: Fixup) -> bool:
+        """Record a repair that is due, and return whether to carry it out.
+
+        Raises:
+            ContractError: In strict mode, unless the repair is a view.
+        """
+        self.latest = fixup
+        if self.mode == "strict" and fixup.kind != "view":
+            advice = fixup.hint or 'Change the layout in the model, or use mode="fix".'
+            raise ContractError(
+                f"{self.call}{self.call.where} needs `{fixup.argument}` to be {fixup.requirement}, and it has shape "
+                f"{fixup.shape} and strides {fixup.strides} from {self.producer}. That takes a {fixup.kind} of "
+                f"{fixup.bytes:,} bytes, which strict mode forbids. {advice}"
+            )
+        return self.mode != "audit"
+
+    def refuse(self, error: ContractError, found: Layout) -> None:
+        """Raise `error`, or in audit mode record that it was due."""
+        if self.mode != "audit":
+            raise error from None
+        self.latest = replace(self.fixup(NOTHING, "refusal", 0, found), hint=str(error))
+
+
+@dataclass(frozen=True)
+class CheckedEdge:
+    """A tensor on its way to an operator that asks something of it.
+
+    `verdict` is "proven" or "broken" if the trace alone decides, and else "guarded". The layout is that of the latest
+    run, or for a proven edge the inferred one, if all of it is known.
+    """
+
+    op: str
+    argument: str
+    producer: str
+    requirement: str
+    verdict: str
+    direction: Direction
+    source: str | None
+    shape: tuple[int, ...] | None
+    strides: tuple[int, ...] | None
+
+
+@dataclass(eq=False)
+class EdgeTag:
+    """An edge of a trace. It is also a tag of the consumer, which is so found again in the final trace."""
+
+    site: Site
+    requirement: Requirement
+    verdict: str
+    inferred: Layout | None
+    guard: Site | None
+    """The site that sees the tensor: another than `site` if an earlier consumer's guard is shared."""
+
+    def checked(self) -> CheckedEdge:
+        site, seen = self.site, (self.guard and self.guard.seen) or (self.inferred and astuple(self.inferred)[:2])
+        names = site.call.bsym.sym.name, site.call.labels[site.slot], site.producer, repr(self.requirement)
+        shape, strides = map(tuple, seen) if seen else (None, None)
+        return CheckedEdge(*names, self.verdict, site.direction, site.call.source, shape, strides)
+
+
+@dataclass(frozen=True)
+class Operator:
+    """One call of an executor's operator."""
+
+    op: str
+    executor: str
+    direction: Direction
+    source: str | None
 
 
 @dataclass(frozen=True)
@@ -83,6 +165,10 @@ class GraphCounts:
 class Record:
     """The sites and graphs of one trace. It rides in the trace's tags, so it is still found after later transforms."""
 
+    mode: Mode = "fix"
+    edges: list[EdgeTag] = field(default_factory=list)
+    uncontracted: list[Operator] = field(default_factory=list)
+    rebinds: list[Operator] = field(default_factory=list)
     sites: list[Site] = field(default_factory=list)
     sites_by_symbol: dict[str, list[Site]] = field(default_factory=dict)
     cuts: list[Cut] = field(default_factory=list)

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import cache
+from importlib.metadata import entry_points
 from inspect import Signature
 
 from thunder.core.symbol import Symbol
 from thunder.extend import Executor, FusionExecutor
 
 from thunder_contracts import _compat
-from thunder_contracts.contracts import Capture, Clause, Contract, Key, declare
+from thunder_contracts.contracts import Capture, Clause, Contract, Key, Refusal, declare
 from thunder_contracts.errors import ContractError
 from thunder_contracts.executors import builtin_contracts
 from thunder_contracts.requirements import Requirement
@@ -28,6 +30,8 @@ def contract(
     gives: Requirement | Sequence[Requirement | None] | Clause | None = None,
     writes: Key | Sequence[Key] | Clause | None = None,
     capture: Capture | None = None,
+    refuses: Refusal | None = None,
+    versions: str | None = None,
     note: str = "",
 ) -> Contract:
     """Declare what an operator needs of its arguments and promises of its outputs.
@@ -42,6 +46,8 @@ def contract(
         gives: What holds of every output, or a tuple with one entry for each.
         writes: The arguments that the operator changes.
         capture: `capturable` or `not_capturable(...)`. Left out, the operator is never put into a CUDA graph.
+        refuses: `unsupported(...)`, for calls that no fix-up makes safe.
+        versions: A requirement such as "triton>=3". Unless it is met, the contract is returned but not registered.
         note: The evidence for the contract.
 
     Raises:
@@ -57,8 +63,18 @@ def contract(
             "Pass the symbol that `register_operator` returned."
         )
     declared = declare(
-        str(executor.name), operator, needs=needs, gives=gives, writes=writes, capture=capture, note=note
+        str(executor.name),
+        operator,
+        needs=needs,
+        gives=gives,
+        writes=writes,
+        capture=capture,
+        refuses=refuses,
+        versions=versions,
+        note=note,
     )
+    if not declared.applies:
+        return declared
     if signatures:
         declared.check_arguments(signatures)
     else:
@@ -66,6 +82,25 @@ def contract(
     _declared[declared.executor, operator] = declared
     _compat.record_lines_of_replacements(executor)
     return declared
+
+
+@cache
+def load_plugins() -> None:
+    """Run each entry point in the group `thunder_contracts`, once. Contracts that are already declared stay."""
+    earlier = dict(_declared)
+    try:
+        for entry in entry_points(group="thunder_contracts"):
+            try:
+                loaded = entry.load()
+                if callable(loaded):
+                    loaded()
+            except Exception as error:
+                raise ContractError(
+                    f"The contracts of the entry point `{entry.name} = {entry.value}` failed to load, so its operators "
+                    f"would go unchecked: {error!r}. Repair or uninstall the package that provides it."
+                ) from error
+    finally:
+        _declared.update(earlier)
 
 
 def signatures_of(executor: Executor) -> list[Signature]:

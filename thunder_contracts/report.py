@@ -1,33 +1,48 @@
-"""`explain`: what was repaired, where, and at what cost."""
+"""`explain`: what was checked and repaired, where, and at what cost."""
 
 from __future__ import annotations
 
 import io
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import thunder
 from rich import box
-from rich.console import Console
+from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
+from thunder.core.symbol import BoundSymbol
+from thunder.core.trace import TraceCtx, TraceTag, from_trace
 
 from thunder_contracts import _compat
 from thunder_contracts.errors import ContractError
-from thunder_contracts.record import Cut, Fixup, GraphCounts, Record
+from thunder_contracts.record import CheckedEdge, Cut, EdgeTag, Fixup, GraphCounts, Operator, Record
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Report:
-    """The repairs of a compiled function's latest forward and backward. Guards that passed are not listed.
+    """The latest forward and backward of a compiled function.
 
-    With `cuda_graphs=True`, `graphs` has each captured region, and `cuts` each operator that runs outside them.
+    Attributes:
+        fixups: The repairs that ran, or in audit mode were due. Guards that passed are not among them.
+        edges: Each tensor on its way to an operator that asks something of it.
+        uncontracted: Calls of operators that have no contract, and so are not checked.
+        rebinds: Calls of operators that stand in for an executor's own.
+        graphs: With `cuda_graphs=True`, each captured region.
+        cuts: With `cuda_graphs=True`, each operator that runs outside the graphs.
     """
 
     fixups: list[Fixup]
+    edges: list[CheckedEdge]
+    uncontracted: list[Operator]
+    rebinds: list[Operator]
     graphs: list[GraphCounts]
     cuts: list[Cut]
+    audit: bool
+    _traces: dict[str, TraceCtx] = field(repr=False)
+    _notes: dict[EdgeTag, CheckedEdge] = field(repr=False)
 
     @property
     def bytes_copied(self) -> int:
@@ -35,51 +50,117 @@ class Report:
 
     def to_dict(self) -> dict[str, Any]:
         """Return the report as plain data, ready for JSON."""
-        rows = [{**asdict(f), "shape": list(f.shape), "strides": list(f.strides)} for f in self.fixups]
-        graphs, cuts = list(map(asdict, self.graphs)), list(map(asdict, self.cuts))
-        return {"fixups": rows, "bytes_copied": self.bytes_copied, "graphs": graphs, "cuts": cuts}
 
-    def __str__(self) -> str:
+        def plain(row: Any) -> dict[str, Any]:
+            return {name: list(value) if isinstance(value, tuple) else value for name, value in asdict(row).items()}
+
+        lists = ("fixups", "edges", "uncontracted", "rebinds", "graphs", "cuts")
+        data = {name: list(map(plain, getattr(self, name))) for name in lists}
+        return {**data, "bytes_copied": self.bytes_copied, "audit": self.audit}
+
+    def trace(self, direction: str = "forward") -> str:
+        """Return the final trace of that pass, with each contracted edge's layout above its consumer."""
+        if direction not in self._traces:
+            raise ContractError(f"There is no {direction!r} trace. The choices are: {', '.join(self._traces)}.")
+
+        def annotated(bsym: BoundSymbol) -> BoundSymbol:
+            edges = [edge for tag, edge in self._notes.items() if tag in bsym.tags]
+            lines = [bsym.header, *(f"{e.argument}: {_layout(e.shape, e.strides)} ({e.verdict})" for e in edges)]
+            parts = list(map(annotated, bsym.subsymbols)) if bsym.sym.name.startswith("contract_graph") else ()
+            return _compat.rebound(bsym, header="\n".join(filter(None, lines)), subsymbols=parts)
+
+        trace = from_trace(self._traces[direction])
+        trace.bound_symbols = list(map(annotated, self._traces[direction].bound_symbols))
+        return trace.python(print_depth=2)
+
+    def __rich_console__(self, console: Console, options: Any) -> Iterator[RenderableType]:
         fixups = [
-            (f.direction, f.op, f.argument, f.producer, f.requirement, f.kind, f"{f.bytes:,}", f.source)
+            (
+                f.direction,
+                f.op,
+                f.argument,
+                f.producer,
+                f.requirement,
+                _layout(f.shape, f.strides),
+                f.kind,
+                f"{f.bytes:,}",
+                f.source,
+            )
             for f in self.fixups
         ]
+        yield from _table(
+            ("pass", "operator", "argument", "made by", "needs", "had", "fix-up", "bytes", "source"), fixups
+        )
+        for op, argument, hint in dict.fromkeys((f.op, f.argument, f.hint) for f in self.fixups if f.hint):
+            yield Text(f"Hint for `{argument}` of {op}: {hint}")
+        verdicts = Counter(edge.verdict for edge in self.edges)
+        counted = "Audit: nothing was changed. Fix-ups due" if self.audit else "Fix-ups"
+        yield Text(
+            f"{counted}: {len(self.fixups)}, {self.bytes_copied:,} bytes. "
+            f"Edges: {verdicts['proven']} proven, {verdicts['guarded']} guarded, {verdicts['broken']} broken."
+        )
+        for title, calls in (("rebound to", self.rebinds), ("no contract for", self.uncontracted)):
+            yield from _table(
+                ("pass", title, "executor", "source"), [(c.direction, c.op, c.executor, c.source) for c in calls]
+            )
         graphs = [(g.direction, g.name, g.operators, g.captures, g.replays, g.failure) for g in self.graphs]
+        yield from _table(("pass", "CUDA graph", "operators", "captures", "replays", "failed at"), graphs)
         cuts = [(cut.direction, cut.op, cut.reason, cut.source) for cut in self.cuts]
-        total = f"Fix-ups: {len(self.fixups)}. Bytes copied: {self.bytes_copied:,}."
-        parts = [
-            _table(("pass", "operator", "argument", "made by", "needs", "fix-up", "bytes", "source"), fixups),
-            total if fixups else "No fix-ups: every contract was met.",
-            _table(("pass", "CUDA graph", "operators", "captures", "replays", "failed at"), graphs),
-            _table(("pass", "operator", "not captured because", "source"), cuts),
-        ]
-        return "\n\n".join(filter(None, parts))
+        yield from _table(("pass", "operator", "not captured because", "source"), cuts)
+
+    def _rendered(self) -> Console:
+        console = Console(file=io.StringIO(), width=10_000, record=True, force_jupyter=False)
+        console.print(self)
+        return console
+
+    def __str__(self) -> str:
+        return "\n".join(line.rstrip() for line in self._rendered().export_text().strip().splitlines())
+
+    __repr__ = __str__
+
+    def _repr_html_(self) -> str:
+        return self._rendered().export_html(inline_styles=True, code_format='<pre style="overflow-x:auto">{code}</pre>')
 
 
-def _table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
-    table = Table(*header, box=box.SIMPLE, show_edge=False, pad_edge=False)
-    for row in rows:
-        table.add_row(*(Text("" if cell is None else str(cell)) for cell in row))
-    text = io.StringIO()
-    Console(file=text, width=10_000, color_system=None, force_jupyter=False).print(table)
-    return "\n".join(line.rstrip() for line in text.getvalue().splitlines()) if rows else ""
+def _layout(shape: Sequence[int] | None, strides: Sequence[int] | None) -> str:
+    return f"{shape or ''} strides {strides}" if strides is not None else "strides not seen"
+
+
+def _table(header: Sequence[str], rows: Iterable[tuple[object, ...]]) -> Iterator[RenderableType]:
+    """Yield a table, if there are rows. Equal rows, as repeated layers make, fold into one."""
+    table = Table(*header, "times", box=box.SIMPLE, pad_edge=False)
+    for column in table.columns:
+        column.overflow = "fold"
+    for row, times in Counter(rows).items():
+        table.add_row(*(Text("" if cell is None else str(cell)) for cell in (*row, times)))
+    if table.rows:
+        yield table
 
 
 def explain(compiled: Any) -> Report:
-    """Return what `ContractTransform` repaired in the latest forward and backward of `compiled`.
+    """Return what `ContractTransform` checked and repaired in the latest forward and backward of `compiled`.
 
     Raises:
         ContractError: If `compiled` is not from `thunder.jit`, lacks the transform, or has not been called.
     """
     usage = "Compile with `thunder.jit(model, transforms=[ContractTransform()])`, call the result, and pass it here."
-    if thunder.compile_stats(compiled) is None:
+    stats = thunder.compile_stats(compiled)
+    if stats is None:
         raise ContractError(f"explain got a {type(compiled).__name__} that Thunder has not compiled. {usage}")
-    tags = (tag for trace in _compat.latest_traces(compiled) for tag in trace.tags)
-    records = list(dict.fromkeys(tag for tag in tags if isinstance(tag, Record)))
-    if not records:
+    if stats.last_traces is None:
+        raise ContractError("This function has not run yet. Call it once, with ContractTransform, then explain it.")
+    found = {tag: trace for trace in _compat.latest_traces(compiled) for tag in trace.tags if isinstance(tag, Record)}
+    if not found:
         raise ContractError(f"This function has not run with ContractTransform. {usage}")
+    notes = {tag: tag.checked() for record in found for tag in record.edges}
     return Report(
-        [site.latest for record in records for site in record.sites if site.latest],
-        [replace(counts) for record in records for counts in record.graphs],
-        [cut for record in records for cut in record.cuts],
+        fixups=[site.latest for record in found for site in record.sites if site.latest],
+        edges=list(notes.values()),
+        uncontracted=[call for record in found for call in record.uncontracted],
+        rebinds=[call for record in found for call in record.rebinds],
+        graphs=[replace(counts) for record in found for counts in record.graphs],
+        cuts=[cut for record in found for cut in record.cuts],
+        audit=any(record.mode == "audit" for record in found),
+        _traces={"backward" if TraceTag.BACKWARD in t.tags else "forward": t for t in found.values()},
+        _notes=notes,
     )

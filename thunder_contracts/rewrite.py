@@ -20,18 +20,24 @@ from thunder_contracts.call import tensors_in
 from thunder_contracts.fixups import results
 from thunder_contracts.fixups.guard import make_guard, only_once
 from thunder_contracts.fixups.joint import JointGuard
+from thunder_contracts.fixups.refusals import make_check
 from thunder_contracts.inference import Verdict
 from thunder_contracts.liveness import free_after_last_use
 from thunder_contracts.need import Need
 from thunder_contracts.plan import Plan, Step, Treatment
-from thunder_contracts.record import Record, Site
+from thunder_contracts.record import EdgeTag, Record, Site
+from thunder_contracts.requirements import NOTHING
 from thunder_contracts.symbols import bind
+from thunder_contracts.watch import watched
 
 
-def rewrite(trace: TraceCtx, plan: Plan, record: Record, constants: Collection[str] = ()) -> TraceCtx:
+def rewrite(
+    trace: TraceCtx, plan: Plan, record: Record, constants: Collection[str] = (), verify: bool = False
+) -> TraceCtx:
     """Return `trace` with the plan's fix-ups in place, and `record`, which gains their sites, among its tags.
 
-    The tensors named in `constants` have the same values on every call, and are transferred only once.
+    The tensors named in `constants` have the same values on every call, and are transferred only once. With
+    `verify`, each kernel's promises are checked as it runs.
     """
     start = time.perf_counter()
     rewritten = from_trace(trace)
@@ -39,15 +45,16 @@ def rewrite(trace: TraceCtx, plan: Plan, record: Record, constants: Collection[s
     treatments = {id(treatment.call.bsym): treatment for treatment in plan.treatments}
     with tracectx(rewritten):
         for bsym in trace.bound_symbols:
-            treatment = treatments.get(id(bsym))
-            if treatment and (treatment.joint or treatment.steps or treatment.strays or treatment.endangered):
+            if treatment := treatments.get(id(bsym)):
                 rewriter.treat(treatment)
             else:
                 rewriter.bsyms.append(bsym)
         if rewriter.saved:
             ending = rewriter.bsyms.pop()
             rewriter.bsyms.append(ending.from_bsym(args=(ending.args[0], _renamed(ending.args[1], rewriter.saved))))
-        rewritten.bound_symbols = free_after_last_use(rewriter.bsyms, rewriter.touched)
+        rewritten.bound_symbols = free_after_last_use(
+            watched(rewriter.bsyms, rewriter.consumers, verify), rewriter.touched
+        )
     rewritten.tags.add(rewriter.record)
     rewritten.set_provenance(
         TraceProvenance(f"Contracts (took {1000 * (time.perf_counter() - start):.0f} milliseconds)")
@@ -66,20 +73,64 @@ class _Rewriter:
         self.saved: dict[str, TensorProxy] = {}
         """What backward gets in place of a saved tensor, by that tensor's name."""
         self._results: dict[Step, TensorProxy] = {}
+        self._sites: dict[Step, Site] = {}
+        self.consumers: list[tuple[Treatment, BoundSymbol]] = []
         self._numbers = count()
 
     def treat(self, treatment: Treatment) -> None:
         call = treatment.call
-        if treatment.joint:
-            sites = {slot: self._site(treatment, slot) for slot in range(len(call.tensors))}
-            repaired = self._guard_jointly(treatment, list(sites.values()))
+        if treatment.checks_values:
+            site = self._site(treatment, 0)
+            reason = f"{call.bsym.sym.name} refuses some values"
+            self._emit("check", make_check(site), call.variables, None, reason, call.bsym, [site])
+        sites, repaired = self._guard_arguments(treatment)
+        self._record_edges(treatment, sites)
+        if self.record.mode == "audit":
+            consumer = call.bsym
+            self.bsyms.append(consumer)
+            for slot in treatment.write_backs:
+                note = partial(results.note_write_back, self._site(treatment, slot), sites[slot])
+                self._emit("write_back", note, [call.tensors[slot]], None, "Only recorded", call.bsym)
+        elif sites or treatment.strays or treatment.endangered:
+            consumer = self._call_repaired(treatment, sites, repaired)
         else:
-            sites = {slot: self._site(treatment, slot) for slot in treatment.steps}
-            repaired = list(call.tensors)
-            # Transfers come first, so that no CUDA graph's edge lies between a guard and its consumer.
-            for slot, step in sorted(treatment.steps.items(), key=lambda item: not item[1].edge.demand.need.devices):
-                repaired[slot] = self._results[step] if step in self._results else self._guard(step, sites[slot])
+            consumer = call.bsym
+            self.bsyms.append(consumer)
+        self.consumers.append((treatment, consumer))
 
+    def _guard_arguments(self, treatment: Treatment) -> tuple[dict[int, Site], list[TensorProxy]]:
+        """Return the site of each guarded slot, and what the operator gets in every slot."""
+        if treatment.joint:
+            sites = {slot: self._site(treatment, slot) for slot in range(len(treatment.call.tensors))}
+            return sites, self._guard_jointly(treatment, list(sites.values()))
+        sites, repaired = {}, list(treatment.call.tensors)
+        # Transfers come first, so that no CUDA graph's edge lies between a guard and its consumer.
+        for slot, step in sorted(treatment.steps.items(), key=lambda item: not item[1].edge.demand.need.devices):
+            if step not in self._results:
+                self._sites[step] = self._site(treatment, slot)
+                self._guard(step, self._sites[step])
+            sites[slot], repaired[slot] = self._sites[step], self._results[step]
+        return sites, repaired
+
+    def _record_edges(self, treatment: Treatment, sites: dict[int, Site]) -> None:
+        call = treatment.call
+        edges = {edge.demand.slot: edge for edge in treatment.edges}
+        for slot in sorted({*edges, *sites} if call.decided_late else edges):
+            edge, site = edges.get(slot), Site(call, slot, treatment.producers[slot], self.direction)
+            verdict = "guarded" if edge is None or edge.verdict is Verdict.UNKNOWN else edge.verdict.value
+            tag = EdgeTag(
+                site,
+                edge.demand.requirement if edge else NOTHING,
+                verdict,
+                edge.layout if edge else None,
+                sites.get(slot),
+            )
+            self.record.edges.append(tag)
+            call.bsym.tags.add(tag)
+
+    def _call_repaired(self, treatment: Treatment, sites: dict[int, Site], repaired: list[TensorProxy]) -> BoundSymbol:
+        """Add the call on its repaired arguments, and what must come around it."""
+        call = treatment.call
         if treatment.endangered:
             self._snapshot(treatment)
 
@@ -98,7 +149,8 @@ class _Rewriter:
         outputs = [promise.output for promise in call.promises if promise.output.name in after]
         raw = {output.name: TensorProxy(like=output) for output in outputs}
 
-        self.bsyms.append(_with_tensors(call.bsym, call.tensors, repaired, raw))
+        consumer = _with_tensors(call.bsym, call.tensors, repaired, raw)
+        self.bsyms.append(consumer)
         for slot in treatment.write_backs:
             site = self._site(treatment, slot)
             function = partial(results.write_back, site, sites[slot])
@@ -118,6 +170,7 @@ class _Rewriter:
             reason = "Backward gets the copies, where they take no more memory than what they replace"
             self._emit("save", results.choose_saved, pairs, list(kept.values()), reason, call.bsym)
             self.saved.update(kept)
+        return consumer
 
     def _snapshot(self, treatment: Treatment) -> None:
         call = treatment.call
@@ -131,10 +184,12 @@ class _Rewriter:
         self.saved.update(kept)
 
     def _site(self, treatment: Treatment, slot: int) -> Site:
-        self.record.sites.append(Site(treatment.call, slot, treatment.producers[slot], self.direction))
+        self.record.sites.append(
+            Site(treatment.call, slot, treatment.producers[slot], self.direction, self.record.mode)
+        )
         return self.record.sites[-1]
 
-    def _guard(self, step: Step, site: Site) -> TensorProxy:
+    def _guard(self, step: Step, site: Site) -> None:
         call, demand = step.edge.call, step.edge.demand
         position = step.siblings.index(step)
         later = tuple(other.edge.demand.need for other in step.siblings[position + 1 :])
@@ -148,7 +203,6 @@ class _Rewriter:
             kind, guard = ("constant", only_once(site, guard)) if self._is_constant(tensor) else ("transfer", guard)
         reason = f"{call.bsym.sym.name} {call.asks(demand.slot, demand.requirement)}"
         self._emit(kind, guard, [tensor, *spares], result, reason, call.bsym, [site])
-        return result
 
     def _guard_jointly(self, treatment: Treatment, sites: list[Site]) -> list[TensorProxy]:
         call = treatment.call

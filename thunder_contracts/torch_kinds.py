@@ -8,7 +8,7 @@ from thunder.core.proxies import NumberProxy, TensorProxy
 from thunder.core.symbol import BoundSymbol
 
 from thunder_contracts.contracts import Capture, not_capturable, structural
-from thunder_contracts.decomposition import primitives
+from thunder_contracts.decomposition import draws, primitives
 
 
 def _names(names: str) -> Callable[[BoundSymbol], bool]:
@@ -20,9 +20,9 @@ _reads_values = _names("allclose equal is_nonzero item numpy tolist")
 _checks_values = _names(
     """
     cholesky cholesky_inverse cholesky_solve cond corrcoef cov ctc_loss det eig eigh eigvals eigvalsh gaussian_nll_loss
-    histc inv inverse istft lstsq lu lu_factor lu_solve matrix_exp matrix_norm matrix_power matrix_rank multinomial
-    multinomial_helper nanquantile nuclear_norm pinv pinverse qr quantile slogdet solve svd svdvals tensorinv
-    tensorsolve
+    histc inv inverse isin istft mode lstsq lu lu_factor lu_solve matrix_exp matrix_norm matrix_power matrix_rank
+    multinomial multinomial_helper nanquantile nuclear_norm pinv pinverse qr quantile slogdet solve svd svdvals
+    tensorinv tensorsolve
     """
 )
 _shape_depends_on_values = _names(
@@ -55,14 +55,28 @@ def _reads_index(bsym: BoundSymbol) -> bool:
     return any(isinstance(index, TensorProxy) and index.ndim == 0 for index in _indices(bsym))
 
 
+def _fills_from_tensor(bsym: BoundSymbol) -> bool:
+    return bsym.sym.name in ("masked_fill", "index_fill") and isinstance(bsym.args[-1], TensorProxy)
+
+
+def _is_sparse_gradient(bsym: BoundSymbol) -> bool:
+    return bsym.sym.name.endswith("embedding_backward") and bool(bsym.args[-1])
+
+
 def _returns_unknown_number(bsym: BoundSymbol) -> bool:
     return any(isinstance(output, NumberProxy) and output.value is None for output in bsym.flat_proxy_outs)
 
 
 _OBSTACLES: dict[str, list[Callable[[BoundSymbol], bool]]] = {
     "it reads the generator on the host": [_seeds_on_host],
-    "it waits for the GPU, to read a value": [_reads_values, _checks_values, _reads_index, _returns_unknown_number],
-    "the shape of its result depends on values": [_shape_depends_on_values, _has_mask],
+    "it waits for the GPU, to read a value": [
+        _reads_values,
+        _checks_values,
+        _reads_index,
+        _fills_from_tensor,
+        _returns_unknown_number,
+    ],
+    "the shape of its result depends on values": [_shape_depends_on_values, _has_mask, _is_sparse_gradient],
     "it copies Python values to the GPU": [_copies_from_host, _has_python_index],
 }
 
@@ -78,33 +92,43 @@ CAPTURE = _capture(lambda bsym: [bsym])
 CAPTURE_OF_PARTS = _capture(lambda bsym: list(bsym.subsymbols))
 """For a fusion of torch's operators."""
 
-_DRAWS = {PrimIDs.RANDN, PrimIDs.RANDINT, PrimIDs.UNIFORM_PHILOX}
-_is_plain = _names("copy_ torch_div_prim_impl torch_pad_prim_impl torch_prims_reshape_impl torch_slice_prim_impl")
+_is_plain = _names("copy_ torch_pad_prim_impl torch_prims_reshape_impl torch_slice_prim_impl")
+_EXACT = {
+    getattr(PrimIDs, name)
+    for name in """
+    ABS ADD BITWISE_AND BITWISE_NOT BITWISE_OR BITWISE_XOR CAT CLONE CONVERT_ELEMENT_TYPE EQ FLIP FULL GE GT IOTA LE LT
+    MAXIMUM MINIMUM MUL NE NEG PAD SUB WHERE
+    """.split()  # noqa: SIM905
+}
 
 
 def _is_torchs(bsym: BoundSymbol) -> bool:
     return getattr(bsym.sym.executor, "name", None) == "torch"
 
 
+def draws_nothing(bsym: BoundSymbol) -> bool:
+    """Return whether `bsym` certainly takes no random number."""
+    return _is_plain(bsym) or all(isinstance(part.sym.id, PrimIDs) and not draws(part) for part in primitives(bsym))
+
+
 def is_reproducible(bsym: BoundSymbol) -> bool:
-    """Return whether `bsym` is one of torch's operators, and certainly draws no random number."""
-
-    def is_pure(part: BoundSymbol) -> bool:
-        known = isinstance(part.sym.id, PrimIDs) and part.sym.id not in _DRAWS
-        return known and OpTags.RANDOM_OP not in (part.sym.tags or ())
-
-    return _is_torchs(bsym) and (_is_plain(bsym) or all(map(is_pure, primitives(bsym))))
+    """Return whether `bsym` is one of torch's operators, and gives equal results for equal arguments."""
+    return _is_torchs(bsym) and draws_nothing(bsym)
 
 
 def is_portable(bsym: BoundSymbol) -> bool:
-    """Return whether a reproducible operator runs on whatever device its arguments or `device` keyword name."""
-    if any(test(bsym) for tests in _OBSTACLES.values() for test in tests):
+    """Return whether a reproducible operator gives the very same values on the device that it is told to use.
+
+    Division and transcendental functions round differently on a GPU, and a later `floor` can make that a whole unit.
+    """
+    if any(test(bsym) for tests in _OBSTACLES.values() for test in tests) or "cpu" in map(str, bsym.args):
         return False
-    if not any(isinstance(arg, TensorProxy) for arg in bsym.flat_proxy_args):
-        return "device" in bsym.kwargs
-    # A GPU has no integer matrix product or convolution.
-    products = (PrimIDs.MATMUL, PrimIDs.LINEAR, PrimIDs.CONVOLUTION)
-    return all(part.sym.id not in products for part in primitives(bsym)) and "cpu" not in map(str, bsym.args)
+    if not any(isinstance(arg, TensorProxy) for arg in bsym.flat_proxy_args) and "device" not in bsym.kwargs:
+        return False
+    if bsym.sym.name == "arange":
+        return all(isinstance(bsym.kwargs.get(name, 0), int) for name in ("start", "step"))
+    exact = (part.sym.id in _EXACT or OpTags.SHAPE_OP in (part.sym.tags or ()) for part in primitives(bsym))
+    return _is_plain(bsym) or all(exact)
 
 
 def transfer_target(bsym: BoundSymbol) -> str | None:

@@ -102,6 +102,19 @@ def test_inputs_that_share_memory_still_do():
     assert counts(compiled) == [(1, CALLS - 1)]
 
 
+def test_rows_of_one_dataset_share_a_graph_and_a_new_precision_does_not():
+    data, compiled = torch.randn(64, 16, 16, device="cuda"), graphed(mlp)
+    for row in range(CALLS):
+        torch.testing.assert_close(compiled(data[row], data[-1 - 2 * row]), mlp(data[row], data[-1 - 2 * row]), **CLOSE)
+    assert counts(compiled) == [(1, CALLS - 1)]
+    torch.set_float32_matmul_precision("high")
+    try:
+        compiled(data[0], data[1])
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    assert counts(compiled) == [(1, CALLS - 1)]
+
+
 def test_batch_norms_running_statistics():
     model = torch.nn.Sequential(torch.nn.Linear(16, 16), torch.nn.BatchNorm1d(16)).cuda()
     ours = copy.deepcopy(model)

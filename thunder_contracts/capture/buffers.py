@@ -57,20 +57,36 @@ class View:
         return _compat.with_lazy_bits(view, conj=self._is_conj, neg=self._is_neg)
 
 
+def extent(tensor: Tensor) -> int:
+    """Return the bytes from a tensor's first address to its last."""
+    return layout_of(tensor).span * tensor.itemsize
+
+
+def overlaps(ranges: Sequence[tuple[int, int]]) -> list[tuple[int, int]]:
+    """For each (address, bytes), return the lowest range that overlaps chain it to, and the distance from that."""
+    found = [(0, 0)] * len(ranges)
+    first, end = 0, 0
+    for (address, size), index in sorted(zip(ranges, range(len(ranges)))):
+        first = first if address < end else index
+        end = max(end, address + size)
+        found[index] = first, address - ranges[first][0]
+    return found
+
+
 def stand_ins(args: Sequence[Any], fixed: Collection[int], alignment: int) -> list[Any]:
     """Return `args` with a buffer for each tensor that is not fixed.
 
     Buffers have their tensor's strides, alignment and aliases, so what was proven or checked of one holds of the other.
     """
+    loose = [position for position, arg in enumerate(args) if is_resident(arg) and position not in fixed]
     groups = defaultdict(list)
-    for position, arg in enumerate(args):
-        if is_resident(arg) and position not in fixed:
-            groups[memory_of(arg)].append(position)
+    for position, (first, _) in zip(loose, overlaps([(args[p].data_ptr(), extent(args[p])) for p in loose])):
+        groups[first].append(position)
     inputs = list(args)
     for positions in groups.values():
         tensors = [args[position] for position in positions]
         start = min(tensor.data_ptr() for tensor in tensors)
-        end = max(tensor.data_ptr() + layout_of(tensor).span * tensor.itemsize for tensor in tensors)
+        end = max(tensor.data_ptr() + extent(tensor) for tensor in tensors)
         memory = tensors[0].new_empty(end - start + alignment, dtype=torch.uint8)
         shift = (start - memory.data_ptr()) % alignment - start
         for position, tensor in zip(positions, tensors):

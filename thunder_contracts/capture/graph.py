@@ -12,7 +12,18 @@ import torch
 from torch import Tensor
 
 from thunder_contracts import _compat
-from thunder_contracts.capture.buffers import Copier, View, distinct, is_resident, like, memory_of, stand_ins, whole_of
+from thunder_contracts.capture.buffers import (
+    Copier,
+    View,
+    distinct,
+    extent,
+    is_resident,
+    like,
+    memory_of,
+    overlaps,
+    stand_ins,
+    whole_of,
+)
 from thunder_contracts.capture.pool import Pool
 
 
@@ -26,6 +37,8 @@ class Boundary:
     """Results that the user may keep. They are copied out, because a long loan would stop replays."""
     alignment: int
     """The widest pointer alignment that any contract asks for."""
+    verify: bool
+    """Whether to compare each graph's first replay with a plain run."""
 
 
 class Graph:
@@ -42,6 +55,7 @@ class Graph:
         self._is_value = [not is_tensor for is_tensor in self._is_tensor]
         self._is_fixed = [position in fixed for position in range(len(args))]
         self._is_loose = [is_resident(arg) and position not in fixed for position, arg in enumerate(args)]
+        self._extents = [extent(arg) for kind in (self._is_loose, self._is_fixed) for arg in compress(args, kind)]
         self._has_layouts = _compat.layout_checker(list(compress(args, self._is_tensor)))
         self._placement = self._placement_of(args)
 
@@ -61,16 +75,13 @@ class Graph:
 
     def _placement_of(self, args: Sequence[Any]) -> object:
         """Return what the graph bakes in besides layouts: values, fixed addresses, and how the other tensors lie."""
-        fixed = list(compress(args, self._is_fixed))
-        # A write to a buffer would not reach a fixed tensor that shares its source's memory, nor the reverse.
-        starts = dict.fromkeys(map(memory_of, fixed if self._written else ()), (-1, 0))
-        loose = []
-        for index, tensor in enumerate(compress(args, self._is_loose)):
-            address = tensor.data_ptr()
-            first, start = starts.setdefault(memory_of(tensor), (index, address))
-            loose.append((address % self._alignment, first, address - start))
+        fixed = list(map(Tensor.data_ptr, compress(args, self._is_fixed)))
+        loose = list(map(Tensor.data_ptr, compress(args, self._is_loose)))
+        # A write to a buffer would not reach a fixed tensor that overlaps its source, nor the reverse.
+        ranges = list(zip([*loose, *fixed] if self._written and loose else loose, self._extents))
+        lie = [address % self._alignment for address in loose], overlaps(ranges)
         # 1, 1.0 and True compare equal, and so do 0.0 and -0.0, but their reprs do not.
-        return list(map(Tensor.data_ptr, fixed)), loose, list(map(repr, compress(args, self._is_value)))
+        return fixed, lie, list(map(repr, compress(args, self._is_value)))
 
     def replay(self, args: Sequence[Any]) -> list[Any]:
         sources = {position: like(args[position], buffer) for position, buffer in self._buffers.items()}

@@ -10,12 +10,11 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from thunder.core.prims import OpTags
 from thunder.core.proxies import FutureTensorProxy, NumberProxy, TensorProxy
-from thunder.core.symbol import has_tags
 
 from thunder_contracts.aliasing import Aliasing
 from thunder_contracts.call import Call
+from thunder_contracts.torch_kinds import draws_nothing
 
 
 @dataclass
@@ -63,6 +62,7 @@ def _stages(calls: Sequence[Call], aliasing: Aliasing, reasons: dict[Call, str])
     read: dict[object, int] = defaultdict(int)
     written: dict[object, int] = defaultdict(int)
     latest = {True: 0, False: 0}
+    drawn = 0
     for call in calls:
         captured = call not in reasons
         memories = [aliasing.memory(tensor) for tensor in call.tensors]
@@ -72,10 +72,13 @@ def _stages(calls: Sequence[Call], aliasing: Aliasing, reasons: dict[Call, str])
             *(written[memory] for memory in memories),
             *(read[memories[slot]] for slot in call.written),
         ]
+        if _may_draw(call):  # One seed must give the same numbers with graphs and without.
+            after.append(drawn)
         barrier = not captured and _has_hidden_effects(call)
         stage = max(*after, latest[True] if barrier else 0)
         stage += stage % 2 != captured
         latest[captured] = stage
+        drawn = stage if _may_draw(call) else drawn
         if barrier:
             latest[True] = stage
         for slot, memory in enumerate(memories):
@@ -90,8 +93,11 @@ def _stages(calls: Sequence[Call], aliasing: Aliasing, reasons: dict[Call, str])
 def _has_hidden_effects(call: Call) -> bool:
     """Return whether `call` may matter to another in a way that their tensors do not show."""
     proxies = (*call.bsym.flat_proxy_args, *call.bsym.flat_proxy_outs)
-    draws = has_tags(call.bsym, {OpTags.RANDOM_OP}) and _devices(call) != {"cpu"}
-    return call.contract is None or draws or any(isinstance(proxy, FutureTensorProxy) for proxy in proxies)
+    return call.contract is None or any(isinstance(proxy, FutureTensorProxy) for proxy in proxies)
+
+
+def _may_draw(call: Call) -> bool:
+    return bool(_devices(call) - {"cpu"}) and not call.is_fixup and not draws_nothing(call.bsym)
 
 
 def _groups(stages: dict[int, list[Call]]) -> Iterator[Group]:

@@ -18,10 +18,12 @@ from thunder.core.proxies import Proxy
 from thunder.core.symbol import BoundSymbol
 
 from thunder_contracts import _compat
-from thunder_contracts.capture.buffers import is_resident, memory_of
+from thunder_contracts.capture.buffers import distinct, extent, is_resident, memory_of, stand_ins
 from thunder_contracts.capture.graph import Boundary, Graph
 from thunder_contracts.capture.pool import Pool, Pools
+from thunder_contracts.errors import ContractError
 from thunder_contracts.fixups.copy import ALLOCATOR_ALIGNMENT
+from thunder_contracts.observation import are_close
 from thunder_contracts.plan import Direction
 from thunder_contracts.record import Fixup, GraphCounts, Site
 from thunder_contracts.sources import line_of
@@ -67,30 +69,39 @@ class Region:
         self._sites = sites
         self._pools = pools
         self._cases: dict[object, _Case] = {}
-        self._graphs: dict[int, list[tuple[_Case, Graph]]] = {}
-        """By the stream on which they replay."""
+        self._graphs: dict[object, list[tuple[_Case, Graph]]] = {}
+        """By the stream on which they replay, and the settings under which they were captured."""
         self._fixups: dict[Graph, list[Fixup | None]] = {}
 
     def __call__(self, *args: Any) -> Any:
         # Inside the caller's own capture, plain kernels are what gets recorded.
-        if self.counts.failure or torch.cuda.is_current_stream_capturing():
+        if torch.cuda.is_current_stream_capturing():
             return self._function(*args)
         stream = torch.cuda.current_stream(self._device.index).cuda_stream
+        # A graph keeps the kernels that these settings chose.
+        precisions = torch.backends.cuda.matmul.fp32_precision, torch.backends.cudnn.conv.fp32_precision  # type: ignore[attr-defined]
+        context = stream, precisions, torch.are_deterministic_algorithms_enabled()
         fitting = 0
-        for case, graph in self._graphs.get(stream, ()):
+        for case, graph in self._graphs.get(context, ()):
             if graph.fits(args):
                 fitting += 1
                 with graph.pool.lock:
                     if graph.pool.may_replay(graph.loan):
                         return self._replay(case, graph, args)
-        if fitting < COPIES_PER_GRAPH and self.counts.captures < GRAPHS_PER_REGION and (key := _key(stream, args)):
+        has_room = fitting < COPIES_PER_GRAPH and self.counts.captures < GRAPHS_PER_REGION
+        if has_room and not self.counts.failure and (key := _key(context, args)):
             if (known := self._cases.get(key)) is None:
+                results = self._function(*args)
                 self._remember(key, _Case(self._pools.get(self._device, stream), _identities(args)))
-            else:
-                with known.pool.lock:
-                    if new := self._graph_for(known, args):
-                        self._graphs.setdefault(stream, []).append((known, new))
-                        return self._replay(known, new, args)
+                return results
+            with known.pool.lock:
+                if new := self._graph_for(known, args):
+                    expected = self._rehearse(args) if self._boundary.verify else None
+                    results = self._replay(known, new, args)
+                    if expected is not None:
+                        self._compare([*results, *args], expected)
+                    self._graphs.setdefault(context, []).append((known, new))
+                    return results
         return self._function(*args)
 
     def _replay(self, case: _Case, graph: Graph, args: Sequence[Any]) -> list[Any]:
@@ -99,6 +110,29 @@ class Region:
         for site, fixup in zip(self._sites, self._fixups[graph]):
             site.latest = fixup
         return graph.replay(args)
+
+    def _rehearse(self, args: Sequence[Any]) -> list[Any]:
+        """Return the results and arguments after a plain run on copies. The generator is left as it was."""
+        copies = stand_ins(args, (), self._boundary.alignment)
+        for copy, arg in zip(copies, args):
+            if copy is not arg:
+                distinct(copy).copy_(distinct(arg))
+        with torch.random.fork_rng([self._device]):
+            return [*self._function(*copies), *copies]
+
+    def _compare(self, actual: Sequence[Any], expected: Sequence[Any]) -> None:
+        for position, (found, wanted) in enumerate(zip(actual, expected)):
+            # Integers that stay inside the trace may be generator state, which a graph keeps in its own way.
+            matters = is_resident(found) and (found.is_floating_point() or position in self._boundary.escaping)
+            if matters and not are_close(found, wanted):
+                self.counts.failure = f"{self._operators()} (a replay differed from a plain run)"
+                raise ContractError(
+                    f"The first replay of a CUDA graph differs from a plain run, so {self._operators()} is wrongly "
+                    "declared `capturable`. Test each with `thunder_contracts.testing.check_contract`."
+                )
+
+    def _operators(self) -> str:
+        return f"one of {', '.join(dict.fromkeys(bsym.sym.name for bsym in self._body))}"
 
     def _remember(self, key: object, case: _Case) -> None:
         if len(self._cases) >= REMEMBERED_CASES:
@@ -117,6 +151,9 @@ class Region:
         if not missed_before and any(graph.borrowed - lent for graph in case.graphs):
             return None
         moved = {memory_of(args[p]) for p, now in case.seen.items() if p not in lent and not _same(before.get(p), now)}
+        # A buffer keeps its tensor's strides, so a thin slice of something huge would need as much again.
+        if any(extent(args[p]) > 8 * args[p].nbytes + 2**24 for p in case.seen if memory_of(args[p]) in moved):
+            return None
         return self._capture(case, args, [position for position in case.seen if memory_of(args[position]) not in moved])
 
     def _capture(self, case: _Case, args: Sequence[Any], fixed: list[int]) -> Graph | None:
@@ -132,8 +169,8 @@ class Region:
             return graph
         torch.cuda.empty_cache()
         warnings.warn(
-            f"A CUDA graph capture failed at {self.counts.failure}. Its {len(self._body)} operators run uncaptured "
-            "from now on. If the operator can never be captured, declare it `not_capturable`.",
+            f"A CUDA graph capture failed at {self.counts.failure}. Its {len(self._body)} operators are not "
+            "captured again. If the operator can never be captured, declare it `not_capturable`.",
             stacklevel=2,
         )
         return None
@@ -144,14 +181,18 @@ class Region:
                 for bsym in self._body:
                     if self._lines[number - 1].strip() in bsym.python(indent=0):
                         return " in ".join(filter(None, (bsym.sym.name, line_of(bsym))))
-        return f"one of {', '.join(dict.fromkeys(bsym.sym.name for bsym in self._body))}"
+        return self._operators()
 
 
-def _key(stream: int, args: Sequence[Any]) -> object | None:
+def _key(context: object, args: Sequence[Any]) -> object | None:
     """Return what a warm-up must share with a capture, or None if some argument cannot go into a graph."""
-    key: list[object] = [stream, torch.is_inference_mode_enabled()]
+    key: list[object] = [context, torch.is_inference_mode_enabled()]
     for arg in args:
-        if type(arg) in (torch.Tensor, torch.nn.Parameter) and not (arg.is_conj() or arg.is_neg()):
+        if (
+            type(arg) in (torch.Tensor, torch.nn.Parameter)
+            and arg.layout is torch.strided
+            and not (arg.is_conj() or arg.is_neg())
+        ):
             key.append((arg.shape, arg.stride(), arg.data_ptr() % ALLOCATOR_ALIGNMENT))
         elif isinstance(arg, _PLAIN_VALUES):
             key.append(repr(arg))

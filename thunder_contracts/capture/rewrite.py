@@ -10,6 +10,7 @@ from thunder.core.proxies import CollectionProxy, Proxy
 from thunder.core.pytree import tree_map
 from thunder.core.symbol import BoundSymbol, Symbol
 from thunder.core.trace import TraceCtx, TraceProvenance, from_trace
+from torch.distributed import ProcessGroup
 
 from thunder_contracts import _compat
 from thunder_contracts.aliasing import Aliasing
@@ -26,7 +27,12 @@ from thunder_contracts.symbols import bind
 
 
 def capture_trace(
-    trace: TraceCtx, plan: Plan, record: Record, contract_of: Callable[[Symbol], Contract | None], pools: Pools
+    trace: TraceCtx,
+    plan: Plan,
+    record: Record,
+    contract_of: Callable[[Symbol], Contract | None],
+    pools: Pools,
+    verify: bool,
 ) -> TraceCtx:
     """Return `trace`, which has the fix-ups of `plan`, with its capturable parts as graphs. `record` gets the cuts."""
     *lines, ending = trace.bound_symbols
@@ -66,7 +72,7 @@ def capture_trace(
         inputs, made = _inputs_and_products(body)
         outputs = [proxy for proxy in made if last_reader.get(proxy.name, index) > index]
         name = f"contract_graph{next(numbers)}"
-        boundary = _boundary(group, inputs, outputs, aliasing, alignment)
+        boundary = _boundary(group, inputs, outputs, aliasing, alignment, verify)
         region = Region(name, plan.direction, body, inputs, outputs, boundary, _sites(record, body), pools)
         record.graphs.append(region.counts)
         why = f"One CUDA graph on {group.device}"
@@ -93,7 +99,9 @@ def _inputs_and_products(body: list[BoundSymbol]) -> tuple[list[Proxy], list[Pro
     return list(inputs.values()), list(made.values())
 
 
-def _boundary(group: Group, inputs: list[Proxy], outputs: list[Proxy], aliasing: Aliasing, alignment: int) -> Boundary:
+def _boundary(
+    group: Group, inputs: list[Proxy], outputs: list[Proxy], aliasing: Aliasing, alignment: int, verify: bool
+) -> Boundary:
     # Walk back from each write to the inputs that it may reach.
     written: set[str] = set()
     for call in reversed(group.calls):
@@ -105,6 +113,8 @@ def _boundary(group: Group, inputs: list[Proxy], outputs: list[Proxy], aliasing:
         written=frozenset(position for position, proxy in enumerate(inputs) if proxy.name in written),
         escaping=frozenset(position for position, proxy in enumerate(outputs) if aliasing.may_escape(proxy)),
         alignment=max(alignment, 16),
+        # A further run would issue collectives that other ranks do not.
+        verify=verify and not any(isinstance(a, ProcessGroup) for call in group.calls for a in call.bsym.flat_args),
     )
 
 

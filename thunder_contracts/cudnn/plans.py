@@ -37,7 +37,7 @@ class Uid(IntEnum):
     GRAD_BIAS = auto()
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Plan:
     graph: Any
     device: torch.device
@@ -46,10 +46,15 @@ class Plan:
 
     def run(self, pointers: dict[Uid, int]) -> None:
         """Queue the kernels on the device's current stream."""
+        if torch.cuda.is_current_stream_capturing():
+            _captured.add(self)
         workspace = torch.empty(self.workspace_bytes, dtype=torch.uint8, device=self.device)
         with _handle(self.device) as handle:
             self.graph.execute(dict(zip(map(int, pointers), pointers.values())), workspace.data_ptr(), handle)
 
+
+# A CUDA graph replays a plan's kernels, so those plans must outlive the cache.
+_captured: set[Plan] = set()
 
 # A handle holds a stream, so the threads that share it take turns. They only queue work.
 _lock = threading.Lock()

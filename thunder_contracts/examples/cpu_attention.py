@@ -16,7 +16,7 @@ from thunder.core.proxies import TensorProxy
 from thunder.core.transforms import get_grad, put_grads
 from thunder.extend import OperatorExecutor
 
-from thunder_contracts import contract, fresh, unit_stride
+from thunder_contracts import contract, fresh, non_overlapping, unit_stride
 
 cpu_attention_ex = OperatorExecutor("cpu_attention", version="1")
 
@@ -92,13 +92,13 @@ cpu_attention_ex.register_implementation(
 )
 
 
-# 3. The contracts. They ask for no more than the kernel needs, so transposed or broadcast heads are never copied.
+# 3. The contracts. They ask for no more than the kernel needs, so transposed heads or shared keys are never copied.
 
 contract(
     cpu_attention,
-    needs={"query key value": unit_stride(-1)},
+    needs={"query": unit_stride(-1) & non_overlapping, "key value": unit_stride(-1)},
     gives=fresh,
-    note="The kernel reads the strides of all axes but the last.",
+    note="The kernel ignores the last stride. The output copies the query's axis order, which overlap can confuse.",
 )
 contract(
     cpu_attention_backward,

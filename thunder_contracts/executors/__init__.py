@@ -8,27 +8,37 @@ from importlib import import_module
 
 from thunder_contracts.contracts import Contract
 
-_MODULES = {
+EXECUTORS = {
+    "apex": "apex",
     "contracts": "own",
     "cudnn": "cudnn",
+    "cudnn_layernorm": "cudnn_layernorm",
+    "custom_op": "custom_op",
+    "fa3": "fa3",
     "nvfuser": "nvfuser",
     "python": "python",
     "sdpa": "sdpa",
     "strided_cudnn": "strided_cudnn",
-    "torch": "pytorch",
+    "torch": "pytorch collectives",
     "torchcompile": "torchcompile",
     "torchcompile_cat": "torchcompile",
     "torchcompile_xentropy": "torchcompile",
+    "transformer_engine": "transformer_engine",
+    "triton": "triton_crossentropy",
 }
+"""The modules that hold each executor's contracts."""
 
 
 def builtin_contracts(executor: str) -> Mapping[str | None, Contract | None]:
     """Return an executor's built-in contracts by operator. They load when a trace first shows that executor."""
-    return _load(executor) if executor in _MODULES else {}
+    return _load(executor) if executor in EXECUTORS else {}
 
 
 @cache
 def _load(executor: str) -> Mapping[str | None, Contract | None]:
-    module = import_module(f"{__name__}.{_MODULES[executor]}")
-    declared = {contract.operator: contract for contract in module.CONTRACTS if contract.executor == executor}
-    return {**dict.fromkeys(getattr(module, "UNDECLARED", ())), **declared}
+    found: dict[str | None, Contract | None] = {}
+    for name in EXECUTORS[executor].split():
+        module = import_module(f"{__name__}.{name}")
+        found.update(dict.fromkeys(getattr(module, "UNDECLARED", ())))
+        found.update((contract.operator, contract) for contract in module.CONTRACTS if contract.executor == executor)
+    return found

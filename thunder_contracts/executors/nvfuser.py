@@ -9,6 +9,7 @@ from thunder_contracts.requirements import Requirement, dense
 
 @structural
 def _needs(bsym: BoundSymbol) -> dict[int, Requirement]:
+    """What it writes to is `dense`."""
     return dict.fromkeys(written_positions(bsym), dense)
 
 

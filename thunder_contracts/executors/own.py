@@ -7,15 +7,25 @@ from thunder_contracts.requirements import Requirement, fresh, same_tensor
 
 
 @structural
-def _written(bsym: BoundSymbol) -> int | None:
-    return 0 if bsym.sym.name.startswith("contract_write_back") else None
+def _written(bsym: BoundSymbol) -> int | str | None:
+    # A check of values counts as a write, so that the operator that it protects cannot run first.
+    return (
+        "*"
+        if bsym.sym.name.startswith("contract_check")
+        else 0
+        if bsym.sym.name.startswith("contract_write_back")
+        else None
+    )
 
 
 def _marker(name: str, gives: Requirement) -> Contract:
     return declare("contracts", f"contract_{name}", gives=gives, capture=capturable)
 
 
-_MOVES = not_capturable("it moves data between devices", when=structural(lambda bsym: "send_home" in bsym.sym.name))
+_MOVES = not_capturable(
+    "it moves data between devices, or reads it on the host",
+    when=structural(lambda bsym: bsym.sym.name.startswith(("contract_send_home", "contract_check"))),
+)
 
 CONTRACTS = [
     declare("contracts", None, writes=_written, capture=_MOVES, note="A fix-up returns its argument or a copy."),

@@ -9,7 +9,7 @@ from thunder.core.proxies import TensorProxy
 from thunder.core.pytree import tree_iter
 from thunder.core.symbol import BoundSymbol
 
-from thunder_contracts.contracts import Contract, capturable, declare, not_capturable, structural
+from thunder_contracts.contracts import Contract, declare, structural
 from thunder_contracts.decomposition import fresh_unless_viewed, written_positions
 from thunder_contracts.layout import Layout, dense_strides
 from thunder_contracts.requirements import (
@@ -27,12 +27,10 @@ from thunder_contracts.torch_kinds import CAPTURE
 
 _VIEW = alias_of(0) & as_on_meta
 _NEW = fresh & contiguous & aligned(16, strides=False)
-_NCCL_ONLY = not_capturable(
-    "only NCCL's collectives can be captured", when=lambda group: "nccl" not in torch.distributed.get_backend(group)
-)
 
 
 def _view_needs(a: TensorProxy, shape: Sequence[Any]) -> dict[int, Requirement]:
+    """Axes that it joins are evenly spaced."""
     sizes = list(tree_iter(shape))
     if sizes and not isinstance(sizes[0], int):
         return _bitcast_needs(a, sizes[0])
@@ -44,12 +42,14 @@ def _view_needs(a: TensorProxy, shape: Sequence[Any]) -> dict[int, Requirement]:
 
 
 def _bitcast_needs(src: TensorProxy, dtype: Any) -> dict[int, Requirement]:
+    """If the element size changes, `unit_stride(-1)` and alignment to the new size."""
     width = to_dtype(dtype).bytes
     return {} if width == src.dtype.bytes else {0: unit_stride(-1) & aligned(width)}
 
 
 @structural
 def _indexing_gives(bsym: BoundSymbol) -> Requirement | None:
+    """A view, if every index is a number, a slice or None."""
     key = bsym.args[1]
     basic = (k is None or k is ... or type(k) in (int, slice) for k in (key if isinstance(key, tuple) else (key,)))
     return _VIEW if all(basic) else None
@@ -57,11 +57,13 @@ def _indexing_gives(bsym: BoundSymbol) -> Requirement | None:
 
 @structural
 def _contiguous_gives(memory_format: torch.memory_format) -> Requirement | None:
+    """`contiguous`, in the default memory format."""
     return contiguous & as_on_meta if memory_format is torch.contiguous_format else None
 
 
 @structural
 def _each_as_given(bsym: BoundSymbol) -> tuple[Requirement, ...]:
+    """The very tensors that it was given."""
     return tuple(map(same_tensor, range(len(bsym.args[0]))))
 
 
@@ -98,18 +100,6 @@ CONTRACTS = [
     ),
     _declare("__getitem__", gives=_indexing_gives, note="A view, unless an index is a tensor or a list."),
     _declare("contiguous", gives=_contiguous_gives, note="It may return its argument, at any address."),
-    *(
-        declare("torch", f"torch_{name}_prim_impl", gives=fresh, capture=_NCCL_ONLY, note="It fills new memory.")
-        for name in ("all_gather", "broadcast", "reduce_scatter")
-    ),
-    declare(
-        "torch",
-        "torch_all_reduce_prim_impl",
-        writes=lambda skip_clone: "a" if skip_clone else None,
-        capture=_NCCL_ONLY,
-        note="It reduces a clone, unless told otherwise.",
-    ),
-    declare("torch", "torch_wait_prim_impl", capture=capturable, note="With NCCL, one stream waits for another."),
     _declare("shallow_copy", gives=same_tensor(0), note="It returns its argument."),
     _declare("update_aliases", gives=_each_as_given, note="It returns its arguments."),
     _declare("copy_", gives=same_tensor(1), writes=1, note="It writes to, and returns, its second argument."),

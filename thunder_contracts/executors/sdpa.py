@@ -24,11 +24,13 @@ _EFFICIENT_CAPTURE = not_capturable(
 
 
 def _flash_needs(query: TensorProxy) -> dict[str, Requirement]:
+    """Query, key and value are `unit_stride(-1) & aligned(16)`."""
     # Thunder pads any other head size into new memory.
     return {"query key value": _OPERAND if query.shape[-1] % 8 == 0 else unit_stride(-1)}
 
 
 def _flash_backward_needs(query: TensorProxy) -> dict[str, Requirement]:
+    """As forward. `grad_out` and `out` start aligned, and `logsumexp` is `contiguous`."""
     return {**_flash_needs(query), "grad_out out": _POINTER, "logsumexp": contiguous & _POINTER}
 
 
@@ -37,6 +39,7 @@ def _full_mask(query: TensorProxy, key: TensorProxy, attn_mask: TensorProxy) -> 
 
 
 def _efficient_needs(query: TensorProxy, key: TensorProxy, attn_mask: TensorProxy | None) -> dict[str, Requirement]:
+    """Query, key and value are `unit_stride(-1) & aligned(16)`. The mask has all its rows and columns."""
     # Thunder expands the mask's heads alone, then copies it. That copy keeps the order of an additive mask's axes,
     # and is skipped for a contiguous mask if the key length equals the head size.
     mask = expanded_to(_full_mask) & same_device("query")
@@ -48,6 +51,7 @@ def _efficient_needs(query: TensorProxy, key: TensorProxy, attn_mask: TensorProx
 def _efficient_backward_needs(
     query: TensorProxy, key: TensorProxy, attn_mask: TensorProxy | None
 ) -> dict[str, Requirement]:
+    """As forward. `out` is `dense_in(0, 2, 1, 3)` and `logsumexp` is `contiguous`. Every tensor starts aligned."""
     saved = {"out": dense_in(0, 2, 1, 3) & _POINTER, "logsumexp": contiguous & _POINTER}
     return {**_efficient_needs(query, key, attn_mask), **saved, "grad_out": _POINTER}
 

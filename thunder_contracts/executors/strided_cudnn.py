@@ -15,6 +15,7 @@ _POINTER = aligned(16, strides=False)
 def _needs(
     query: TensorProxy, key: TensorProxy, attn_mask: TensorProxy | None, windows: Any, mask_grad: bool = False
 ) -> dict[str, Requirement]:
+    """Query, key and value are `unit_stride(-1) & aligned(16)`. A bias starts aligned, with last stride 1."""
     needs = {"query key value": contiguous & _POINTER if windows else _OPERAND, "rng": contiguous & _POINTER}
     if attn_mask is not None:
         needs["attn_mask"] = NOTHING if attn_mask.dtype is dtypes.bool8 else unit_stride(-1) & _POINTER
@@ -31,6 +32,7 @@ def _needs(
 def _backward_needs(
     query: TensorProxy, key: TensorProxy, attn_mask: TensorProxy | None, windows: Any, mask_grad: bool
 ) -> dict[str, Requirement]:
+    """As forward, and so are `grad_out` and `out`. The statistics are `contiguous`."""
     saved = {"grad_out out": _OPERAND, "stats": contiguous & _POINTER}
     return {**_needs(query, key, attn_mask, windows, mask_grad), **saved}
 

@@ -29,7 +29,7 @@ def make_guard(site: Site, demand: Demand, later: tuple[Need, ...] = ()) -> Call
     def guard(tensor: Any, *spares: Any) -> Any:
         site.latest = None
         try:
-            key = tensor.shape, tensor.stride()
+            site.seen = key = tensor.shape, tensor.stride()
         except AttributeError:
             return tensor  # Some operators leave None, or an object of their own, behind a tensor proxy.
         if key in passing and not tensor.data_ptr() % alignment:
@@ -37,8 +37,9 @@ def make_guard(site: Site, demand: Demand, later: tuple[Need, ...] = ()) -> Call
 
         found = layout_of(tensor, widest)
         repair = choose(site, demand, found, later)
-        if repair is None:
+        if repair is None and site.latest is None:
             remember(passing, key)
+        if repair is None:
             return tensor
         for spare in spares if repair.kind == "copy" else ():
             if spare.device == tensor.device and spare.shape == repair.layout.shape and is_copy(spare, tensor):
@@ -74,11 +75,12 @@ def choose(site: Site, demand: Demand, found: Layout, later: tuple[Need, ...] = 
     try:
         return cheapest_repair(demand.need, found, demand.written, later)
     except UnmeetableError as reason:
-        raise site.call.refusal(site.slot, demand.requirement, str(found), reason) from None
+        site.refuse(site.call.refusal(site.slot, demand.requirement, str(found), reason), found)
+        return None
 
 
 def carry_out(site: Site, demand: Demand, repair: Repair | None, tensor: torch.Tensor, found: Layout) -> torch.Tensor:
     if repair is None:
         return tensor
-    site.latest = site.fixup(demand.requirement, repair.kind, repair.bytes, found)
-    return apply(repair, tensor)
+    due = site.fixup(demand.requirement, repair.kind, repair.bytes, found, demand.need)
+    return apply(repair, tensor) if site.note(due) else tensor

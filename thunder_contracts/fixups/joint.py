@@ -34,8 +34,8 @@ class JointGuard:
         known = tuple(getattr(v, "shape", None) if is_tensor else v for v, is_tensor in zip(values, self._is_tensor))
         demands, alignment = self._terms(known if self._call.decided_late else None)
         key = known, tuple((tensor.stride(), tensor.data_ptr() % alignment) for tensor in present.values())
-        for site in self._sites:
-            site.latest = None
+        for slot, tensor in present.items():
+            self._sites[slot].latest, self._sites[slot].seen = None, (tensor.shape, tensor.stride())
         if key in self._passing:
             return tensors
 
@@ -48,7 +48,7 @@ class JointGuard:
             for slot in twins:
                 repaired[slot] = result
         self._refuse_cut_aliases(demands, present, repaired)
-        if all(new is old for new, old in zip(repaired, tensors)):
+        if not any(site.latest for site in self._sites):
             remember(self._passing, key)
         return repaired
 

@@ -27,6 +27,12 @@ def write_back(site: Site, guarded: Site, original: Any, repaired: Any) -> None:
         site.latest = copied and replace(copied, kind="write_back", bytes=original.nbytes)
 
 
+def note_write_back(site: Site, guarded: Site, original: Any) -> None:
+    """Record, in audit mode, the write-back that would follow a copy."""
+    due = guarded.latest
+    site.latest = replace(due, kind="write_back", bytes=original.nbytes) if due and due.bytes else None
+
+
 def relink(call: Call, slots: Sequence[int], required: bool, output: Any, *pairs: Any) -> Any:
     """Return `output`, or if it is a view of a copy, the same view of that copy's original.
 
@@ -58,7 +64,9 @@ def snapshot(site: Site, count: int, *tensors: Any) -> list[Any]:
     saved = tensors[count:]
     kept = [t.clone() if isinstance(t, torch.Tensor) and any(overlap(t, o) for o in targets) else t for t in saved]
     size = sum(new.nbytes for new, old in zip(kept, saved) if new is not old)
-    site.latest = site.fixup(NOTHING, "snapshot", size, layout_of(targets[0])) if size else None
+    site.latest = None
+    if size:
+        site.note(site.fixup(NOTHING, "snapshot", size, layout_of(targets[0])))
     return kept
 
 
@@ -88,7 +96,7 @@ def send_home(site: Site, requirement: Requirement, device: str, output: Any) ->
     site.latest = None
     if not isinstance(output, torch.Tensor) or output.device == torch.device(device):
         return output
-    site.latest = replace(site.fixup(requirement, "transfer", output.nbytes, layout_of(output)), argument="(result)")
+    site.note(replace(site.fixup(requirement, "transfer", output.nbytes, layout_of(output)), argument="(result)"))
     return output.to(device)
 
 

@@ -1,0 +1,56 @@
+"""The table of built-in contracts. To renew it: python -m thunder_contracts.catalogue > docs/executors.md"""
+
+from __future__ import annotations
+
+import inspect
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+
+from thunder_contracts.contracts import Contract
+from thunder_contracts.executors import EXECUTORS, builtin_contracts
+
+_INTRODUCTION = """# Built-in contracts
+
+Generated from the contracts by `python -m thunder_contracts.catalogue`. An executor's contracts load when a trace
+first shows that executor, and a contract of your own for the same operator takes their place. A note that starts with
+"Unverified" marks a contract that was read from source and never run.
+"""
+
+
+def _cell(part: object) -> str:
+    if callable(part):
+        return " ".join((inspect.getdoc(part) or "Depends on the call.").split())
+    if isinstance(part, tuple):
+        return "; ".join(map(_cell, part))
+    return "" if repr(part) == "nothing" else f"`{part}`"
+
+
+def _row(names: list[str], contract: Contract) -> Iterator[str]:
+    yield ", ".join(names)
+    needs = contract.needs
+    yield (
+        _cell(needs) if callable(needs) else "; ".join(f"`{keys}`: `{need}`" for keys, need in contract.grouped_needs())
+    )
+    yield _cell(contract.gives)
+    yield _cell(contract.writes)
+    reasons = [f"{'Not where' if entry.when else 'No:'} {entry.reason}." for entry in contract.capture if entry.reason]
+    yield " ".join(reasons) or "Yes."
+    yield " ".join([contract.note, *(f"Refuses calls where {refusal.reason}." for refusal in contract.refuses)])
+
+
+def markdown() -> str:
+    lines = [_INTRODUCTION]
+    for executor in EXECUTORS:
+        alike = defaultdict(list)
+        for name, contract in builtin_contracts(executor).items():
+            if contract and executor != "contracts":
+                alike[replace(contract, operator=None)].append(f"`{name}`" if name else "Any other")
+        if alike:
+            lines += [f"## {executor}\n", "| Operator | Needs | Gives | Writes | Captured | Why |", "|---" * 6 + "|"]
+            lines += [*(f"| {' | '.join(_row(names, contract))} |" for contract, names in alike.items()), ""]
+    return "\n".join(lines)
+
+
+if __name__ == "__main__":
+    print(markdown(), end="")

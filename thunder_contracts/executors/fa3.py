@@ -1,0 +1,25 @@
+"""FlashAttention 3. These are read from Thunder's calls into it, and have not been run."""
+
+from thunder_contracts.contracts import capturable, declare, unsupported
+from thunder_contracts.requirements import aligned, fresh, unit_stride
+
+CONTRACTS = [
+    declare(
+        "fa3",
+        "fa3_fwd",
+        needs={"q k v": unit_stride(-1) & aligned(16)},
+        gives=fresh,
+        capture=capturable,
+        note="Unverified. Hopper's tensor copy engine takes only 16-byte addresses and strides.",
+    ),
+    declare(
+        "fa3",
+        "fa3_bwd",
+        writes="q k v",
+        capture=capturable,
+        refuses=unsupported(
+            "it writes the gradients over q, k and v while it reads them. Train with `cudnn` or `sdpa`"
+        ),
+        note="Unverified. Thunder passes q, k and v as the buffers for their own gradients.",
+    ),
+]

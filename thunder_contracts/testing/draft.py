@@ -1,0 +1,181 @@
+"""`draft_contract`: find the weakest contract that a kernel keeps."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import reduce
+from itertools import combinations
+from typing import Any
+
+from thunder.core.proxies import TensorProxy
+from thunder.core.pytree import tree_iter
+from thunder.core.symbol import Symbol
+
+from thunder_contracts.contracts import Contract, capturable, declare
+from thunder_contracts.errors import ContractError
+from thunder_contracts.layout import Layout
+from thunder_contracts.need import cheapest_repair
+from thunder_contracts.observation import Seen
+from thunder_contracts.requirements import (
+    NOTHING,
+    Requirement,
+    alias_of,
+    aligned,
+    contiguous,
+    dense,
+    dense_in,
+    dense_like,
+    fresh,
+    no_broadcast,
+    non_overlapping,
+    unit_stride,
+)
+from thunder_contracts.testing.check import find_fault
+from thunder_contracts.testing.layouts import MISALIGNMENTS, as_layout
+from thunder_contracts.testing.subject import Subject
+from thunder_contracts.testing.trial import Case, Outcome
+
+_MOST_TERMS = 3
+
+
+def draft_contract(op: Symbol, /, *args: Any, **kwargs: Any) -> Contract:
+    """Return the weakest contract that `op` was seen to keep on layouts of the example arguments.
+
+    The contract is not registered. Its `str` is source for a call of `contract`. It holds for these shapes, dtypes and
+    numbers; a kernel may take other paths for others.
+
+    Raises:
+        ContractError: If the kernel fails on dense tensors in the examples' own axis order.
+    """
+    subject = Subject(op, args, kwargs)
+    base = subject.as_given()
+    with subject.sandbox(subject.call(None), base) as sandbox:
+        first = sandbox.run(base)
+        if first.problem:
+            raise ContractError(
+                f"No contract can be drafted for {op.name}: on the examples, made dense, {first.problem}."
+            )
+        evidence = _Evidence(subject, base, first)
+        for slot, case in subject.progress(list(subject.singles(base)), "Probing"):
+            if not (slot in evidence.written and evidence.layout(slot, case).overlaps_itself()):
+                evidence.add([slot], case, sandbox.run(case))
+
+        # Layouts that are harmless singly may fail together. Each failure rules out more, down to the dense ones.
+        while finding := find_fault(subject, subject.call(draft := evidence.contract()), sandbox, base):
+            evidence.add(
+                [slot for slot, placed in enumerate(finding.case) if placed != base[slot]],
+                finding.case,
+                sandbox.run(finding.case),
+            )
+            if evidence.contract() == draft:
+                raise ContractError(
+                    f"No contract can be drafted for {op.name}: even under\n{draft}\n{finding.problem}."
+                )
+        for looser in _in_any_common_order(draft, subject):
+            if not find_fault(subject, subject.call(looser), sandbox, base):
+                draft = looser
+        if all(example.is_cuda for example in subject.examples) and not sandbox.run(None).problem:
+            draft = replace(draft, capture=(capturable,))
+    return draft
+
+
+class _Evidence:
+    """The layouts of each argument that passed and failed, and what the results were like."""
+
+    def __init__(self, subject: Subject, base: Case, first: Outcome) -> None:
+        self._subject, self._base = subject, base
+        self._names = [label.partition("[")[0] for label in subject.labels]
+        self._passed: list[list[Layout]] = [[] for _ in base]
+        self._failed: list[list[Layout]] = [[] for _ in base]
+        self._results = [first.results]
+        self.written = set(first.changed)
+
+    def layout(self, slot: int, case: Case) -> Layout:
+        return as_layout(case[slot], self._subject.examples[slot].itemsize)
+
+    def add(self, slots: Sequence[int], case: Case, outcome: Outcome) -> None:
+        for slot in slots:
+            (self._failed if outcome.problem else self._passed)[slot].append(self.layout(slot, case))
+        if not outcome.problem:
+            self._results.append(outcome.results)
+            self.written.update(outcome.changed)
+
+    def contract(self) -> Contract:
+        by_name: dict[str, Requirement] = {}
+        for slot, name in enumerate(self._names):
+            weakest = _weakest(self.layout(slot, self._base), self._passed[slot], self._failed[slot])
+            by_name[name] = by_name.get(name, NOTHING) & weakest
+        output = self._subject.bsym.output
+        promises = iter([self._promise(seen) for seen in zip(*self._results)])
+        items = output if isinstance(output, (tuple, list)) else (output,)
+        gives = [[(next(promises, NOTHING), leaf) for leaf in tree_iter(item)] for item in items]
+        terms = [
+            g[0][0] if len({p for p, _ in g}) == 1 and isinstance(g[0][1], TensorProxy) else NOTHING for g in gives
+        ]
+        symbol = self._subject.bsym.sym
+        return declare(
+            str(symbol.executor.name),
+            symbol.name,
+            needs={name: requirement for name, requirement in by_name.items() if requirement.terms},
+            gives=terms[0] if len(set(terms)) == 1 else tuple(terms),
+            writes=list(dict.fromkeys(self._names[slot] for slot in sorted(self.written))),
+        )
+
+    def _promise(self, results: Sequence[Seen | None]) -> Requirement:
+        seen = [result for result in results if result]
+        shared = {result.shares_with for result in seen}
+        promise = fresh if shared == {()} else NOTHING
+        if len(shared) == 1 and len(slots := min(shared)) == 1:
+            promise = alias_of(self._names[slots[0]])
+        row_major = (Layout(*result[:3]).is_dense_in(tuple(range(len(result.shape)))) for result in seen)
+        return promise & contiguous if seen and seen[0].shape and all(row_major) else promise
+
+
+def _weakest(base: Layout, passed: Sequence[Layout], failed: Sequence[Layout]) -> Requirement:
+    """Return the requirement that rules out every failed layout and as few passed ones as it can."""
+    ndim = len(base.shape)
+
+    def admits(requirement: Requirement, layouts: Sequence[Layout]) -> int:
+        need = requirement.resolve(ndim, lambda shape_of: shape_of())
+        fits = (need.is_met_by(layout) and cheapest_repair(need, layout) is None for layout in layouts)
+        return sum(fit << index for index, fit in enumerate(fits))
+
+    # From the weakest to the strongest, since the first of equals is taken.
+    words = [
+        *(no_broadcast(axis) for axis in range(ndim)),
+        no_broadcast(),
+        non_overlapping,
+        *(unit_stride(axis - ndim) for axis in range(ndim)),
+        *(aligned(n, strides=strides) for n in (*MISALIGNMENTS, 128) for strides in (False, True)),
+        dense,
+        contiguous if base.order == tuple(range(ndim)) else dense_in(*base.order),
+    ]
+    table = {word: (admits(word, failed), admits(word, passed)) for word in words if admits(word, [base])}
+    choices = (choice for size in range(_MOST_TERMS + 1) for choice in combinations(table, size))
+
+    def score(choice: Sequence[Requirement]) -> tuple[int, int]:
+        everything = (1 << len(failed)) - 1, (1 << len(passed)) - 1
+        bad, good = (reduce(operator.and_, masks) for masks in zip(everything, *(table[word] for word in choice)))
+        return -bad.bit_count(), good.bit_count()
+
+    return reduce(operator.and_, max(choices, key=score), NOTHING)
+
+
+def _in_any_common_order(draft: Contract, subject: Subject) -> Iterator[Contract]:
+    """Yield the draft for a kernel that walks several tensors in step: all in one order, but any."""
+    assert not callable(draft.needs)
+    shapes = dict(zip(subject.labels, (example.shape for example in subject.examples)))
+    names = [name for name, need in draft.needs if need.has("contiguous") and name in shapes]
+    if len(names) > 1 and len({shapes[str(name)] for name in names}) == 1:
+
+        def loosened(name: str | int, need: Requirement) -> Requirement:
+            rest = Requirement(tuple(term for term in need.terms if term.word != "contiguous"))
+            return need if name not in names else (dense if name == names[0] else dense_like(names[0])) & rest
+
+        def without_order(promise: Requirement) -> Requirement:
+            return Requirement(tuple(term for term in promise.terms if term.word != "contiguous"))
+
+        gives = tuple(map(without_order, draft.gives)) if isinstance(draft.gives, tuple) else without_order(draft.gives)  # type: ignore[arg-type]
+        yield replace(draft, needs=tuple((name, loosened(name, need)) for name, need in draft.needs), gives=gives)
