@@ -114,5 +114,5 @@ class _Pickler(cloudpickle.Pickler):
             return type(None), ()
         kind = type(value)
         if kind.__module__.startswith("triton.") and kind.__name__ == "JITFunction":
-            return kind, (value.fn, None, value.do_not_specialize)
+            return trial.triton_kernel, (kind, value.fn, value.fn.__code__.co_filename, value.do_not_specialize)
         return super().reducer_override(value)

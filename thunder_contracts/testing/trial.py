@@ -157,6 +157,12 @@ def _all_close(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> bool:
     return len(actual) == len(expected) and all(map(are_close, actual, expected))
 
 
+def triton_kernel(kind: type, fn: Any, file: str, do_not_specialize: Any) -> Any:
+    """Rebuild a Triton kernel. Triton reads a function's source from its file, whose name pickling drops."""
+    fn.__code__ = fn.__code__.replace(co_filename=file)
+    return kind(fn, do_not_specialize=do_not_specialize)
+
+
 def serve(connection: Any, *setup: Any) -> None:
     """Answer each request on `connection`. After an exception, stop if CUDA no longer works."""
     trials = Trials(*setup)
