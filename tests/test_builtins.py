@@ -1,5 +1,6 @@
 """Built-in contracts, as far as the CPU can show them, and contracts from other packages."""
 
+import random
 import subprocess
 import sys
 from pathlib import Path
@@ -9,12 +10,16 @@ import thunder
 import torch
 from support import double, embed
 from thunder.distributed import prims as collectives
+from thunder.executors.sdpaex import _attention_mask_memory_efficient_helper
 from thunder.torch.custom_op import _deregister_custom_op, _register_custom_op
 
 from thunder_contracts import ContractError, ContractTransform, catalogue, contiguous, contract, dense, explain
 from thunder_contracts._compat import signature_of
 from thunder_contracts.executors import EXECUTORS, builtin_contracts
+from thunder_contracts.fixups.copy import apply, layout_of
+from thunder_contracts.need import cheapest_repair
 from thunder_contracts.registry import contract_of
+from thunder_contracts.requirements import sole_unit_stride, unit_stride
 
 
 def test_every_shipped_executor_has_contracts_that_name_real_arguments():
@@ -126,3 +131,15 @@ def test_contracts_load_through_an_entry_point_and_a_broken_one_is_named(tmp_pat
         [sys.executable, "-c", script], capture_output=True, text=True, check=True
     ).stdout.splitlines()
     assert ("`shipped = shipped:register` failed to load" in error, copied) == (True, "48")
+
+
+def test_a_repaired_mask_comes_out_of_thunders_own_copy_with_rows_that_the_kernel_reads():
+    rng, need = random.Random(0), (unit_stride(-1) & sole_unit_stride).resolve(4, None)
+    for _ in range(3000):
+        shape = [rng.choice(sizes) for sizes in [(1, 2, 20), (1, 3), (1, 4, 30), (2, 8, 11)]]
+        mask = torch.empty(3000).as_strided(shape, rng.choices([0, 1, 1, 2, 5, 40], k=4))
+        repair = cheapest_repair(need, layout_of(mask))
+        copied = _attention_mask_memory_efficient_helper(
+            apply(repair, mask) if repair else mask, torch.empty(1, 3, 1, 64)
+        )
+        assert copied.stride(-1) == 1, (shape, mask.stride())

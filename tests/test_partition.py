@@ -8,7 +8,7 @@ from support import built, fake_cuda
 from thunder.distributed import prims as collectives
 from thunder.transforms.cudagraph import CUDAGraphTransform
 
-from thunder_contracts import ContractError, ContractTransform, capturable, explain, fresh, not_capturable
+from thunder_contracts import ContractError, ContractTransform, _compat, capturable, explain, fresh, not_capturable
 
 
 def outline(kernels, function, *inputs, **options):
@@ -146,3 +146,11 @@ def test_thunders_graphs_must_come_after_ours():
 def test_a_malformed_capture_is_refused(kernels, declare, message):
     with pytest.raises(ContractError, match=message):
         kernels.add(lambda x, dropout_p: x, **declare())
+
+
+def test_a_graphs_layout_check_takes_one_tensor_twice():
+    x, y = torch.ones(2, 3), torch.ones(2, 3)
+    has_layouts = _compat.layout_checker([x, y, x, x])
+    assert has_layouts(x, y, x, x)
+    assert has_layouts(y, x, y, y)
+    assert not has_layouts(x, y, x, torch.ones(3, 2).t())

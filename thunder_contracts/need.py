@@ -35,6 +35,7 @@ class Need:
     dense: bool = False
     non_overlapping: bool = False
     unit_axes: frozenset[int] = frozenset()
+    sole_unit_stride: bool = False
     distinct_axes: frozenset[int] = frozenset()
     pointer_alignment: int = 1
     stride_alignment: int = 1
@@ -54,14 +55,19 @@ class Need:
         dense = self.dense or bool(self.orders)
         disjoint = dense or self.non_overlapping
         closure = self & Need(
-            dense=dense, non_overlapping=disjoint, distinct_axes=other.distinct_axes if disjoint else frozenset()
+            dense=dense,
+            non_overlapping=disjoint,
+            sole_unit_stride=disjoint,
+            distinct_axes=other.distinct_axes if disjoint else frozenset(),
         )
         return closure & other == closure
 
     @property
     def reads_unstepped_strides(self) -> bool:
         """Whether a kernel with this need may check the stride of a size-1 axis."""
-        return bool(self.orders or self.unit_axes or self.distinct_axes or self.stride_alignment > 1)
+        return bool(
+            self.orders or self.unit_axes or self.distinct_axes or self.sole_unit_stride or self.stride_alignment > 1
+        )
 
     def is_met_by(self, layout: Layout) -> bool:
         """Return whether the need holds, leaving aside strides that address nothing."""
@@ -74,6 +80,7 @@ class Need:
             layout.alignment >= self.pointer_alignment
             and [s for s in strides.values() if s % self._pitch(layout)] in ([], [1])
             and all(strides.get(axis, 1) == 1 for axis in self.unit_axes)
+            and not (self.sole_unit_stride and list(strides.values()).count(1) > 1)
             and all(strides.get(axis, 1) != 0 for axis in self.distinct_axes)
             and all(map(layout.is_dense_in, self.orders))
             and all(map(layout.can_view_as, self.views))
@@ -128,6 +135,8 @@ class Need:
             stride = packed[axis] if packed else strides[axis]
             if stride == 0 and axis in self.distinct_axes:
                 stride = max(layout.span, 1)
+            if stride == 1 and self.sole_unit_stride:
+                stride = max(layout.span, 2)
             strides[axis] = stride if stride == 1 else round_up(stride, pitch)
         return tuple(strides)
 

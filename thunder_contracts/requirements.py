@@ -157,13 +157,16 @@ def same_tensor(position: int) -> Requirement:
     return _word("same_tensor", position)
 
 
+sole_unit_stride = _word("sole_unit_stride")
+"""At most one axis has stride 1, which a sliding window breaks."""
+
 as_on_meta = _word("as_on_meta")
 """Of an output: where the operator returns a view of a meta tensor, it returns that view of a real one."""
 
 OUTPUT_WORDS = ("fresh", "alias_of", "same_tensor", "as_on_meta")
 SHAPE_WORDS = ("expanded_to", "viewable_as")
 DEVICE_WORDS = ("same_device", "on_device")
-_BARE_WORDS = ("contiguous", "dense", "non_overlapping", "fresh", "as_on_meta")
+_BARE_WORDS = ("contiguous", "dense", "non_overlapping", "fresh", "as_on_meta", "sole_unit_stride")
 _FUNCTIONS = (dense_in, dense_like, unit_stride, aligned, no_broadcast, expanded_to, alias_of, same_device, on_device)
 
 
@@ -218,6 +221,7 @@ _LAYOUT_RULES: dict[str, Callable[..., Need]] = {
     "dense_in": lambda ndim, *order: Need(orders=frozenset({_order(ndim, order)})),
     "dense_like": lambda ndim, other: Need(dense=True),
     "unit_stride": lambda ndim, dim: Need(unit_axes=frozenset(_axes(ndim, (dim,)))),
+    "sole_unit_stride": lambda ndim: Need(sole_unit_stride=True),
     "aligned": lambda ndim, n, strides: Need(pointer_alignment=n, stride_alignment=n if strides else 1),
     "no_broadcast": lambda ndim, *dims: Need(distinct_axes=frozenset(_axes(ndim, dims) or range(ndim))),
     "non_overlapping": lambda ndim: Need(non_overlapping=True),

@@ -117,6 +117,12 @@ def test_masks(compile_, name):
     assert_matches(compile_(masked), masked, (*inputs[:3], shape(inputs[3])), frozen=(3,))
 
 
+def test_a_bias_that_slides_over_one_vector(compile_):
+    q, k, v = qkv()
+    bias = randn(2 * S).as_strided((1, 1, S // 2, S), (0, 0, 1, 1))
+    assert_matches(compile_(masked), masked, (q[:, :, : S // 2], k, v, bias), frozen=(3,))
+
+
 @pytest.mark.parametrize("function", [causal, masked])
 @pytest.mark.parametrize("varied", ["query", "key", "value", "grad"])
 def test_every_layout_of_every_operand(compile_, function, varied):

@@ -12,6 +12,7 @@ from thunder_contracts.requirements import (
     expanded_to,
     fresh,
     same_device,
+    sole_unit_stride,
     unit_stride,
 )
 
@@ -41,10 +42,10 @@ def _full_mask(query: TensorProxy, key: TensorProxy, attn_mask: TensorProxy) -> 
 def _efficient_needs(query: TensorProxy, key: TensorProxy, attn_mask: TensorProxy | None) -> dict[str, Requirement]:
     """Query, key and value are `unit_stride(-1) & aligned(16)`. The mask has all its rows and columns."""
     # Thunder expands the mask's heads alone, then copies it. That copy keeps the order of an additive mask's axes,
-    # and is skipped for a contiguous mask if the key length equals the head size.
+    # breaks ties by size, and is skipped for a contiguous mask if the key length equals the head size.
     mask = expanded_to(_full_mask) & same_device("query")
     if attn_mask is not None and attn_mask.dtype is not dtypes.bool8:
-        mask &= _POINTER if key.shape[2] == query.shape[3] else unit_stride(-1)
+        mask &= _POINTER if key.shape[2] == query.shape[3] else unit_stride(-1) & sole_unit_stride
     return {"query key value": _OPERAND, "attn_mask": mask}
 
 

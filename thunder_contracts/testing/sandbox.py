@@ -113,6 +113,9 @@ class _Pickler(cloudpickle.Pickler):
         if isinstance(value, (Symbol, Executor)):  # A kernel's closure may reach these, but a kernel never runs them.
             return type(None), ()
         kind = type(value)
+        if kind is torch.Tensor:  # A tensor's own pickle cannot be loaded for newer dtypes, such as uint64.
+            torch.save(value, stream := io.BytesIO())
+            return torch.load, (io.BytesIO(stream.getvalue()),)
         if kind.__module__.startswith("triton.") and kind.__name__ == "JITFunction":
             return trial.triton_kernel, (kind, value.fn, value.fn.__code__.co_filename, value.do_not_specialize)
         return super().reducer_override(value)
