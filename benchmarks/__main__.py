@@ -4,6 +4,7 @@ import argparse
 import json
 import platform
 import re
+from collections.abc import Iterable, Iterator
 from importlib.metadata import version
 from pathlib import Path
 
@@ -27,16 +28,8 @@ def positive(text: str) -> int:
     return int(text)
 
 
-def measure_workloads(options: argparse.Namespace, progress: Progress) -> dict:
-    fields = [(name, options.contenders or contenders_for(name in LAUNCH_BOUND)) for name in options.workloads]
-    task = progress.add_task("Workloads", total=sum(len(field) for _, field in fields) * (options.rounds + 2))
-    found = {}
-    for start in range(0, len(fields), options.together):
-        found |= race(dict(fields[start : start + options.together]), options.rounds, lambda: progress.advance(task))
-    return {name: {"title": WORKLOADS[name][0], "contenders": results} for name, results in found.items()}
-
-
-def measure(options: argparse.Namespace) -> dict:
+def measure(options: argparse.Namespace, progress: Progress) -> Iterator[dict]:
+    """Yield the results so far after each piece of work, so that a run that is cut short keeps them."""
     gpu = torch.cuda.is_available()
     machine = {"GPU": torch.cuda.get_device_name(), "cuDNN": torch.backends.cudnn.version()} if gpu else {}
     machine |= {
@@ -45,21 +38,38 @@ def measure(options: argparse.Namespace) -> dict:
         "Python": platform.python_version(),
     }
     results = {"machine": machine}
-    with Progress() as progress:
-        if gpu and "workloads" in options.parts:
-            results["workloads"] = measure_workloads(options, progress)
-        if "prices" in options.parts:
-            measures = {"host_prices": prices.host_prices} | (
-                {"gpu_prices": prices.gpu_prices, "device_prices": prices.device_prices} if gpu else {}
-            )
-            results |= {name: measures[name]() for name in progress.track(measures, description="Prices")}
-        if "planning" in options.parts:
-            sizes = progress.track(options.symbols, description="Planning")
-            first_call = planning.first_call(options.layers)
-            results["planning"] = {
-                "first_call": first_call,
-                "seconds": {n: planning.planning_seconds(n) for n in sizes},
-            }
+    yield results
+    if gpu and "workloads" in options.parts:
+        for found in measure_workloads(options, progress):
+            results["workloads"] = results.get("workloads", {}) | found
+            yield results
+    if "prices" in options.parts:
+        measures = [prices.host_prices, *([prices.gpu_prices, prices.device_prices] if gpu else [])]
+        for price in progress.track(measures, description="Prices"):
+            results[price.__name__] = price()
+            yield results
+    if "planning" in options.parts:
+        sizes = progress.track(options.symbols, description="Planning")
+        first_call = planning.first_call(options.layers)
+        results["planning"] = {"first_call": first_call, "seconds": {n: planning.planning_seconds(n) for n in sizes}}
+        yield results
+
+
+def measure_workloads(options: argparse.Namespace, progress: Progress) -> Iterator[dict]:
+    fields = [(name, options.contenders or contenders_for(name in LAUNCH_BOUND)) for name in options.workloads]
+    task = progress.add_task("Workloads", total=sum(len(field) for _, field in fields) * (options.rounds + 2))
+    for start in range(0, len(fields), options.together):
+        found = race(dict(fields[start : start + options.together]), options.rounds, lambda: progress.advance(task))
+        yield {name: {"title": WORKLOADS[name][0], "contenders": results} for name, results in found.items()}
+
+
+def joined(runs: Iterable[dict]) -> dict:
+    """Return the parts of several runs as one. Of a part or workload that two runs have, the later stands."""
+    results = {"workloads": {}}
+    for run in runs:
+        if run["machine"] != results.get("machine", run["machine"]):
+            raise SystemExit(f"Results from {results['machine']} and {run['machine']} cannot share a page.")
+        results |= run | {"workloads": results["workloads"] | run.get("workloads", {})}
     return results
 
 
@@ -79,19 +89,20 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--layers", type=positive, default=12, help="of the GPT whose first call is timed")
     parser.add_argument("--symbols", nargs="+", type=positive, default=[5_000, 15_000, 50_000], help="trace lengths")
     parser.add_argument("--out", type=Path, default=Path("build/benchmarks"), help="folder for JSON, tables and chart")
-    parser.add_argument("--publish", type=Path, metavar="JSON", help="measure nothing; put these results into docs/")
+    parser.add_argument("--publish", nargs="+", type=Path, metavar="JSON", help="put these results into docs/")
     options = parser.parse_args(argv)
 
     if options.publish:
-        results, page = json.loads(options.publish.read_text()), DOCS / "performance.md"
+        results, page = joined(json.loads(path.read_text()) for path in options.publish), DOCS / "performance.md"
         marked = r"(?s)(?<=<!-- results -->\n).*(?=<!-- end of results -->)"
         page.write_text(re.sub(marked, lambda _: render.tables(results), page.read_text()))
         write(results, DOCS)
         return
     options.out.mkdir(parents=True, exist_ok=True)
-    results = measure(options)
-    write(results, options.out)
-    (options.out / "benchmarks.md").write_text(render.tables(results))
+    with Progress() as progress:
+        for results in measure(options, progress):
+            write(results, options.out)
+            (options.out / "benchmarks.md").write_text(render.tables(results))
     Console().print(Markdown(render.tables(results)), f"Written to {options.out}")
 
 

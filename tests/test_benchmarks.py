@@ -3,8 +3,10 @@
 import json
 import os
 
+import pytest
+
 from benchmarks import render
-from benchmarks.__main__ import main
+from benchmarks.__main__ import joined, main
 from benchmarks.race import race
 
 
@@ -49,3 +51,24 @@ def test_the_hosts_parts_write_json_and_tables(tmp_path):
     main(["--parts", "planning", "--layers", "1", "--symbols", "100", "--out", str(tmp_path)])
     assert list(json.loads((tmp_path / "benchmarks.json").read_text())["planning"]["seconds"]) == ["100"]
     assert "Compile time" in (tmp_path / "benchmarks.md").read_text()
+
+
+def test_an_interrupted_run_keeps_its_finished_parts(tmp_path, monkeypatch):
+    def interrupt(layers):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    monkeypatch.setattr("benchmarks.planning.first_call", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        main(["--parts", "prices", "planning", "--out", str(tmp_path)])
+    assert list(json.loads((tmp_path / "benchmarks.json").read_text())) == ["machine", "host_prices"]
+
+
+def test_only_runs_from_one_machine_are_joined():
+    first, second = (
+        {"machine": "a", "workloads": {"x": 1, "y": 1}},
+        {"machine": "a", "workloads": {"y": 2}, "planning": 3},
+    )
+    assert joined([first, second]) == {"machine": "a", "workloads": {"x": 1, "y": 2}, "planning": 3}
+    with pytest.raises(SystemExit, match="cannot share a page"):
+        joined([first, {"machine": "b"}])
