@@ -174,3 +174,13 @@ def test_an_executor_that_needs_a_full_batch_of_masks_gets_a_view():
 def test_rebind_takes_a_bool():
     with pytest.raises(ContractError, match="True or False"):
         ContractTransform(rebind="no")
+
+
+def test_padding_is_looked_for_only_in_one_row_a_sequence_of_a_large_attention(monkeypatch):
+    row, full = (problem(((B, 1, rows, S), (rows * S, S, S, 1), torch.bfloat16)) for rows in (1, S))
+    assert not row.skips_padding(False)
+    monkeypatch.setattr("thunder_contracts.cudnn.problem.SCORES_WORTH_SKIPPING", B * H * S * S)
+    assert row.skips_padding(False)
+    assert not row.skips_padding(True)
+    by_head = problem(((B, H, 1, S), (H * S, S, S, 1), torch.bfloat16))
+    assert not any(other.skips_padding(False) for other in (problem(), full, by_head, row._replace(dropout_p=0.1)))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import lru_cache, partial, reduce
 from itertools import compress
@@ -110,6 +110,16 @@ def transforms_in_use() -> list[Any]:
 def keep_random_numbers_on_the_device() -> None:
     """Have nvFuser draw from torch's generator in its kernels. By default Thunder reads the generator on the host."""
     compile_data.get_compile_data().compile_options["disable_replace_uniform"] = True
+
+
+def current_stream(device: int) -> int:
+    """Return the handle of a device's current stream, without the cost of making a `torch.cuda.Stream`."""
+    return torch._C._cuda_getCurrentRawStream(device)
+
+
+def run_cudnn_graph(graph: Any, pointers: Mapping[Any, int], workspace: int, handle: int) -> None:
+    """Do what `execute` does, but for its conversion of each argument to a pointer in Python."""
+    graph._execute(pointers, workspace, handle)
 
 
 def users_of(storage: torch.UntypedStorage) -> int:

@@ -1,5 +1,7 @@
 """Compare a bfloat16 program under Thunder with float32 eager."""
 
+import functools
+
 import thunder
 import torch
 from support import relative_error
@@ -23,14 +25,20 @@ def randn(*shape, dtype=torch.bfloat16):
     return torch.randn(shape, device="cuda", dtype=dtype)
 
 
-def jit(function, setup="default"):
-    executors, rebind = SETUPS[setup]
-    return thunder.jit(function, executors=executors, transforms=[ContractTransform(rebind=rebind)])
+def qkv(length=S, size=D):
+    return [randn(B, H, length, size) for _ in range(3)]
 
 
-def graphed(function, setup="default"):
-    executors, rebind = SETUPS.get(setup, ([], True))
-    return thunder.jit(function, executors=executors, transforms=[ContractTransform(rebind=rebind, cuda_graphs=True)])
+def masked(q, k, v, mask):
+    return torch.nn.functional.scaled_dot_product_attention(q, k, v, mask)
+
+
+def jit(function, setup="default", **options):
+    executors, rebind = ([], True) if setup == "torch" else SETUPS[setup]
+    return thunder.jit(function, executors=executors, transforms=[ContractTransform(rebind=rebind, **options)])
+
+
+graphed = functools.partial(jit, cuda_graphs=True)
 
 
 def counts(compiled):

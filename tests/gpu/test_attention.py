@@ -1,7 +1,7 @@
 import pytest
 import thunder
 import torch
-from gpu_support import SETUPS, TOLERANCE, B, D, H, S, assert_matches, errors, jit, operators, randn
+from gpu_support import SETUPS, TOLERANCE, B, D, H, S, assert_matches, errors, jit, masked, operators, qkv, randn
 from support import embed, layouts, relative_error
 from torch.nn.functional import linear
 from torch.nn.functional import scaled_dot_product_attention as attention
@@ -24,14 +24,6 @@ def compile_(request):
 
 def causal(q, k, v):
     return attention(q, k, v, is_causal=True)
-
-
-def masked(q, k, v, mask):
-    return attention(q, k, v, mask)
-
-
-def qkv(length=S, size=D):
-    return [randn(B, H, length, size) for _ in range(3)]
 
 
 def block(x, packed, projection):

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import thunder
 import torch
-from gpu_support import TOLERANCE, B, D, H, S, assert_matches, jit, operators, randn, results
+from gpu_support import TOLERANCE, B, D, H, S, assert_matches, jit, masked, operators, qkv, randn, results
 from support import embed, relative_error
 from torch.nn.functional import linear
 from torch.nn.functional import scaled_dot_product_attention as attention
@@ -17,14 +17,6 @@ pytestmark = pytest.mark.gpu
 
 def plain(q, k, v):
     return attention(q, k, v)
-
-
-def masked(q, k, v, mask):
-    return attention(q, k, v, mask)
-
-
-def qkv(dtype=torch.bfloat16):
-    return [randn(B, H, S, D, dtype=dtype) for _ in range(3)]
 
 
 def test_permuted_and_broadcast_gradients_and_masks_are_not_copied():
@@ -48,6 +40,25 @@ def test_an_expanded_mask_is_never_materialised(dtype):
     before = torch.cuda.memory_allocated()
     results(compiled, [*inputs, mask], frozen=(3,))
     assert torch.cuda.max_memory_allocated() - before < mask.numel() // 2
+
+
+@pytest.mark.parametrize("hidden", [False, -torch.inf, torch.finfo(torch.bfloat16).min], ids=str)
+@pytest.mark.parametrize("options", [{}, {"cuda_graphs": True}], ids=["plain", "graphs"])
+def test_trailing_padding_is_skipped_with_the_same_results(monkeypatch, hidden, options):
+    from thunder_contracts.cudnn import kernels, problem
+
+    monkeypatch.setattr(problem, "SCORES_WORTH_SKIPPING", 0)
+    compiled, columns = jit(masked, **options), torch.arange(2056, device="cuda")
+    for ends in ([2056, 1, 130], [3, 2049, 64], [128, 2055, 1000]):
+        shown = columns < torch.tensor(ends, device="cuda").view(3, 1, 1, 1)
+        shown[..., 1::7] = False
+        mask = shown if hidden is False else randn(*shown.shape).masked_fill(~shown, hidden)
+        inputs = [randn(3, 3, length, D) for length in (72, 2056, 2056)]
+        poison = [torch.full_like(t, torch.nan) for t in inputs * 8]
+        del poison
+        assert_matches(compiled, masked, [*inputs, mask.expand(3, 1, 72, -1)], frozen=(3,))
+        found = kernels.lengths_of(kernels._additive(mask, torch.bfloat16), 3, 72)[:, :3]
+        assert found.tolist() == [[72] * 3, ((columns + 1) * shown).amax(-1).flatten().tolist()]
 
 
 @pytest.mark.parametrize("groups", [1, 2, H])

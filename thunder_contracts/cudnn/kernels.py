@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from thunder_contracts.cudnn.plans import Uid, backward_plan, forward_plan
+from thunder_contracts.cudnn.lengths import lengths_of
+from thunder_contracts.cudnn.plans import Plan, Uid, backward_plan, forward_plan
 from thunder_contracts.cudnn.problem import Problem
 from thunder_contracts.fixups.copy import layout_of
 
@@ -32,7 +33,7 @@ def forward(
     if with_stats:
         stats = query.new_empty(statistics.shape, dtype=torch.float32)
         pointers[Uid.STATS] = stats.data_ptr()
-    plan.run(pointers)
+    _run(plan, pointers, query, bias)
     return out, stats
 
 
@@ -65,8 +66,19 @@ def backward(
     if mask_grad and bias is not None:
         grads[3] = grad_bias = bias.new_empty(bias.shape)
         pointers[Uid.GRAD_BIAS] = grad_bias.data_ptr()
-    plan.run(pointers)
+    if plan.skips_padding:  # cuDNN does not promise to write the gradients of keys that it skips.
+        buffers[1].zero_()
+        buffers[2].zero_()
+    _run(plan, pointers, query, bias)
     return grads
+
+
+def _run(plan: Plan, pointers: dict[Uid, int], query: Tensor, bias: Tensor | None) -> None:
+    if plan.skips_padding and bias is not None:
+        lengths = lengths_of(bias, query.shape[0], query.shape[2])
+        pointers[Uid.QUERY_LENGTHS] = lengths.data_ptr()
+        pointers[Uid.KEY_LENGTHS] = lengths.data_ptr() + lengths.nbytes // 2
+    plan.run(pointers)
 
 
 def _describe(

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 import torch
 
 from thunder_contracts.layout import Layout, Order, Shape, Strides, dense_strides
+
+SCORES_WORTH_SKIPPING = 1 << 28
+"""In a smaller attention, looking for the padding takes about as long as computing it."""
 
 
 class Window(NamedTuple):
@@ -60,6 +64,14 @@ class Problem(NamedTuple):
         if shape[2] == 1:
             shape[2], strides[2] = self.operand(0).shape[2], 0
         return Window(tuple(shape), _tidy(shape, strides))
+
+    def skips_padding(self, with_bias_gradient: bool) -> bool:
+        """Return whether cuDNN is also told where the hidden keys at the end of each sequence start."""
+        if self.bias is None or with_bias_gradient or self.dropout_p or self.is_causal or self.packed:
+            return False
+        bias, query, key, value = self.described_bias(False), *(self.operand(index).shape for index in range(3))
+        one_row = bias.shape[1] == 1 and bias.strides[2] == 0
+        return one_row and query[1] == key[1] == value[1] and math.prod(query[:3]) * key[2] >= SCORES_WORTH_SKIPPING
 
     def _result(self, index: int, shape: Shape) -> Window:
         like = self.operand(index)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import count
+from operator import is_
 
 import thunder.torch as ltorch
 from thunder.core import dtypes
@@ -112,6 +113,6 @@ def tailor(trace: TraceCtx, orders: Mapping[str, Order]) -> TraceCtx:
                 options["orders"] = tuple(orders.get(name, order) for name, order in zip(names, options["orders"]))
             if options.get("mask_grad"):
                 options["mask_grad"] = outputs[3].name in read
-            bsym = _compat.rebound(bsym, kwargs=options)
+            bsym = bsym if options == bsym.kwargs else _compat.rebound(bsym, kwargs=options)
         tailored.bound_symbols.append(bsym)
-    return tailored
+    return trace if all(map(is_, tailored.bound_symbols, trace.bound_symbols)) else tailored
