@@ -183,9 +183,16 @@ class CheckFacts(Transform):
                 inference.visit(call)
                 for promise in call.promises:
                     check = functools.partial(self.check, bsym, promise, inference.facts(promise.output))
-                    name = f"check_{promise.output.name}"
                     checked.bound_symbols.append(
-                        bind(name, check, [promise.output, *tensors_in(bsym.args)], None, "", bsym)
+                        bind(
+                            "test",
+                            len(checked.bound_symbols),
+                            check,
+                            [promise.output, *tensors_in(bsym.args)],
+                            None,
+                            "",
+                            bsym,
+                        )
                     )
         return checked
 

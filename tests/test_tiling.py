@@ -16,7 +16,7 @@ def test_a_tiling_pairs_each_element_with_its_place_and_its_vectors_divide_the_s
         for name, x in layouts(torch.randn(shape)):
             source = layout_of(x)
             target = Need(unit_axes=frozenset({rng.randrange(x.ndim)}), non_overlapping=True).copy_of(source)
-            tiling = tile(source, target)
+            tiling = tile(source.shape, source.strides, target.strides, source.itemsize)
             axes = [*tiling.outer, tiling.rows, tiling.columns]
             pairs = [
                 (sum(i * axis.source for i, axis in zip(index, axes)), sum(i * a.target for i, a in zip(index, axes)))
@@ -33,4 +33,4 @@ def test_a_tiling_pairs_each_element_with_its_place_and_its_vectors_divide_the_s
 
 def test_too_many_axes_are_left_to_torch():
     x = torch.empty([2] * 6)
-    assert tile(layout_of(x.permute(5, 4, 3, 2, 1, 0)), layout_of(x)) is None
+    assert tile(x.shape, x.stride()[::-1], x.stride(), x.itemsize) is None

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from inspect import Parameter
 from typing import Any
 
@@ -31,6 +31,9 @@ from thunder_contracts.registry import declares_writes, signatures_of
 from thunder_contracts.requirements import DEVICE_WORDS, NOTHING, SHAPE_WORDS, Requirement, ShapeOf
 from thunder_contracts.sources import line_of
 from thunder_contracts.symbols import executor as own_executor
+
+REMEMBERED_LAYOUTS = 32
+"""How many layouts, or sets of sizes, one check knows by heart."""
 
 
 @dataclass(frozen=True)
@@ -116,6 +119,11 @@ class Call:
             ordered.append(next((d for d in waiting if unsettled.isdisjoint(d.like)), waiting[0]))
             waiting.remove(ordered[-1])
         return ordered
+
+    @cached_property
+    def pointer_alignment(self) -> int:
+        """The widest that is asked of any tensor."""
+        return max((demand.need.pointer_alignment for demand in self.demands), default=1)
 
     @cached_property
     def promises(self) -> list[Promise]:
@@ -213,8 +221,20 @@ class Call:
     def has_fixed_shape(self, tensor: TensorProxy) -> bool:
         return not self._is_varying(tensor)
 
-    def specialised(self, values: Sequence[Any]) -> Call:
-        """Return this call with each of its tensor and number proxies given the size or value that it has now."""
+    def at_run_time(self, values: Sequence[Any]) -> Call:
+        """Return this call as it stands when `variables` have these real values."""
+        if not self.decided_late:
+            return self
+        pairs = zip(self.variables, values)
+        return self._specialised(
+            tuple(getattr(v, "shape", None) if isinstance(p, TensorProxy) else v for p, v in pairs)
+        )
+
+    @cached_property
+    def _specialised(self) -> Callable[[tuple[Any, ...]], Call]:
+        return lru_cache(maxsize=REMEMBERED_LAYOUTS)(self._specialise)
+
+    def _specialise(self, values: Sequence[Any]) -> Call:
         given = iter(values)
 
         def fix(leaf: Any) -> Any:
@@ -229,7 +249,7 @@ class Call:
 
     @cached_property
     def variables(self) -> list[Proxy]:
-        """The proxies that `specialised` takes values for: a shape for a tensor, the value for a number."""
+        """The tensors and numbers that the call gets at run time."""
         leaves = tree_iter((self.bsym.args, self.bsym.kwargs))
         return [leaf for leaf in leaves if isinstance(leaf, (TensorProxy, NumberProxy))]
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 Shape = tuple[int, ...]
 Strides = tuple[int, ...]
@@ -37,7 +37,7 @@ class Layout:
         ranked = iter(sorted(placed, key=lambda axis: -self.strides[axis]))
         return tuple(next(ranked) if axis in placed else axis for axis in range(len(self.shape)))
 
-    @property
+    @cached_property
     def distinct_shape(self) -> Shape:
         """The shape with each broadcast axis cut to one element."""
         return tuple(size if stride else min(size, 1) for size, stride in zip(self.shape, self.strides))
@@ -47,7 +47,7 @@ class Layout:
         """The bytes that a copy writes if it keeps the broadcasts."""
         return math.prod(self.distinct_shape) * self.itemsize
 
-    @property
+    @cached_property
     def span(self) -> int:
         """The number of elements from the first address to the last, gaps included."""
         return 0 if 0 in self.shape else 1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.strides))

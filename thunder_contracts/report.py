@@ -19,6 +19,7 @@ from thunder.core.trace import TraceCtx, TraceTag, from_trace
 from thunder_contracts import _compat
 from thunder_contracts.errors import ContractError
 from thunder_contracts.record import CheckedEdge, Cut, EdgeTag, Fixup, GraphCounts, Operator, Record
+from thunder_contracts.symbols import kind_of
 
 
 @dataclass(frozen=True, repr=False)
@@ -66,7 +67,7 @@ class Report:
         def annotated(bsym: BoundSymbol) -> BoundSymbol:
             edges = [edge for tag, edge in self._notes.items() if tag in bsym.tags]
             lines = [bsym.header, *(f"{e.argument}: {_layout(e.shape, e.strides)} ({e.verdict})" for e in edges)]
-            parts = list(map(annotated, bsym.subsymbols)) if bsym.sym.name.startswith("contract_graph") else ()
+            parts = list(map(annotated, bsym.subsymbols)) if kind_of(bsym) == "graph" else ()
             return _compat.rebound(bsym, header="\n".join(filter(None, lines)), subsymbols=parts)
 
         trace = from_trace(self._traces[direction])

@@ -224,7 +224,7 @@ class _Rewriter:
         at: BoundSymbol,
         sites: Sequence[Site] = (),
     ) -> None:
-        bsym = bind(f"contract_{kind}{next(self._numbers)}", function, args, output, why, at)
+        bsym = bind(kind, next(self._numbers), function, args, output, why, at)
         if len({tensor.device for tensor in tensors_in((args, output))}) > 1 or kind == "send_home":
             bsym = _compat.kept_out_of_thunders_graphs(bsym)
         self.record.sites_by_symbol[bsym.sym.name] = list(sites)

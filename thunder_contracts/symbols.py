@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from thunder.core.prims import OpTags
@@ -16,14 +17,25 @@ executor = OperatorExecutor("contracts")
 """Owns the package's symbols. It claims nothing, so it need not be in anyone's list of executors."""
 
 
-def bind(
-    name: str, function: Callable[..., Any], args: Sequence[Proxy], output: Any, why: str, at: BoundSymbol
-) -> BoundSymbol:
-    """Return an executable line `output = name(*args)`, with `why` as its comment and the source line of `at`.
+@dataclass(frozen=True)
+class _Kind:
+    name: str
 
-    A trace looks functions up by name, so each function needs a name of its own.
+
+def kind_of(bsym: BoundSymbol) -> str | None:
+    """Return the kind that `bind` gave a line."""
+    return next((tag.name for tag in bsym.sym.tags or () if isinstance(tag, _Kind)), None)
+
+
+def bind(
+    kind: str, number: int, function: Callable[..., Any], args: Sequence[Proxy], output: Any, why: str, at: BoundSymbol
+) -> BoundSymbol:
+    """Return an executable line that calls `function`, with `why` as its comment and the source line of `at`.
+
+    A trace looks functions up by name, so each function of one kind needs a number of its own.
     """
-    symbol = _compat.operator(executor, name, function, tags=(OpTags.DONT_DCE,) if output is None else None)
+    tags = (_Kind(kind), *([OpTags.DONT_DCE] if output is None else []))
+    symbol = _compat.operator(executor, f"contract_{kind}{number}", function, tags=tags)
     bsym = symbol.bind(*args, output=output)
     bsym.header, bsym.source_filename, bsym.source_positions = why, at.source_filename, at.source_positions
     return bsym

@@ -118,7 +118,7 @@ class _Results:
         self._wholes = [whole_of(list(tensors.values())) for tensors in copied]
         self._copier = Copier(self._wholes)
         self._parts = [
-            (position, index, None if tensor is self._wholes[index] else View(tensor, self._wholes[index]))
+            (position, index, View(tensor, self._wholes[index]))
             for index, tensors in enumerate(copied)
             for position, tensor in tensors.items()
         ]
@@ -137,5 +137,5 @@ class _Results:
         copies = list(map(torch.empty_like, self._wholes))
         self._copier.write(copies)
         for position, index, part in self._parts:
-            results[position] = part.of(copies[index]) if part else copies[index]
+            results[position] = part.of(copies[index])
         return results

@@ -77,7 +77,7 @@ class Region:
         # Inside the caller's own capture, plain kernels are what gets recorded.
         if torch.cuda.is_current_stream_capturing():
             return self._function(*args)
-        stream = torch.cuda.current_stream(self._device.index).cuda_stream
+        stream = _compat.current_stream(self._device.index)
         # A graph keeps the kernels that these settings chose.
         precisions = torch.backends.cuda.matmul.fp32_precision, torch.backends.cudnn.conv.fp32_precision  # type: ignore[attr-defined]
         context = stream, precisions, torch.are_deterministic_algorithms_enabled()

@@ -71,12 +71,14 @@ def capture_trace(
             continue
         inputs, made = _inputs_and_products(body)
         outputs = [proxy for proxy in made if last_reader.get(proxy.name, index) > index]
-        name = f"contract_graph{next(numbers)}"
+        number = next(numbers)
         boundary = _boundary(group, inputs, outputs, aliasing, alignment, verify)
-        region = Region(name, plan.direction, body, inputs, outputs, boundary, _sites(record, body), pools)
+        region = Region(
+            f"contract_graph{number}", plan.direction, body, inputs, outputs, boundary, _sites(record, body), pools
+        )
         record.graphs.append(region.counts)
         why = f"One CUDA graph on {group.device}"
-        bsyms.append(_compat.rebound(bind(name, region, inputs, outputs, why, body[0]), subsymbols=body))
+        bsyms.append(_compat.rebound(bind("graph", number, region, inputs, outputs, why, body[0]), subsymbols=body))
 
     captured = from_trace(trace)
     names = {p.name for bsym in bsyms for p in bsym.flat_proxy_outs if not isinstance(p, CollectionProxy)}

@@ -1,9 +1,10 @@
 """NVIDIA Apex. These are read from Thunder's calls into it, and have not been run."""
 
 from thunder_contracts.contracts import capturable, declare, unsupported
-from thunder_contracts.requirements import aligned, contiguous, fresh, on_device, same_device
+from thunder_contracts.executors.vectors import ROW_MAJOR
+from thunder_contracts.requirements import fresh, on_device, same_device
 
-_RAW = contiguous & aligned(16, strides=False) & on_device("cuda") & same_device(0)
+_RAW = ROW_MAJOR & on_device("cuda") & same_device(0)
 
 _IGNORED_LABELS = unsupported(
     "Thunder never passes `ignore_index` on, so a negative label would be used as an index, and counted in the mean",

@@ -3,12 +3,11 @@
 from thunder.core.proxies import TensorProxy
 
 from thunder_contracts.contracts import declare, not_capturable
-from thunder_contracts.requirements import aligned, contiguous, expanded_to, fresh, same_device, unit_stride
+from thunder_contracts.executors.vectors import ROW_MAJOR, ROWS
+from thunder_contracts.requirements import expanded_to, fresh, same_device
 
 _CAPTURE = not_capturable("it seeds dropout on the host", when=lambda dropout_p: dropout_p > 0)
-_OPERAND = unit_stride(-1) & aligned(16)
-_ROW_MAJOR = contiguous & aligned(16, strides=False)
-_MASK = _ROW_MAJOR & same_device("query")
+_MASK = ROW_MAJOR & same_device("query")
 
 
 def _full_rows(query: TensorProxy, key: TensorProxy, attn_mask: TensorProxy) -> tuple[int, ...]:
@@ -20,8 +19,8 @@ CONTRACTS = [
     declare(
         "cudnn",
         "cudnn_sdpa_fwd",
-        needs={"query key value": _OPERAND, "attn_mask": _MASK},
-        gives=(fresh & _ROW_MAJOR, fresh & _ROW_MAJOR, fresh, fresh),
+        needs={"query key value": ROWS, "attn_mask": _MASK},
+        gives=(fresh & ROW_MAJOR, fresh & ROW_MAJOR, fresh, fresh),
         capture=_CAPTURE,
         note="Thunder passes the strides of query, key and value, but describes the mask as row-major.",
     ),
@@ -29,8 +28,8 @@ CONTRACTS = [
         "cudnn",
         "cudnn_sdpa_bwd",
         needs={
-            "query key value": _OPERAND,
-            "grad_out out softmax_stats": _ROW_MAJOR,
+            "query key value": ROWS,
+            "grad_out out softmax_stats": ROW_MAJOR,
             "attn_mask": _MASK & expanded_to(_full_rows),
         },
         gives=fresh,

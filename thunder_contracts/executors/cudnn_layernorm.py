@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from thunder.core.proxies import TensorProxy
 
 from thunder_contracts.contracts import declare, not_capturable, unsupported
-from thunder_contracts.requirements import aligned, contiguous, fresh, same_device
+from thunder_contracts.executors.vectors import ROW_MAJOR
+from thunder_contracts.requirements import fresh, same_device
 
 
 def _has_more_rows_than_statistics(a: TensorProxy, normalized_shape: Sequence[int]) -> bool:
@@ -22,7 +23,7 @@ CONTRACTS = [
     declare(
         "cudnn_layernorm",
         name,
-        needs={"*": contiguous & aligned(16, strides=False) & same_device("a")},
+        needs={"*": ROW_MAJOR & same_device("a")},
         gives=fresh,
         capture=not_capturable("it runs on cuDNN's default stream, not the current one"),
         refuses=refuses,

@@ -1,13 +1,14 @@
 """FlashAttention 3. These are read from Thunder's calls into it, and have not been run."""
 
 from thunder_contracts.contracts import capturable, declare, unsupported
-from thunder_contracts.requirements import aligned, fresh, unit_stride
+from thunder_contracts.executors.vectors import ROWS
+from thunder_contracts.requirements import fresh
 
 CONTRACTS = [
     declare(
         "fa3",
         "fa3_fwd",
-        needs={"q k v": unit_stride(-1) & aligned(16)},
+        needs={"q k v": ROWS},
         gives=fresh,
         capture=capturable,
         note="Unverified. Hopper's tensor copy engine takes only 16-byte addresses and strides.",

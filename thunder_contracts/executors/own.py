@@ -4,18 +4,15 @@ from thunder.core.symbol import BoundSymbol
 
 from thunder_contracts.contracts import Contract, capturable, declare, not_capturable, structural
 from thunder_contracts.requirements import Requirement, fresh, same_tensor
+from thunder_contracts.symbols import kind_of
+
+# A check of values counts as a write, so that the operator that it protects cannot run first.
+_WRITES: dict[str | None, int | str] = {"check": "*", "write_back": 0}
 
 
 @structural
 def _written(bsym: BoundSymbol) -> int | str | None:
-    # A check of values counts as a write, so that the operator that it protects cannot run first.
-    return (
-        "*"
-        if bsym.sym.name.startswith("contract_check")
-        else 0
-        if bsym.sym.name.startswith("contract_write_back")
-        else None
-    )
+    return _WRITES.get(kind_of(bsym))
 
 
 def _marker(name: str, gives: Requirement) -> Contract:
@@ -24,7 +21,7 @@ def _marker(name: str, gives: Requirement) -> Contract:
 
 _MOVES = not_capturable(
     "it moves data between devices, or reads it on the host",
-    when=structural(lambda bsym: bsym.sym.name.startswith(("contract_send_home", "contract_check"))),
+    when=structural(lambda bsym: kind_of(bsym) in ("send_home", "check")),
 )
 
 CONTRACTS = [

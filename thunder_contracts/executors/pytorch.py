@@ -11,6 +11,7 @@ from thunder.core.symbol import BoundSymbol
 
 from thunder_contracts.contracts import Contract, declare, structural
 from thunder_contracts.decomposition import fresh_unless_viewed, written_positions
+from thunder_contracts.executors.vectors import ROW_MAJOR
 from thunder_contracts.layout import Layout, dense_strides
 from thunder_contracts.requirements import (
     Requirement,
@@ -26,7 +27,7 @@ from thunder_contracts.requirements import (
 from thunder_contracts.torch_kinds import CAPTURE
 
 _VIEW = alias_of(0) & as_on_meta
-_NEW = fresh & contiguous & aligned(16, strides=False)
+_NEW = fresh & ROW_MAJOR
 
 
 def _view_needs(a: TensorProxy, shape: Sequence[Any]) -> dict[int, Requirement]:

@@ -4,10 +4,9 @@ from thunder.core import dtypes
 from thunder.core.proxies import TensorProxy
 
 from thunder_contracts.contracts import capturable, declare, not_capturable
+from thunder_contracts.executors.vectors import POINTER, ROW_MAJOR, ROWS
 from thunder_contracts.requirements import (
     Requirement,
-    aligned,
-    contiguous,
     dense_in,
     expanded_to,
     fresh,
@@ -16,8 +15,6 @@ from thunder_contracts.requirements import (
     unit_stride,
 )
 
-_OPERAND = unit_stride(-1) & aligned(16)
-_POINTER = aligned(16, strides=False)
 _EFFICIENT_CAPTURE = not_capturable(
     "it keeps dropout's seed on the host in a plain run and on the GPU in a graph, and backward cannot tell which",
     when=lambda dropout_p: dropout_p > 0,
@@ -27,12 +24,12 @@ _EFFICIENT_CAPTURE = not_capturable(
 def _flash_needs(query: TensorProxy) -> dict[str, Requirement]:
     """Query, key and value are `unit_stride(-1) & aligned(16)`."""
     # Thunder pads any other head size into new memory.
-    return {"query key value": _OPERAND if query.shape[-1] % 8 == 0 else unit_stride(-1)}
+    return {"query key value": ROWS if query.shape[-1] % 8 == 0 else unit_stride(-1)}
 
 
 def _flash_backward_needs(query: TensorProxy) -> dict[str, Requirement]:
     """As forward. `grad_out` and `out` start aligned, and `logsumexp` is `contiguous`."""
-    return {**_flash_needs(query), "grad_out out": _POINTER, "logsumexp": contiguous & _POINTER}
+    return {**_flash_needs(query), "grad_out out": POINTER, "logsumexp": ROW_MAJOR}
 
 
 def _full_mask(query: TensorProxy, key: TensorProxy, attn_mask: TensorProxy) -> tuple[int, ...]:
@@ -45,16 +42,16 @@ def _efficient_needs(query: TensorProxy, key: TensorProxy, attn_mask: TensorProx
     # breaks ties by size, and is skipped for a contiguous mask if the key length equals the head size.
     mask = expanded_to(_full_mask) & same_device("query")
     if attn_mask is not None and attn_mask.dtype is not dtypes.bool8:
-        mask &= _POINTER if key.shape[2] == query.shape[3] else unit_stride(-1) & sole_unit_stride
-    return {"query key value": _OPERAND, "attn_mask": mask}
+        mask &= POINTER if key.shape[2] == query.shape[3] else unit_stride(-1) & sole_unit_stride
+    return {"query key value": ROWS, "attn_mask": mask}
 
 
 def _efficient_backward_needs(
     query: TensorProxy, key: TensorProxy, attn_mask: TensorProxy | None
 ) -> dict[str, Requirement]:
     """As forward. `out` is `dense_in(0, 2, 1, 3)` and `logsumexp` is `contiguous`. Every tensor starts aligned."""
-    saved = {"out": dense_in(0, 2, 1, 3) & _POINTER, "logsumexp": contiguous & _POINTER}
-    return {**_efficient_needs(query, key, attn_mask), **saved, "grad_out": _POINTER}
+    saved = {"out": dense_in(0, 2, 1, 3) & POINTER, "logsumexp": ROW_MAJOR}
+    return {**_efficient_needs(query, key, attn_mask), **saved, "grad_out": POINTER}
 
 
 CONTRACTS = [

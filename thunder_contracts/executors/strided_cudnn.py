@@ -6,19 +6,17 @@ from thunder.core import dtypes
 from thunder.core.proxies import TensorProxy
 
 from thunder_contracts.contracts import capturable, declare
-from thunder_contracts.requirements import NOTHING, Requirement, aligned, contiguous, expanded_to, fresh, unit_stride
-
-_OPERAND = unit_stride(-1) & aligned(16)
-_POINTER = aligned(16, strides=False)
+from thunder_contracts.executors.vectors import POINTER, ROW_MAJOR, ROWS
+from thunder_contracts.requirements import NOTHING, Requirement, expanded_to, fresh, unit_stride
 
 
 def _needs(
     query: TensorProxy, key: TensorProxy, attn_mask: TensorProxy | None, windows: Any, mask_grad: bool = False
 ) -> dict[str, Requirement]:
     """Query, key and value are `unit_stride(-1) & aligned(16)`. A bias starts aligned, with last stride 1."""
-    needs = {"query key value": contiguous & _POINTER if windows else _OPERAND, "rng": contiguous & _POINTER}
+    needs = {"query key value": ROW_MAJOR if windows else ROWS, "rng": ROW_MAJOR}
     if attn_mask is not None:
-        needs["attn_mask"] = NOTHING if attn_mask.dtype is dtypes.bool8 else unit_stride(-1) & _POINTER
+        needs["attn_mask"] = NOTHING if attn_mask.dtype is dtypes.bool8 else unit_stride(-1) & POINTER
         rows, columns = (
             shape[2] for shape in ((windows[0][0], windows[1][0]) if windows else (query.shape, key.shape))
         )
@@ -33,21 +31,19 @@ def _backward_needs(
     query: TensorProxy, key: TensorProxy, attn_mask: TensorProxy | None, windows: Any, mask_grad: bool
 ) -> dict[str, Requirement]:
     """As forward, and so are `grad_out` and `out`. The statistics are `contiguous`."""
-    saved = {"grad_out out": _OPERAND, "stats": contiguous & _POINTER}
+    saved = {"grad_out out": ROWS, "stats": ROW_MAJOR}
     return {**_needs(query, key, attn_mask, windows, mask_grad), **saved}
 
 
 _NOTE = "cuDNN loads rows as 16-byte vectors, and follows any other stride, 0 included."
 
 CONTRACTS = [
-    declare(
-        "strided_cudnn", "strided_cudnn_sdpa", needs=_needs, gives=fresh & _OPERAND, capture=capturable, note=_NOTE
-    ),
+    declare("strided_cudnn", "strided_cudnn_sdpa", needs=_needs, gives=fresh & ROWS, capture=capturable, note=_NOTE),
     declare(
         "strided_cudnn",
         "strided_cudnn_sdpa_fwd",
         needs=_needs,
-        gives=(fresh & _OPERAND, fresh),
+        gives=(fresh & ROWS, fresh),
         capture=capturable,
         note=_NOTE,
     ),
@@ -57,7 +53,7 @@ CONTRACTS = [
     declare(
         "strided_cudnn",
         "strided_cudnn_rng",
-        gives=fresh & contiguous & _POINTER,
+        gives=fresh & ROW_MAJOR,
         capture=capturable,
         note="It is `torch.randint`.",
     ),

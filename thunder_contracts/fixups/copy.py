@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
@@ -26,6 +28,8 @@ def allocate(layout: Layout, like: torch.Tensor, device: str | None = None) -> t
     """Return an uninitialised tensor with `layout`. The last row is padded too, for kernels that read whole vectors."""
     vector = max(layout.alignment // layout.itemsize, 1)
     slack = vector if layout.alignment > ALLOCATOR_ALIGNMENT else 0
+    if not slack and not layout.span % vector:
+        return like.new_empty_strided(layout.shape, layout.strides, device=device)
     memory = like.new_empty(round_up(layout.span, vector) + slack, device=device)
     offset = -memory.data_ptr() % layout.alignment // layout.itemsize
     return memory.as_strided_(layout.shape, layout.strides, offset)
@@ -36,21 +40,32 @@ def apply(repair: Repair, tensor: torch.Tensor) -> torch.Tensor:
     if repair.kind == "view":
         return tensor.as_strided(target.shape, target.strides)
     copy = allocate(target, tensor, repair.device)
-    distinct = target.distinct_shape
-    source = tensor.expand(target.shape)
-    _copy(source.as_strided(distinct, source.stride()), copy.as_strided(distinct, target.strides))
+    fill(copy, target, tensor)
     return copy
 
 
-def _copy(source: torch.Tensor, target: torch.Tensor) -> None:
-    large = source.is_cuda and source.device == target.device and source.nbytes >= TUNED_COPY_BYTES
-    plain = type(source) is torch.Tensor and source.itemsize <= 8 and not (source.is_conj() or source.is_neg())
-    if large and plain and (tiling := tile(layout_of(source), layout_of(target))):
-        from thunder_contracts.fixups import triton_copy  # Only CUDA builds of torch bring Triton.
-
-        triton_copy.copy(source, target, tiling)
+def fill(target: torch.Tensor, layout: Layout, source: torch.Tensor) -> None:
+    """Write the values of `source` to `target`, which has `layout`. An axis that it broadcasts is written once."""
+    shape = layout.distinct_shape
+    if not source.shape == shape == layout.shape:
+        source = source.expand(layout.shape)
+        source, target = source.as_strided(shape, source.stride()), target.as_strided(shape, layout.strides)
+    large = source.nbytes >= TUNED_COPY_BYTES and source.is_cuda and source.device == target.device
+    if large and _is_plain(source) and (tiling := tile(shape, source.stride(), layout.strides, layout.itemsize)):
+        _tuned_copy()(source, target, tiling)
     else:
         target.copy_(source)
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    return type(tensor) is torch.Tensor and tensor.itemsize <= 8 and not (tensor.is_conj() or tensor.is_neg())
+
+
+@cache
+def _tuned_copy() -> Callable[..., None]:
+    from thunder_contracts.fixups.triton_copy import copy  # Only CUDA builds of torch bring Triton.
+
+    return copy
 
 
 def is_copy(repaired: Any, original: Any) -> bool:

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
-from thunder_contracts.call import Demand
+from thunder_contracts.call import REMEMBERED_LAYOUTS, Demand
 from thunder_contracts.fixups.copy import apply, is_copy, layout_of
 from thunder_contracts.layout import Layout
 from thunder_contracts.need import Need, Repair, UnmeetableError, cheapest_repair
-from thunder_contracts.record import Site
+from thunder_contracts.record import Fixup, Site
 
-REMEMBERED_LAYOUTS = 32
-"""How many passing layouts one guard knows by heart."""
+T = TypeVar("T")
 
 
 def make_guard(site: Site, demand: Demand, later: tuple[Need, ...] = ()) -> Callable[..., Any]:
@@ -24,7 +23,8 @@ def make_guard(site: Site, demand: Demand, later: tuple[Need, ...] = ()) -> Call
     """
     alignment = demand.need.pointer_alignment
     widest = max(need.pointer_alignment for need in (demand.need, *later))
-    passing: set[object] = set()
+    passing: dict[object, None] = {}
+    failing: dict[object, tuple[Repair, Fixup]] = {}
 
     def guard(tensor: Any, *spares: Any) -> Any:
         site.latest = None
@@ -35,18 +35,21 @@ def make_guard(site: Site, demand: Demand, later: tuple[Need, ...] = ()) -> Call
         if key in passing and not tensor.data_ptr() % alignment:
             return tensor
 
-        found = layout_of(tensor, widest)
-        repair = choose(site, demand, found, later)
-        if repair is None and site.latest is None:
-            remember(passing, key)
-        if repair is None:
-            return tensor
+        case = key, tensor.data_ptr() % widest
+        if (known := failing.get(case)) is None:
+            found = layout_of(tensor, widest)
+            if (repair := choose(site, demand, found, later)) is None:
+                if site.latest is None:
+                    remember(passing, key, None)
+                return tensor
+            known = remember(failing, case, (repair, _due(site, demand, repair, found)))
+        repair, due = known
         for spare in spares if repair.kind == "copy" else ():
             if spare.device == tensor.device and spare.shape == repair.layout.shape and is_copy(spare, tensor):
                 instead = choose(site, demand, layout_of(spare, widest))
                 if instead is None or instead.kind == "view":
-                    return carry_out(site, demand, instead, spare, found)
-        return carry_out(site, demand, repair, tensor, found)
+                    return carry_out(site, demand, instead, spare, layout_of(tensor, widest))
+        return apply(repair, tensor) if site.note(due) else tensor
 
     return guard
 
@@ -65,10 +68,11 @@ def only_once(site: Site, guard: Callable[..., Any]) -> Callable[..., Any]:
     return constant
 
 
-def remember(passing: set[object], key: object) -> None:
-    if len(passing) >= REMEMBERED_LAYOUTS:
-        passing.clear()
-    passing.add(key)
+def remember(known: dict[object, T], key: object, value: T) -> T:
+    if len(known) >= REMEMBERED_LAYOUTS:
+        known.clear()
+    known[key] = value
+    return value
 
 
 def choose(site: Site, demand: Demand, found: Layout, later: tuple[Need, ...] = ()) -> Repair | None:
@@ -82,5 +86,8 @@ def choose(site: Site, demand: Demand, found: Layout, later: tuple[Need, ...] = 
 def carry_out(site: Site, demand: Demand, repair: Repair | None, tensor: torch.Tensor, found: Layout) -> torch.Tensor:
     if repair is None:
         return tensor
-    due = site.fixup(demand.requirement, repair.kind, repair.bytes, found, demand.need)
-    return apply(repair, tensor) if site.note(due) else tensor
+    return apply(repair, tensor) if site.note(_due(site, demand, repair, found)) else tensor
+
+
+def _due(site: Site, demand: Demand, repair: Repair, found: Layout) -> Fixup:
+    return site.fixup(demand.requirement, repair.kind, repair.bytes, found, demand.need)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import lru_cache, reduce
+from functools import reduce
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from thunder.core.proxies import TensorProxy
 
 from thunder_contracts.call import Call, Demand
 from thunder_contracts.fixups.copy import is_copy, layout_of, overlap
-from thunder_contracts.fixups.guard import REMEMBERED_LAYOUTS, carry_out, choose, remember
+from thunder_contracts.fixups.guard import carry_out, choose, remember
 from thunder_contracts.need import Need
 from thunder_contracts.record import Site
 from thunder_contracts.requirements import NOTHING
@@ -25,22 +25,21 @@ class JointGuard:
         self._call = call
         self._sites = sites
         self._is_tensor = [isinstance(variable, TensorProxy) for variable in call.variables]
-        self._passing: set[object] = set()
-        self._terms = lru_cache(maxsize=REMEMBERED_LAYOUTS)(self._read_contract)
+        self._passing: dict[object, None] = {}
 
     def __call__(self, *values: Any) -> list[Any]:
         tensors = [value for value, is_tensor in zip(values, self._is_tensor) if is_tensor]
         present = {slot: tensor for slot, tensor in enumerate(tensors) if isinstance(tensor, torch.Tensor)}
-        known = tuple(getattr(v, "shape", None) if is_tensor else v for v, is_tensor in zip(values, self._is_tensor))
-        demands, alignment = self._terms(known if self._call.decided_late else None)
-        key = known, tuple((tensor.stride(), tensor.data_ptr() % alignment) for tensor in present.values())
+        call = self._call.at_run_time(values)
+        alignment = call.pointer_alignment
+        key = call, tuple((t.shape, t.stride(), t.data_ptr() % alignment) for t in present.values())
         for slot, tensor in present.items():
             self._sites[slot].latest, self._sites[slot].seen = None, (tensor.shape, tensor.stride())
         if key in self._passing:
             return tensors
 
         repaired = list(tensors)
-        demands = [demand for demand in demands if demand.slot in present]
+        demands = [demand for demand in call.demands if demand.slot in present]
         for demand in demands:
             twins = _twins(demand.slot, demands, present)
             both = reduce(_merged, [other for other in demands if other.slot in twins], demand)
@@ -49,12 +48,8 @@ class JointGuard:
                 repaired[slot] = result
         self._refuse_cut_aliases(demands, present, repaired)
         if not any(site.latest for site in self._sites):
-            remember(self._passing, key)
+            remember(self._passing, key, None)
         return repaired
-
-    def _read_contract(self, known: tuple[Any, ...] | None) -> tuple[list[Demand], int]:
-        demands = (self._call if known is None else self._call.specialised(known)).demands
-        return demands, max((demand.need.pointer_alignment for demand in demands), default=1)
 
     def _repair(self, demand: Demand, tensor: torch.Tensor, alignment: int) -> torch.Tensor:
         site, found = self._sites[demand.slot], layout_of(tensor, alignment)

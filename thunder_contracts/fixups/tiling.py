@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
-from thunder_contracts.layout import Layout
+from thunder_contracts.layout import Layout, Shape, Strides
 
 TILE = 4096
 """The elements that one program copies."""
@@ -20,8 +19,7 @@ class Axis(NamedTuple):
     target: int
 
 
-@dataclass(frozen=True)
-class Tiling:
+class Tiling(NamedTuple):
     """Tiles span `columns`, the target's innermost axis, and `rows`. A `vector` divides a side's strides and run."""
 
     columns: Axis
@@ -42,11 +40,11 @@ class Tiling:
 
 
 @lru_cache(maxsize=1024)
-def tile(source: Layout, target: Layout) -> Tiling | None:
-    """Return how to copy `source` to a `target` whose innermost stride is 1, or None if it has too many axes."""
+def tile(shape: Shape, source: Strides, target: Strides, itemsize: int) -> Tiling | None:
+    """Return how to copy from `source` to a `target` whose innermost stride is 1, or None if it has too many axes."""
     axes: list[Axis] = []
-    for index in (index for index in target.order if target.shape[index] > 1):
-        axis = Axis(target.shape[index], source.strides[index], target.strides[index])
+    for index in (index for index in Layout(shape, target, itemsize).order if shape[index] > 1):
+        axis = Axis(shape[index], source[index], target[index])
         if axes and axes[-1][1:] == (axis.source * axis.size, axis.target * axis.size):
             axis = axis._replace(size=axis.size * axes.pop().size)
         axes.append(axis)
@@ -65,7 +63,7 @@ def tile(source: Layout, target: Layout) -> Tiling | None:
         tile_columns = TILE
     else:
         tile_columns = 256 if rows.size <= 16 else 64
-    widest = 16 // target.itemsize
+    widest = 16 // itemsize
     source_vector = math.gcd(widest, run.size, step.source, *(axis.source for axis in axes))
     target_vector = math.gcd(widest, columns.size, rows.target, *(axis.target for axis in axes))
     return Tiling(columns, rows, tuple(axes), tile_columns, source_vector if run.source == 1 else 1, target_vector)

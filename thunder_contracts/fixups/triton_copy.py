@@ -3,6 +3,10 @@
 # Triton reads the annotations of a kernel's parameters, and takes none but its own.
 # mypy: disable-error-code="no-untyped-def"
 
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -62,25 +66,26 @@ def _copy_kernel(
 
 
 def copy(source: torch.Tensor, target: torch.Tensor, tiling: Tiling) -> None:
+    device, addresses = source.get_device(), (source.data_ptr(), target.data_ptr())
+    with torch.cuda.device(device):
+        launch, numbers = _launcher(tiling, source.itemsize, device, addresses[0] % 16, addresses[1] % 16)
+        launch(*addresses, *numbers)
+
+
+@lru_cache(maxsize=1024)
+def _launcher(tiling: Tiling, itemsize: int, device: int, *offsets: int) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+    """Return a launcher, and its arguments after the two addresses. Triton's own dispatch outlasts a 64 MiB copy."""
     columns, rows, outer = tiling.columns, tiling.rows, tiling.outer
-    bits = _INTEGERS[source.itemsize]
-    with torch.cuda.device_of(source):
-        _copy_kernel[(tiling.programs,)](
-            source.view(bits),
-            target.view(bits),
-            columns.size,
-            rows.size,
-            outer[1].size,
-            outer[2].size,
-            columns.source,
-            rows.source,
-            *(axis.source for axis in outer),
-            rows.target,
-            *(axis.target for axis in outer),
-            COLUMNS=tiling.tile_columns,
-            ROWS=tiling.tile_rows,
-            RUN="columns" if columns.source == 1 else "rows" if rows.source == 1 else "neither",
-            FROM_VECTOR=tiling.source_vector,
-            TO_VECTOR=tiling.target_vector,
-            num_warps=4,
-        )
+    numbers = (
+        *(columns.size, rows.size, outer[1].size, outer[2].size),
+        *(axis.source for axis in (columns, rows, *outer)),
+        *(axis.target for axis in (rows, *outer)),
+        *(tiling.tile_columns, tiling.tile_rows),
+        "columns" if columns.source == 1 else "rows" if rows.source == 1 else "neither",
+        *(tiling.source_vector, tiling.target_vector),
+    )
+    # Triton specialises a kernel on each pointer's type and alignment.
+    memory = torch.empty(32, dtype=torch.uint8, device=device)
+    pointers = (memory[offset : offset + 16].view(_INTEGERS[itemsize]) for offset in offsets)
+    grid = tiling.programs, 1, 1
+    return _copy_kernel.run(*pointers, *numbers, grid=grid, warmup=True, num_warps=4)[grid], numbers

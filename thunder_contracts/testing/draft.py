@@ -170,12 +170,12 @@ def _in_any_common_order(draft: Contract, subject: Subject) -> Iterator[Contract
     names = [name for name, need in draft.needs if need.has("contiguous") and name in shapes]
     if len(names) > 1 and len({shapes[str(name)] for name in names}) == 1:
 
-        def loosened(name: str | int, need: Requirement) -> Requirement:
-            rest = Requirement(tuple(term for term in need.terms if term.word != "contiguous"))
-            return need if name not in names else (dense if name == names[0] else dense_like(names[0])) & rest
-
         def without_order(promise: Requirement) -> Requirement:
             return Requirement(tuple(term for term in promise.terms if term.word != "contiguous"))
+
+        def loosened(name: str | int, need: Requirement) -> Requirement:
+            common = dense if name == names[0] else dense_like(names[0])
+            return common & without_order(need) if name in names else need
 
         gives = tuple(map(without_order, draft.gives)) if isinstance(draft.gives, tuple) else without_order(draft.gives)  # type: ignore[arg-type]
         yield replace(draft, needs=tuple((name, loosened(name, need)) for name, need in draft.needs), gives=gives)
