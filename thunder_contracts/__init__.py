@@ -1,7 +1,13 @@
 """Layout contracts for Lightning Thunder's executors, and a transform that enforces them."""
 
+from thunder_contracts import versions
+
+versions.check_torch()  # Before Thunder is imported, which fails obscurely on a torch that is too new.
+
+# ruff: noqa: E402
 from thunder_contracts.contracts import capturable, not_capturable, unsupported
 from thunder_contracts.errors import ContractError
+from thunder_contracts.plugin import ContractsPlugin
 from thunder_contracts.registry import contract
 from thunder_contracts.report import explain
 from thunder_contracts.requirements import (
@@ -24,6 +30,7 @@ from thunder_contracts.transform import ContractTransform
 __all__ = [
     "ContractError",
     "ContractTransform",
+    "ContractsPlugin",
     "alias_of",
     "aligned",
     "capturable",

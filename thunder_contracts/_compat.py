@@ -5,14 +5,15 @@ from __future__ import annotations
 import dataclasses
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import lru_cache, partial, reduce
-from itertools import compress
+from itertools import compress, islice
 from typing import Any
 
 import thunder
 import thunder.torch as ltorch
 import torch
+from thunder.common import transform_to_torch_types
 from thunder.core import compile_data, dtypes, prims, update_aliases
 from thunder.core.codeutils import SigInfo
 from thunder.core.jit_ext import record_source_loc_in_symbol_header
@@ -21,9 +22,14 @@ from thunder.core.proxies import Proxy, TensorProxy
 from thunder.core.symbol import BoundSymbol, Symbol
 from thunder.core.trace import TraceCtx, detached_trace, tracectx
 from thunder.core.transforms import _get_gradfn_and_executor, augmented_forward_impls
-from thunder.executors.passes import _update_fusion_call_ctx, del_last_used
-from thunder.extend import Executor, FusionExecutor
+from thunder.dynamo.compiler import ThunderCompiler, ThunderFXCompiledObject
+from thunder.executors.passes import _transform_for_operator_executor_execution, _update_fusion_call_ctx, del_last_used
+from thunder.extend import Executor, FusionExecutor, get_always_executors
+from thunder.torch.experimental.dtensor_proxy import DTensorProxy
 from torch._C._dynamo.guards import TensorGuards
+from torch._dynamo import OptimizedModule
+from torch._library.custom_ops import OPDEFS, CustomOpDef
+from torch._subclasses.fake_tensor import FakeTensorMode
 
 
 def signature_of(symbol: Symbol) -> inspect.Signature:
@@ -77,6 +83,29 @@ def claimant(bsym: BoundSymbol, executors: Sequence[Executor], trace: TraceCtx) 
     with recording(trace):  # A checker may call symbols.
         claims = (ex.can_fuse(bsym) if isinstance(ex, FusionExecutor) else ex.can_execute(bsym) for ex in executors)
         return next(compress(executors, claims), None)
+
+
+def claimed_by_torch(trace: TraceCtx, executors: Sequence[Executor]) -> list[BoundSymbol]:
+    """Return the operations of `trace` as torch runs them. Those that it cannot run go to `executors`, unfused."""
+    unfused = [executor for executor in executors if not isinstance(executor, FusionExecutor)]
+    claimed = _transform_for_operator_executor_execution(trace, [*get_always_executors(), *unfused])
+    return [bsym for bsym in transform_to_torch_types(claimed).bound_symbols if bsym.sym.executor is not None]
+
+
+def fake_tensors() -> AbstractContextManager[Any]:
+    return FakeTensorMode()
+
+
+def is_torch_operator(function: object) -> bool:
+    return isinstance(function, torch._ops.OpOverload)
+
+
+def definition_of(value: object) -> tuple[str, Callable[..., Any]] | None:
+    """Return the name and the Python function of a `torch.library.custom_op`, or None for any other value."""
+    value = value.overloadpacket if isinstance(value, torch._ops.OpOverload) else value
+    if isinstance(value, torch._ops.OpOverloadPacket):
+        value = OPDEFS.get(value._qualified_op_name)
+    return (value._qualname, value._init_fn) if isinstance(value, CustomOpDef) else None
 
 
 def swapped(bsym: BoundSymbol, swaps: dict[Any, Proxy]) -> BoundSymbol:
@@ -190,6 +219,10 @@ def is_in_place(bsym: BoundSymbol) -> bool:
     return bool(update_aliases._is_inplace_op(bsym))
 
 
+def is_distributed(tensor: TensorProxy) -> bool:
+    return isinstance(tensor, DTensorProxy)
+
+
 def is_inexact(tensor: TensorProxy) -> bool:
     return bool(dtypes.is_inexact_dtype(tensor.dtype))
 
@@ -268,3 +301,40 @@ def latest_traces(compiled: Any) -> list[TraceCtx]:
     forward = stats.last_traces or []
     entries = (entry for entry in stats.interpreter_cache if entry.computation_traces is forward)
     return [*forward, *next((entry.backward_traces for entry in entries), stats.last_backward_traces or [])]
+
+
+def backend_of(compiled: Any) -> ThunderCompiler | None:
+    """Return Thunder's backend, given itself or a result of `thunderfx` or `torch.compile`."""
+    if isinstance(compiled, ThunderFXCompiledObject):
+        return compiled._backend
+    found = getattr(compiled, "_compiled_call_impl", None) or compiled
+    if isinstance(found, OptimizedModule):
+        found = found.dynamo_ctx.callback
+    elif inspect.isfunction(found := getattr(found, "__func__", found)) and hasattr(found, "get_compiler_config"):
+        found = inspect.getclosurevars(found).nonlocals.get("callback")
+    links = ("_torchdynamo_orig_backend", "_torchdynamo_orig_callable", "compiler_fn")
+    while found is not None and not isinstance(found, ThunderCompiler):
+        found = next((getattr(found, link) for link in links if hasattr(found, link)), None)
+    return found
+
+
+def function_behind(compiled: Any) -> Any:
+    """Return what `compiled` wraps; for a module, its `forward`."""
+    compiled = compiled._func if isinstance(compiled, ThunderFXCompiledObject) else compiled
+    compiled = compiled._orig_mod if isinstance(compiled, OptimizedModule) else compiled
+    return compiled.forward if isinstance(compiled, torch.nn.Module) else compiled
+
+
+def frame_of(module: torch.fx.GraphModule) -> int:
+    """Return the number of the Python frame that Dynamo traced into `module`. Its recompilations share it."""
+    return module.meta["dynamo_compile_id"].frame_id
+
+
+def node_at(file: str, line: int) -> torch.fx.Node | None:
+    """Return the node behind a line of generated code, if the function being compiled is a module from FX."""
+    root = getattr(compile_data.get_compile_data(), "fn", None)
+    for module in root.modules() if isinstance(root, torch.fx.GraphModule) else ():
+        if isinstance(module, torch.fx.GraphModule) and (code := module.forward.__code__).co_filename == file:
+            index = (module._lineno_map or {}).get(line - code.co_firstlineno)
+            return None if index is None else next(islice(module.graph.nodes, index, None))
+    return None

@@ -17,6 +17,7 @@ from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx, TraceTag, from_trace
 
 from thunder_contracts import _compat
+from thunder_contracts.dynamo import latest_subgraphs
 from thunder_contracts.errors import ContractError
 from thunder_contracts.record import CheckedEdge, Cut, EdgeTag, Fixup, GraphCounts, Operator, Record
 from thunder_contracts.symbols import kind_of
@@ -42,7 +43,7 @@ class Report:
     graphs: list[GraphCounts]
     cuts: list[Cut]
     audit: bool
-    _traces: dict[str, TraceCtx] = field(repr=False)
+    _traces: list[TraceCtx] = field(repr=False)
     _notes: dict[EdgeTag, CheckedEdge] = field(repr=False)
 
     @property
@@ -60,9 +61,12 @@ class Report:
         return {**data, "bytes_copied": self.bytes_copied, "audit": self.audit}
 
     def trace(self, direction: str = "forward") -> str:
-        """Return the final trace of that pass, with each contracted edge's layout above its consumer."""
-        if direction not in self._traces:
-            raise ContractError(f"There is no {direction!r} trace. The choices are: {', '.join(self._traces)}.")
+        """Return each subgraph's final trace of that pass, with each contracted edge's layout above its consumer."""
+        passes = ["backward" if TraceTag.BACKWARD in trace.tags else "forward" for trace in self._traces]
+        if direction not in passes:
+            raise ContractError(
+                f"There is no {direction!r} trace. The choices are: {', '.join(dict.fromkeys(passes))}."
+            )
 
         def annotated(bsym: BoundSymbol) -> BoundSymbol:
             edges = [edge for tag, edge in self._notes.items() if tag in bsym.tags]
@@ -70,9 +74,12 @@ class Report:
             parts = list(map(annotated, bsym.subsymbols)) if kind_of(bsym) == "graph" else ()
             return _compat.rebound(bsym, header="\n".join(filter(None, lines)), subsymbols=parts)
 
-        trace = from_trace(self._traces[direction])
-        trace.bound_symbols = list(map(annotated, self._traces[direction].bound_symbols))
-        return trace.python(print_depth=2)
+        def text(final: TraceCtx) -> str:
+            trace = from_trace(final)
+            trace.bound_symbols = list(map(annotated, final.bound_symbols))
+            return trace.python(print_depth=2)
+
+        return "\n\n".join(text(trace) for trace, its in zip(self._traces, passes) if its == direction)
 
     def __rich_console__(self, console: Console, options: Any) -> Iterator[RenderableType]:
         fixups = [
@@ -141,17 +148,24 @@ def _table(header: Sequence[str], rows: Iterable[tuple[object, ...]]) -> Iterato
 def explain(compiled: Any) -> Report:
     """Return what `ContractTransform` checked and repaired in the latest forward and backward of `compiled`.
 
+    Args:
+        compiled: A result of `thunder.jit`, `thunder.compile`, `thunderfx` or `torch.compile`, or a `ThunderCompiler`.
+
     Raises:
-        ContractError: If `compiled` is not from `thunder.jit`, lacks the transform, or has not been called.
+        ContractError: If `compiled` is none of these, lacks the transform, or has not been called.
     """
     usage = "Compile with `thunder.jit(model, transforms=[ContractTransform()])`, call the result, and pass it here."
-    stats = thunder.compile_stats(compiled)
-    if stats is None:
+    if thunder.compile_stats(compiled) is not None:
+        functions, has_run = [compiled], thunder.compile_stats(compiled).last_traces is not None
+    elif backend := _compat.backend_of(compiled):
+        functions, has_run = latest_subgraphs(compiled, backend), bool(backend.subgraph_infos)
+    else:
         raise ContractError(f"explain got a {type(compiled).__name__} that Thunder has not compiled. {usage}")
-    if stats.last_traces is None:
+    if not has_run:
         raise ContractError("This function has not run yet. Call it once, with ContractTransform, then explain it.")
-    found = {tag: trace for trace in _compat.latest_traces(compiled) for tag in trace.tags if isinstance(tag, Record)}
-    if not found:
+    traces = (trace for function in functions for trace in _compat.latest_traces(function))
+    found = {tag: trace for trace in traces for tag in trace.tags if isinstance(tag, Record)}
+    if functions and not found:
         raise ContractError(f"This function has not run with ContractTransform. {usage}")
     notes = {tag: tag.checked() for record in found for tag in record.edges}
     return Report(
@@ -162,6 +176,6 @@ def explain(compiled: Any) -> Report:
         graphs=[replace(counts) for record in found for counts in record.graphs],
         cuts=[cut for record in found for cut in record.cuts],
         audit=any(record.mode == "audit" for record in found),
-        _traces={"backward" if TraceTag.BACKWARD in t.tags else "forward": t for t in found.values()},
+        _traces=list(found.values()),
         _notes=notes,
     )

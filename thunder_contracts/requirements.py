@@ -160,13 +160,16 @@ def same_tensor(position: int) -> Requirement:
 sole_unit_stride = _word("sole_unit_stride")
 """At most one axis has stride 1, which a sliding window breaks."""
 
+as_in_eager = _word("as_in_eager")
+"""The strides that eager PyTorch would give the tensor. The planner leaves this to `eager`."""
+
 as_on_meta = _word("as_on_meta")
 """Of an output: where the operator returns a view of a meta tensor, it returns that view of a real one."""
 
 OUTPUT_WORDS = ("fresh", "alias_of", "same_tensor", "as_on_meta")
 SHAPE_WORDS = ("expanded_to", "viewable_as")
 DEVICE_WORDS = ("same_device", "on_device")
-_BARE_WORDS = ("contiguous", "dense", "non_overlapping", "fresh", "as_on_meta", "sole_unit_stride")
+_BARE_WORDS = ("contiguous", "dense", "non_overlapping", "fresh", "as_on_meta", "as_in_eager", "sole_unit_stride")
 _FUNCTIONS = (dense_in, dense_like, unit_stride, aligned, no_broadcast, expanded_to, alias_of, same_device, on_device)
 
 

@@ -10,8 +10,7 @@ from itertools import count
 from typing import Any
 
 from thunder.core.devices import to_device
-from thunder.core.proxies import Proxy, TensorProxy, variableify
-from thunder.core.pytree import tree_map
+from thunder.core.proxies import Proxy, TensorProxy
 from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx, TraceProvenance, from_trace, tracectx
 
@@ -27,7 +26,7 @@ from thunder_contracts.need import Need
 from thunder_contracts.plan import Plan, Step, Treatment
 from thunder_contracts.record import EdgeTag, Record, Site
 from thunder_contracts.requirements import NOTHING
-from thunder_contracts.symbols import bind
+from thunder_contracts.symbols import bind, renamed, with_tensors
 from thunder_contracts.watch import watched
 
 
@@ -51,7 +50,7 @@ def rewrite(
                 rewriter.bsyms.append(bsym)
         if rewriter.saved:
             ending = rewriter.bsyms.pop()
-            rewriter.bsyms.append(ending.from_bsym(args=(ending.args[0], _renamed(ending.args[1], rewriter.saved))))
+            rewriter.bsyms.append(ending.from_bsym(args=(ending.args[0], renamed(ending.args[1], rewriter.saved))))
         rewritten.bound_symbols = free_after_last_use(
             watched(rewriter.bsyms, rewriter.consumers, verify), rewriter.touched
         )
@@ -149,7 +148,7 @@ class _Rewriter:
         outputs = [promise.output for promise in call.promises if promise.output.name in after]
         raw = {output.name: TensorProxy(like=output) for output in outputs}
 
-        consumer = _with_tensors(call.bsym, call.tensors, repaired, raw)
+        consumer = with_tensors(call.bsym, call.tensors, repaired, raw)
         self.bsyms.append(consumer)
         for slot in treatment.write_backs:
             site = self._site(treatment, slot)
@@ -235,20 +234,3 @@ class _Rewriter:
 def _repaired(tensor: TensorProxy, need: Need) -> TensorProxy:
     device = to_device(min(need.devices)) if need.devices else None
     return TensorProxy(like=tensor, shape=min(need.shapes, default=None), device=device)
-
-
-def _renamed(tree: Any, tensors: dict[str, TensorProxy]) -> Any:
-    return tree_map(lambda leaf: tensors.get(leaf.name, leaf) if isinstance(leaf, TensorProxy) else leaf, tree)
-
-
-def _with_tensors(
-    bsym: BoundSymbol, old: Sequence[TensorProxy], new: Sequence[TensorProxy], outputs: dict[str, TensorProxy]
-) -> BoundSymbol:
-    """Return `bsym` with a tensor for each slot, and some outputs renamed."""
-    by_slot = iter(new)
-    args, kwargs = tree_map(lambda a: next(by_slot) if isinstance(a, TensorProxy) else a, (bsym.args, bsym.kwargs))
-    output = _renamed(bsym.output, outputs)
-    swaps = {variableify(before): after for before, after in zip(old, new) if after is not before}
-    swaps.update((variableify(o), outputs[o.name]) for o in bsym.flat_proxy_outs if o.name in outputs)
-    subsymbols = [subsymbol.from_bsym_swap_proxies(swaps) for subsymbol in bsym.subsymbols]
-    return _compat.rebound(bsym, args=args, kwargs=kwargs, output=output, subsymbols=subsymbols)

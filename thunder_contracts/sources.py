@@ -9,6 +9,8 @@ from dataclasses import dataclass
 import thunder
 from thunder.core.symbol import BoundSymbol
 
+from thunder_contracts.dynamo import users_line
+
 _THUNDER = os.path.dirname(thunder.__file__) + os.sep
 _THUNDER_MODELS = os.path.join(_THUNDER, "tests")
 
@@ -39,4 +41,4 @@ def _recorded_line(bsym: BoundSymbol) -> str | None:
     file, positions = bsym.source_filename, bsym.source_positions
     if not file or not positions or (file.startswith(_THUNDER) and not file.startswith(_THUNDER_MODELS)):
         return None
-    return f"{file}:{positions.lineno}"
+    return users_line(file, positions.lineno) if file.startswith("<eval_with_key>") else f"{file}:{positions.lineno}"

@@ -1,4 +1,4 @@
-"""The symbols that this package puts into traces."""
+"""The lines that this package puts into traces: its own, and others' with their tensors replaced."""
 
 from __future__ import annotations
 
@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from thunder.core.prims import OpTags
-from thunder.core.proxies import Proxy
+from thunder.core.proxies import Proxy, TensorProxy, variableify
+from thunder.core.pytree import tree_map
 from thunder.core.symbol import BoundSymbol
 from thunder.extend import OperatorExecutor
 
@@ -39,3 +40,20 @@ def bind(
     bsym = symbol.bind(*args, output=output)
     bsym.header, bsym.source_filename, bsym.source_positions = why, at.source_filename, at.source_positions
     return bsym
+
+
+def renamed(tree: Any, tensors: dict[str, TensorProxy]) -> Any:
+    return tree_map(lambda leaf: tensors.get(leaf.name, leaf) if isinstance(leaf, TensorProxy) else leaf, tree)
+
+
+def with_tensors(
+    bsym: BoundSymbol, old: Sequence[TensorProxy], new: Sequence[TensorProxy], outputs: dict[str, TensorProxy]
+) -> BoundSymbol:
+    """Return `bsym` with a tensor for each slot, and some outputs renamed."""
+    by_slot = iter(new)
+    args, kwargs = tree_map(lambda a: next(by_slot) if isinstance(a, TensorProxy) else a, (bsym.args, bsym.kwargs))
+    output = renamed(bsym.output, outputs)
+    swaps = {variableify(before): after for before, after in zip(old, new) if after is not before}
+    swaps.update((variableify(o), outputs[o.name]) for o in bsym.flat_proxy_outs if o.name in outputs)
+    subsymbols = [subsymbol.from_bsym_swap_proxies(swaps) for subsymbol in bsym.subsymbols]
+    return _compat.rebound(bsym, args=args, kwargs=kwargs, output=output, subsymbols=subsymbols)

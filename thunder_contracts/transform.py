@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial
-from typing import Any, get_args
+from functools import partial, reduce
+from operator import and_
+from typing import Any
 
 from thunder.core.compile_data import using_symbolic_values
 from thunder.core.trace import TraceCtx
@@ -17,8 +18,10 @@ from thunder_contracts.capture.pool import Pools
 from thunder_contracts.capture.rewrite import capture_trace
 from thunder_contracts.cudnn import operators as strided_cudnn
 from thunder_contracts.cudnn.rebind import rebind_attention, tailor
+from thunder_contracts.eager.rewrite import follow_eager, keep_original
 from thunder_contracts.early import expand_masks, relax_fused_views, save_random_draws
-from thunder_contracts.errors import ContractError, suggest
+from thunder_contracts.errors import ContractError
+from thunder_contracts.options import Options
 from thunder_contracts.placement import chains_of, move_chains
 from thunder_contracts.plan import Plan, plan_trace
 from thunder_contracts.record import Mode, Operator, Record
@@ -26,6 +29,7 @@ from thunder_contracts.registry import contract_of, load_plugins
 from thunder_contracts.rewrite import rewrite
 from thunder_contracts.sources import tag_lines
 from thunder_contracts.steering import steer_fusions, wishes_of
+from thunder_contracts.versions import check_executors
 from thunder_contracts.writers.protect import protect_writers
 from thunder_contracts.writers.verify import check_order, unshare_targets
 
@@ -45,23 +49,23 @@ class ContractTransform(Transform):
         cuda_graphs: Whether to run whatever is capturable as CUDA graphs.
         verify: Whether to check, as they run, what kernels' contracts promise, and each graph's first replay. It waits
             for the GPU around each kernel, so a CUDA fault is pinned on its operator.
+        eager_strides: Whether returned tensors get the stride order that eager gives them, so that `.view` works on
+            them as it does in eager.
 
     Example:
         >>> model = thunder.jit(model, transforms=[ContractTransform()])
     """
 
     def __init__(
-        self, *, mode: Mode = "fix", rebind: bool = True, cuda_graphs: bool = False, verify: bool = False
+        self,
+        *,
+        mode: Mode = "fix",
+        rebind: bool = True,
+        cuda_graphs: bool = False,
+        verify: bool = False,
+        eager_strides: bool = False,
     ) -> None:
-        if mode not in get_args(Mode):
-            raise ContractError(f"There is no mode {mode!r}.{suggest(str(mode), get_args(Mode))}")
-        for name, value in {"rebind": rebind, "cuda_graphs": cuda_graphs, "verify": verify}.items():
-            if not isinstance(value, bool):
-                raise ContractError(f"`{name}` must be True or False, not {value!r}.")
-        self._mode: Mode = mode
-        self._verify = verify
-        self._rebind = rebind
-        self._cuda_graphs = cuda_graphs
+        self._options = Options(mode, rebind, cuda_graphs, verify, eager_strides)
         self._pools = Pools()
 
     def transform_traces_pre_prologue(
@@ -79,11 +83,13 @@ class ContractTransform(Transform):
             return prologue_trace, trace, epilogue_trace
         trace.tags.add(_PREPARED)
         tag_lines(trace.bound_symbols)
-        before_thunders_graphs = self._precedes_thunders_graphs()
-        if self._mode != "audit":
-            if before_thunders_graphs or self._cuda_graphs:
+        options, before_thunders_graphs = self._options_in_force(), self._precedes_thunders_graphs()
+        check_executors(trace, executors_list)
+        keep_original(trace, executors_list, options.eager_strides)
+        if options.mode != "audit":
+            if before_thunders_graphs or options.cuda_graphs:
                 _compat.keep_random_numbers_on_the_device()
-            if self._rebind:
+            if options.rebind:
                 trace = rebind_attention(trace, executors_list)
             save_random_draws(trace)
             trace = expand_masks(trace, executors_list)
@@ -94,19 +100,20 @@ class ContractTransform(Transform):
     def transform_trace_post_optimization(self, computation_trace: TraceCtx, **kwargs: Any) -> TraceCtx:
         if any(isinstance(tag, Record) for tag in computation_trace.tags):
             return computation_trace
-        trace, record, wary = unshare_targets(computation_trace), Record(self._mode), self._precedes_thunders_graphs()
-        audit = self._mode == "audit"
+        options = self._options_in_force()
+        trace, record, wary = unshare_targets(computation_trace), Record(options.mode), self._precedes_thunders_graphs()
+        audit = options.mode == "audit"
         make_plan = partial(
             plan_trace, contract_of=contract_of, symbolic=using_symbolic_values(), wary=wary, raises=not audit
         )
         plan = make_plan(trace)
         _list_operators(plan, record)
         if audit:
-            return rewrite(trace, plan, record)
+            return follow_eager(rewrite(trace, plan, record), plan, record, options.eager_strides)
 
         chains = chains_of(trace, plan)
         # Without graphs, a transfer that the user wrote is left as written.
-        if movable := [chain for chain in chains if chain.destination and (chain.sites or self._cuda_graphs or wary)]:
+        if movable := [chain for chain in chains if chain.destination and (chain.sites or options.cuda_graphs or wary)]:
             record.sites += (site for chain in movable for site in chain.sites)
             trace = move_chains(trace, plan, movable)
             plan = make_plan(trace)
@@ -117,10 +124,15 @@ class ContractTransform(Transform):
 
         check_order(plan)
         constants = {name for chain in chains if chain.constant for name in chain.tensors}
-        trace = rewrite(trace, plan, record, constants, self._verify)
-        if self._cuda_graphs and not wary:
-            trace = capture_trace(trace, plan, record, contract_of, self._pools, self._verify)
-        return trace
+        trace = rewrite(trace, plan, record, constants, options.verify)
+        if options.cuda_graphs and not wary:
+            trace = capture_trace(trace, plan, record, contract_of, self._pools, options.verify)
+        return follow_eager(trace, plan, record, options.eager_strides)
+
+    def _options_in_force(self) -> Options:
+        """The first instance in a list of transforms does the work of them all."""
+        given = (t._options for t in _compat.transforms_in_use() if isinstance(t, ContractTransform))
+        return reduce(and_, given, self._options)
 
     def _precedes_thunders_graphs(self) -> bool:
         """Return whether Thunder's `CUDAGraphTransform` comes later, and so does the capturing."""

@@ -1,18 +1,21 @@
 """Operators from `torch.library.custom_op`."""
 
-import torch
 from thunder.core.symbol import BoundSymbol
 
 from thunder_contracts import _compat
 from thunder_contracts.contracts import declare, not_capturable, structural
-from thunder_contracts.requirements import Requirement, contiguous, fresh
+from thunder_contracts.requirements import Requirement, as_in_eager, contiguous, fresh
 
 
 @structural
 def _needs(bsym: BoundSymbol) -> dict[str, Requirement]:
-    """`contiguous`, if the operator is tagged so."""
-    tags = getattr(_compat.implementation_of(bsym), "tags", ())
-    return {"*": contiguous} if torch.Tag.needs_contiguous_strides in tags else {}
+    """`contiguous` for the tag `needs_contiguous_strides`. Eager's strides for `needs_exact_strides` and
+    `needs_fixed_stride_order`.
+    """
+    tags = {tag.name for tag in getattr(_compat.implementation_of(bsym), "tags", ())}
+    if "needs_contiguous_strides" in tags:
+        return {"*": contiguous}
+    return {"*": as_in_eager} if tags & {"needs_exact_strides", "needs_fixed_stride_order"} else {}
 
 
 @structural
@@ -28,6 +31,6 @@ CONTRACTS = [
         needs=_needs,
         gives=_gives,
         capture=not_capturable("nothing says what a custom operator does on the host"),
-        note="The tag `needs_contiguous_strides` makes every tensor `contiguous`. Thunder refuses writers.",
+        note="Thunder reads no layout tag. It refuses operators that write.",
     )
 ]

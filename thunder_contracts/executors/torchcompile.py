@@ -11,7 +11,7 @@ CONTRACTS = [
         gives=fresh_unless_viewed,
         writes=written_positions,
         capture=CAPTURE_OF_PARTS,
-        note="Dynamo guards on strides and recompiles for new ones. Inductor chooses the outputs' layouts.",
+        note="Dynamo recompiles for new strides, up to its limit. Inductor chooses the outputs' layouts.",
     )
     for executor in ("torchcompile", "torchcompile_cat", "torchcompile_xentropy")
 ]

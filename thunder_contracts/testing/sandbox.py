@@ -16,7 +16,7 @@ import torch
 from thunder.core.symbol import Symbol
 from thunder.extend import Executor
 
-from thunder_contracts import observation
+from thunder_contracts import _compat, observation
 from thunder_contracts.errors import ContractError
 from thunder_contracts.observation import Seen
 from thunder_contracts.testing import trial
@@ -112,6 +112,8 @@ class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, (Symbol, Executor)):  # A kernel's closure may reach these, but a kernel never runs them.
             return type(None), ()
+        if definition := _compat.definition_of(value):
+            return trial.custom_operator, definition
         kind = type(value)
         if kind is torch.Tensor:  # A tensor's own pickle cannot be loaded for newer dtypes, such as uint64.
             torch.save(value, stream := io.BytesIO())

@@ -6,7 +6,9 @@ import inspect
 import math
 import random
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from importlib import import_module
 from typing import Any, NamedTuple
 
 import numpy
@@ -161,6 +163,14 @@ def triton_kernel(kind: type, fn: Any, file: str, do_not_specialize: Any) -> Any
     """Rebuild a Triton kernel. Triton reads a function's source from its file, whose name pickling drops."""
     fn.__code__ = fn.__code__.replace(co_filename=file)
     return kind(fn, do_not_specialize=do_not_specialize)
+
+
+def custom_operator(name: str, function: Callable[..., Any]) -> Any:
+    """Return a `torch.library` operator if importing its module defines it, and else the function behind it."""
+    with suppress(ImportError):
+        import_module(function.__module__)
+    namespace, name = name.split("::")
+    return getattr(getattr(torch.ops, namespace), name, function)
 
 
 def serve(connection: Any, *setup: Any) -> None:
