@@ -13,12 +13,12 @@ from rich.console import Console
 from rich.markdown import Markdown
 from rich.progress import Progress
 
-from benchmarks import planning, prices, render
+from benchmarks import host, models, planning, prices, render
 from benchmarks.contenders import CONTENDERS, contenders_for
 from benchmarks.race import race
-from benchmarks.workloads import LAUNCH_BOUND, WORKLOADS
+from benchmarks.workloads import WORKLOADS
 
-PARTS = ("workloads", "prices", "planning")
+PARTS = ("workloads", "host", "models", "prices", "planning")
 DOCS = Path(__file__).parent.parent / "docs"
 
 
@@ -43,6 +43,12 @@ def measure(options: argparse.Namespace, progress: Progress) -> Iterator[dict]:
         for found in measure_workloads(options, progress):
             results["workloads"] = results.get("workloads", {}) | found
             yield results
+    if gpu and "host" in options.parts:
+        results["host"] = {WORKLOADS[n][0]: host.split(n) for n in progress.track(host.WORKLOADS, description="Host")}
+        yield results
+    if gpu and "models" in options.parts:
+        results["models"] = dict(progress.track(models.table(), total=len(models.MODELS), description="Models"))
+        yield results
     if "prices" in options.parts:
         measures = [prices.host_prices, *([prices.gpu_prices, prices.device_prices] if gpu else [])]
         for price in progress.track(measures, description="Prices"):
@@ -56,8 +62,8 @@ def measure(options: argparse.Namespace, progress: Progress) -> Iterator[dict]:
 
 
 def measure_workloads(options: argparse.Namespace, progress: Progress) -> Iterator[dict]:
-    fields = [(name, options.contenders or contenders_for(name in LAUNCH_BOUND)) for name in options.workloads]
-    task = progress.add_task("Workloads", total=sum(len(field) for _, field in fields) * (options.rounds + 2))
+    fields = [(name, options.contenders or contenders_for(name)) for name in options.workloads]
+    task = progress.add_task("Workloads", total=sum(len(field) for _, field in fields) * (options.rounds + 3))
     for start in range(0, len(fields), options.together):
         found = race(dict(fields[start : start + options.together]), options.rounds, lambda: progress.advance(task))
         yield {name: {"title": WORKLOADS[name][0], "contenders": results} for name, results in found.items()}

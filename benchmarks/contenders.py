@@ -1,5 +1,6 @@
 """The ways to run a workload. Each returns the runner, and a function for the bytes that its fix-ups last copied."""
 
+import copy
 from collections.abc import Callable
 from functools import partial
 
@@ -7,6 +8,7 @@ import thunder
 import torch
 from thunder.core.trace import from_trace
 from thunder.core.transform_common import Transform
+from thunder.dynamo import ThunderCompiler
 from thunder.transforms.cudagraph import CUDAGraphTransform
 
 from thunder_contracts import ContractTransform, _compat, explain
@@ -65,19 +67,40 @@ def _thunders_graphs(model):
     return compiled, lambda: explain(compiled).bytes_copied
 
 
-CONTENDERS: dict[str, Callable] = {
+def _by_layer(model, backend):
+    """Return a twin of `model` that shares its weights, with each layer compiled."""
+    twin = copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
+    for layer in twin.layers:
+        layer.compile(backend=backend)
+    return twin
+
+
+def _contracts_by_layer(model):
+    backend = ThunderCompiler(transforms=[ContractTransform()])
+    return _by_layer(model, backend), lambda: explain(backend).bytes_copied * len(model.layers)
+
+
+_USUAL = {
     "eager": lambda model: (model, lambda: None),
     "torch.compile": lambda model: (torch.compile(model), lambda: None),
     "stock Thunder": lambda model: (thunder.jit(model), lambda: None),
     "copy every input": _copy_every_input,
     "contracts, rebind off": partial(_contracts, rebind=False),
     "contracts": _contracts,
+}
+_GRAPHS = {
     "torch.compile, reduce-overhead": _reduce_overhead,
     "contracts, Thunder's graphs": _thunders_graphs,
     "contracts, cuda_graphs": partial(_contracts, cuda_graphs=True),
 }
+_BY_LAYER = {
+    "torch.compile, by layer": lambda model: (_by_layer(model, "inductor"), lambda: None),
+    "contracts, by layer": _contracts_by_layer,
+}
+CONTENDERS: dict[str, Callable] = _USUAL | _GRAPHS | _BY_LAYER
 
 
-def contenders_for(launch_bound: bool) -> list[str]:
-    names = list(CONTENDERS)
-    return ["eager", "stock Thunder", *names[5:]] if launch_bound else names[:6]
+def contenders_for(workload: str) -> list[str]:
+    if workload in ("small-blocks", "decoding"):
+        return ["eager", "stock Thunder", "contracts", *_GRAPHS]
+    return ["eager", *_BY_LAYER] if workload == "falcon-7b" else list(_USUAL)

@@ -12,13 +12,12 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from benchmarks.contenders import CONTENDERS
-from benchmarks.timing import gpu_milliseconds
+from benchmarks.timing import gpu_milliseconds, host_milliseconds
 from benchmarks.workloads import WORKLOADS
 
 WRONG_ABOVE = 0.05
 """A relative error. Rounding in bfloat16 stays well below it."""
 PATIENCE_SECONDS = 900
-CALLS = 20
 
 
 class Entry:
@@ -36,7 +35,7 @@ class Entry:
         torch.cuda.synchronize()
         return {"first_call_s": time.perf_counter() - start}
 
-    def inspect(self) -> dict:
+    def check(self) -> dict:
         for _ in range(3):  # Contenders with CUDA graphs replay only after a warm-up.
             self.workload.gradients(self.runner)
         pairs = zip(self.workload.gradients(self.runner), self.workload.gradients(self.workload.model))
@@ -47,6 +46,19 @@ class Entry:
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
+        self.step()
+        return {
+            "error": error,
+            "wrong": error > WRONG_ABOVE,
+            "peak_mib": (torch.cuda.max_memory_allocated() - before) / 2**20,
+            "reserved_mib": torch.cuda.max_memory_reserved() / 2**20,
+            "bytes_copied": self.bytes_copied(),
+            "tokens": self.workload.tokens,
+        }
+
+    def profile(self) -> dict:
+        """This comes last, because a process that has used the profiler may launch kernels more slowly."""
+        host_ms = host_milliseconds(self.step, self.workload.calls)
         with profile(activities=[ProfilerActivity.CUDA]) as profiled:
             self.step()
             torch.cuda.synchronize()
@@ -55,19 +67,14 @@ class Entry:
         for kernel in kernels:
             by_name[kernel.name[:100]] += kernel.device_time / 1000
         return {
-            "error": error,
-            "wrong": error > WRONG_ABOVE,
-            "peak_mib": (torch.cuda.max_memory_allocated() - before) / 2**20,
-            "reserved_mib": torch.cuda.max_memory_reserved() / 2**20,
-            "bytes_copied": self.bytes_copied(),
+            "host_ms": host_ms,
             "kernels": len(kernels),
             "kernel_ms": sum(by_name.values()),
             "longest_kernels_ms": {name: round(ms, 4) for name, ms in by_name.most_common(12)},
         }
 
     def time(self) -> dict:
-        self.step()
-        return {"ms": gpu_milliseconds(self.step, CALLS)}
+        return {"ms": gpu_milliseconds(self.step, self.workload.calls)}
 
 
 def _relative_error(actual, expected) -> torch.Tensor:
@@ -125,7 +132,7 @@ def race(
             advance()
         shuffler = random.Random(0)
         for workload, contenders in fields.items():
-            for command in ["inspect", *["time"] * rounds]:
+            for command in ["check", *["time"] * rounds, "profile"]:
                 # The GPU's clock depends on what ran just before, so each round has another order.
                 for contender in shuffler.sample(contenders, len(contenders)):
                     children[workload, contender].ask(command)

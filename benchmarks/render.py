@@ -5,6 +5,8 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
+_OURS = ("contracts", "contracts, cuda_graphs", "contracts, by layer")
+
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     rule = ["---", *["---:"] * (len(header) - 1)]
@@ -13,11 +15,12 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 def _race_row(name: str, r: dict) -> list[str]:
     if "fault" in r:
-        return [f"{name} (**fault**)", *["-"] * 7]
+        return [f"{name} (**fault**)", *["-"] * 8]
     return [
         f"{name} (**wrong**)" if r["wrong"] else name,
         f"{r['ms']:.2f} ± {r['spread_ms'] / 2:.2f}",
         f"{r['kernel_ms']:.2f}",
+        f"{r['host_ms']:.2f}",
         str(r["kernels"]),
         f"{r['peak_mib']:,.0f}",
         f"{r['reserved_mib']:,.0f}",
@@ -26,11 +29,40 @@ def _race_row(name: str, r: dict) -> list[str]:
     ]
 
 
+def _model_row(name: str, found: dict) -> list[str]:
+    errors = (found[way].get("error") for way in ("eager", "stock", "contracts", "graphs"))
+    counts = found["contracts"].get("bytes_copied"), found["graphs"].get("graphs")
+    return [
+        name,
+        *("**fault**" if error is None else "NaN" if error >= 1e9 else f"{error:.2g}" for error in errors),
+        *("-" if count is None else f"{count:,}" for count in counts),
+    ]
+
+
 def tables(results: dict) -> str:
     parts = ["Measured on " + ", ".join(f"{name} {value}" for name, value in results["machine"].items()) + "."]
     for workload in results.get("workloads", {}).values():
-        header = "Contender", "ms", "ms in kernels", "Kernels", "Peak MiB", "Reserved MiB", "MiB copied", "Error"
+        header = (
+            "Contender",
+            "ms",
+            "ms in kernels",
+            "ms on the host",
+            "Kernels",
+            "Peak MiB",
+            "Reserved MiB",
+            "MiB copied",
+            "Error",
+        )
         parts += [f"### {workload['title']}", _table(header, (_race_row(*r) for r in workload["contenders"].items()))]
+        timed = {name: r for name, r in workload["contenders"].items() if "fault" not in r and r.get("tokens")}
+        if rates := [f"{name} {r['tokens'] / r['ms'] * 1000:,.0f}" for name, r in timed.items()]:
+            parts.append(f"Tokens a second: {'; '.join(rates)}.")
+    if splits := results.get("host"):
+        rows = ([title, *(f"{ms:.3f}" for ms in split.values())] for title, split in splits.items())
+        parts += ["### The host's time in one call, in ms", _table(["Workload", *next(iter(splits.values()))], rows)]
+    if models := results.get("models"):
+        header = "Model", "Eager", "Stock Thunder", "Contracts", "With CUDA graphs", "Bytes copied", "Graphs"
+        parts += ["### Gradient errors of real models", _table(header, (_model_row(*m) for m in models.items()))]
     if prices := results.get("gpu_prices"):
         rows = (
             [
@@ -72,7 +104,7 @@ def chart(results: dict, path: Path) -> None:
         axes = figure.add_subplot(-(-len(workloads) // 2), 2, index)
         for name, r in workload["contenders"].items():
             bad = "fault" in r or r["wrong"]
-            colour = "#d9a0a0" if bad else "#1f6fb2" if name in ("contracts", "contracts, cuda_graphs") else "#a9b1b8"
+            colour = "#d9a0a0" if bad else "#1f6fb2" if name in _OURS else "#a9b1b8"
             bars = axes.barh(name, r.get("ms", 0), color=colour)
             axes.bar_label(bars, ["fault" if "fault" in r else f"{r['ms']:.2f}{' (wrong)' * bad}"], padding=3)
         axes.invert_yaxis()

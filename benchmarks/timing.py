@@ -19,5 +19,10 @@ def gpu_milliseconds(function: Callable[[], object], calls: int) -> float:
     return start.elapsed_time(end) / calls
 
 
+def host_milliseconds(function: Callable[[], object], calls: int) -> float:
+    """Return the median time that the host takes to queue a call's work on an idle GPU."""
+    return statistics.median(timeit.repeat(function, torch.cuda.synchronize, number=1, repeat=calls)) * 1000
+
+
 def host_microseconds(function: Callable[[], object], calls: int = 5000) -> float:
     return statistics.median(timeit.repeat(function, number=calls, repeat=7)) / calls * 1e6

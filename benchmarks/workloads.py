@@ -2,12 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import nn
 from torch.nn.functional import scaled_dot_product_attention as attention
 
 from thunder_contracts.examples.gpt import GPT, Attention
+
+_ADAMW = partial(torch.optim.AdamW, lr=1e-5, fused=True)
 
 
 @dataclass
@@ -16,7 +19,12 @@ class Workload:
     inputs: tuple[torch.Tensor, ...]
     incoming: tuple[torch.Tensor, ...] | None
     """The gradient of each output, or None for a loss."""
-    trains: bool = False
+    optimizer: Callable | None = None
+    """Given the parameters, returns what updates them after each call."""
+    calls: int = 20
+    """In one timed turn."""
+    tokens: int | None = None
+    """In one call, where the rate is of interest."""
 
     def gradients(self, runner: Callable) -> tuple[tuple[torch.Tensor, ...], tuple[torch.Tensor, ...]]:
         outputs = runner(*self.inputs)
@@ -27,9 +35,9 @@ class Workload:
         return outputs, torch.autograd.grad(outputs, leaves, self.incoming)
 
     def stepper(self, runner: Callable) -> Callable[[], object]:
-        if not self.trains:
+        if self.optimizer is None:
             return lambda: self.gradients(runner)
-        optimizer = torch.optim.AdamW(self.model.parameters(), lr=1e-5, fused=True)
+        optimizer = self.optimizer(self.model.parameters())
 
         def step() -> None:
             runner(*self.inputs).backward(self.incoming and self.incoming[0])
@@ -107,12 +115,40 @@ def _split(batch: int = 8, length: int = 4096) -> Workload:
 
 def _gpt2(batch: int = 16, length: int = 1024) -> Workload:
     model = _on_gpu(GPT(vocabulary=50304, length=length, width=768, heads=12, layers=12))
-    return Workload(model, tuple(torch.randint(50304, (2, batch, length), device="cuda").clone()), None, trains=True)
+    return Workload(
+        model,
+        tuple(torch.randint(50304, (2, batch, length), device="cuda").clone()),
+        None,
+        _ADAMW,
+        calls=5,
+        tokens=batch * length,
+    )
+
+
+class _LanguageModel(nn.Module):
+    """A Hugging Face model's loss. Contenders compile each of `layers`, which then share one compilation."""
+
+    def __init__(self, model: nn.Module, layers: nn.ModuleList):
+        super().__init__()
+        self.model, self.layers = model, list(layers)
+
+    def forward(self, tokens):
+        return self.model(tokens, labels=tokens).loss
+
+
+def _falcon_7b(batch: int = 2, length: int = 2048) -> Workload:
+    from transformers import AutoModelForCausalLM, FalconConfig
+
+    with torch.device("cuda"):
+        model = AutoModelForCausalLM.from_config(FalconConfig(use_cache=False), dtype=torch.bfloat16)
+        tokens = torch.randint(model.config.vocab_size, (batch, length))
+    sgd = partial(torch.optim.SGD, lr=1e-4, fused=True)
+    return Workload(_LanguageModel(model, model.transformer.h), (tokens,), None, sgd, calls=2, tokens=batch * length)
 
 
 def _small_blocks() -> Workload:
     model, shape = _on_gpu(nn.Sequential(*(_Residual(512, 8) for _ in range(6)))), (1, 128, 512)
-    return Workload(model, (_randn(*shape),), (_randn(*shape),), trains=True)
+    return Workload(model, (_randn(*shape),), (_randn(*shape),), _ADAMW)
 
 
 class _Residual(Attention):
@@ -148,9 +184,6 @@ def _decoding() -> Workload:
     return Workload(_on_gpu(Decoder()), (torch.tensor([7], device="cuda"), torch.tensor([100], device="cuda")), None)
 
 
-LAUNCH_BOUND = ("small-blocks", "decoding")
-"""The workloads on which CUDA graphs compete."""
-
 WORKLOADS: dict[str, tuple[str, Callable[[], Workload]]] = {
     "gpt2-block": ("GPT-2 attention block, B64 S1024 H12 D64", lambda: _block(64, 1024, 12, 64)),
     "llama-block": ("Llama-size attention block, B4 S2048 H32 D128", lambda: _block(4, 2048, 32, 128)),
@@ -158,6 +191,7 @@ WORKLOADS: dict[str, tuple[str, Callable[[], Workload]]] = {
     "falcon-block": ("Falcon-7B multi-query block with rotary embedding, B4 S2048", _falcon),
     "qkv-split": ("Llama-2-7B QKV split with rotary embedding, B8 S4096", _split),
     "gpt2-step": ("GPT-2 (124M) training step with AdamW, B16 S1024", _gpt2),
+    "falcon-7b": ("Falcon-7B training step with SGD, all 32 layers, B2 S2048", _falcon_7b),
     "small-blocks": ("Training step of 6 attention blocks with AdamW, B1 S128 H8 D64", _small_blocks),
     "decoding": ("One token of cached decoding, 6 layers, H8 D64, no backward", _decoding),
 }

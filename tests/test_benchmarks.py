@@ -19,7 +19,7 @@ class Scripted:
     def compile(self):
         return os._exit(1) if self.contender == "dies" else {}
 
-    def inspect(self):
+    def check(self):
         if self.contender == "raises":
             raise RuntimeError("illegal memory access")
         return {
@@ -28,9 +28,10 @@ class Scripted:
             "peak_mib": 1,
             "reserved_mib": 1,
             "bytes_copied": 0,
-            "kernels": 1,
-            "kernel_ms": 1,
         }
+
+    def profile(self):
+        return {"kernels": 1, "kernel_ms": 1, "host_ms": 1}
 
     def time(self):
         return {"ms": 2.0}

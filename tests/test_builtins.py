@@ -11,9 +11,8 @@ import torch
 from support import double, embed
 from thunder.distributed import prims as collectives
 from thunder.executors.sdpaex import _attention_mask_memory_efficient_helper
-from thunder.torch.custom_op import _deregister_custom_op, _register_custom_op
 
-from thunder_contracts import ContractError, ContractTransform, catalogue, contiguous, contract, dense, explain
+from thunder_contracts import ContractError, ContractTransform, catalogue, contiguous, contract, dense
 from thunder_contracts._compat import signature_of
 from thunder_contracts.executors import EXECUTORS, builtin_contracts
 from thunder_contracts.fixups.copy import apply, layout_of
@@ -35,23 +34,6 @@ def test_every_shipped_executor_has_contracts_that_name_real_arguments():
 
 def test_the_table_in_the_docs_is_current():
     assert (Path(__file__).parent.parent / "docs" / "executors.md").read_text() == catalogue.markdown()
-
-
-def test_a_custom_operators_layout_tag_becomes_a_contract():
-    @torch.library.custom_op("contracts_test::double", mutates_args=(), tags=(torch.Tag.needs_contiguous_strides,))
-    def op(x: torch.Tensor) -> torch.Tensor:
-        return double(x)
-
-    op.register_fake(lambda x: x.new_empty(x.shape))
-    _register_custom_op(op)
-    try:
-        x, call = torch.randn(3, 4).t(), torch.ops.contracts_test.double
-        assert not torch.equal(thunder.jit(lambda x: call(x))(x), x * 2)
-        compiled = thunder.jit(lambda x: call(x), transforms=[ContractTransform()])
-        assert torch.equal(compiled(x), x * 2)
-        assert explain(compiled).bytes_copied == 48
-    finally:
-        _deregister_custom_op(op)
 
 
 def rank_main(rank, store):

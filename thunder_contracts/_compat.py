@@ -86,10 +86,10 @@ def claimant(bsym: BoundSymbol, executors: Sequence[Executor], trace: TraceCtx) 
 
 
 def claimed_by_torch(trace: TraceCtx, executors: Sequence[Executor]) -> list[BoundSymbol]:
-    """Return the operations of `trace` as torch runs them. Those that it cannot run go to `executors`, unfused."""
+    """Return the lines of `trace` as torch runs them. Those that it cannot run go to `executors`, unfused."""
     unfused = [executor for executor in executors if not isinstance(executor, FusionExecutor)]
     claimed = _transform_for_operator_executor_execution(trace, [*get_always_executors(), *unfused])
-    return [bsym for bsym in transform_to_torch_types(claimed).bound_symbols if bsym.sym.executor is not None]
+    return transform_to_torch_types(claimed).bound_symbols
 
 
 def fake_tensors() -> AbstractContextManager[Any]:
@@ -269,7 +269,7 @@ def tag_calls_under_no_grad(trace: TraceCtx) -> None:
 
 
 def may_view(bsym: BoundSymbol) -> bool:
-    return bool(update_aliases._is_view_creation_op(bsym))
+    return bsym.sym == ltorch.getitem or bool(update_aliases._is_view_creation_op(bsym))  # 0.2.6 omits indexing.
 
 
 def executor_grad_rule(bsym: BoundSymbol) -> Callable[..., Any] | None:

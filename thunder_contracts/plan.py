@@ -12,6 +12,7 @@ from thunder.core.proxies import TensorProxy
 from thunder.core.symbol import Symbol
 from thunder.core.trace import TraceCtx, TraceTag
 
+from thunder_contracts import _compat
 from thunder_contracts.aliasing import Aliasing, Use
 from thunder_contracts.call import Call, Demand, static_shape, tensors_in
 from thunder_contracts.contracts import Contract
@@ -186,6 +187,8 @@ class _Planner:
 
     def _judge(self, call: Call, demand: Demand) -> Verdict:
         tensor = call.tensors[demand.slot]
+        if _compat.is_distributed(tensor):
+            return _judge_distributed(call, demand, self.raises)
         facts = self.inference.facts(tensor)
         shape = static_shape(tensor) if call.has_fixed_shape(tensor) else None
         if shape is not None and self.raises:
@@ -230,6 +233,13 @@ class _Planner:
                     aliasing.is_view_of_input(call.tensors[slot]) for slot in slots
                 )
                 yield Relink(promise.output, slots, required=written or held)
+
+
+def _judge_distributed(call: Call, demand: Demand, raises: bool) -> Verdict:
+    if raises and demand.need != Need():
+        reason = "It is a DTensor, whose strides and address are not those of its data. Pass its `to_local()`."
+        raise call.refusal(demand.slot, demand.requirement, f"shape {static_shape(call.tensors[demand.slot])}", reason)
+    return Verdict.PROVEN
 
 
 def _strays(call: Call) -> Iterator[tuple[TensorProxy, Demand]]:

@@ -17,7 +17,7 @@ from torch.distributed import ProcessGroup
 
 from thunder_contracts import _compat
 from thunder_contracts.call import REMEMBERED_LAYOUTS, Call
-from thunder_contracts.layout import Layout, dense_strides
+from thunder_contracts.layout import Layout, Shape, dense_strides
 from thunder_contracts.registry import contract_of
 
 
@@ -34,14 +34,20 @@ class Expected(NamedTuple):
 class Prediction:
     """Maps real values for `inputs` to how each tensor in `wanted` lies in eager, where that can be known.
 
-    Another executor's kernel cannot run on fake tensors. Its results are tried in two opposite axis orders, and what
-    comes out differently is left out.
+    Another executor's kernel cannot run on fake tensors. Its results, and the inputs in `shapes` that get no value,
+    are tried in two opposite axis orders, and what comes out differently is left out.
     """
 
-    def __init__(self, lines: Sequence[BoundSymbol], inputs: Sequence[Proxy], wanted: Collection[str]) -> None:
+    def __init__(
+        self,
+        lines: Sequence[BoundSymbol],
+        inputs: Sequence[Proxy],
+        shapes: Mapping[str, Shape],
+        wanted: Collection[str],
+    ) -> None:
         self.inputs = inputs
         self._calls = [Call(bsym, contract_of(bsym.sym)) for bsym in lines]
-        self._wanted = wanted
+        self._shapes, self._wanted = shapes, wanted
         self._remembered = lru_cache(maxsize=REMEMBERED_LAYOUTS)(self._predict)
 
     def __call__(self, values: Sequence[Any]) -> Mapping[str, Expected]:
@@ -65,7 +71,7 @@ class Prediction:
         def value_of(leaf: Any) -> Any:
             nonlocal guessed
             if isinstance(leaf, TensorProxy) and leaf.name not in values:
-                shape = tuple(map(value_of, _compat.shape_of(leaf)))
+                shape = self._shapes.get(leaf.name) or tuple(map(value_of, _compat.shape_of(leaf)))
                 guessed |= leaf.name not in orders
                 order = orders.get(leaf.name, tuple(range(leaf.ndim))[:: -1 if backwards else 1])
                 values[leaf.name] = _empty(leaf, shape, dense_strides(shape, order))

@@ -34,15 +34,14 @@ _caller = _compat.operator(executor, "caller", lambda result: None, meta=lambda 
 class _Original:
     """A tag of a trace: the program as the user wrote it."""
 
-    trace: TraceCtx
-    executors: Sequence[Executor]
+    lines: list[BoundSymbol]
+    results: Any
+    shapes: dict[str, tuple[int, ...]]
+    """Those of the inputs. A later transform may change an input's proxy, as FSDP does to stand for a shard."""
 
 
-@dataclass(frozen=True)
-class _Arguments:
-    """A tag of a call: the names that its tensors had in the original."""
-
-    names: tuple[str, ...]
+class _Mark:
+    """A tag of one call, by which it is found both in the original and in the final trace."""
 
 
 def keep_original(trace: TraceCtx, executors: Sequence[Executor], for_results: bool) -> None:
@@ -52,11 +51,13 @@ def keep_original(trace: TraceCtx, executors: Sequence[Executor], for_results: b
     custom = [executor for executor in executors if executor.name == "custom_op" and executor.implmap]
     calls = [bsym for ex in custom for bsym in original.bound_symbols if _needs_eager_arguments(bsym, ex)]
     for bsym in calls:
-        bsym.tags.add(_Arguments(tuple(tensor.name for tensor in tensors_in((bsym.args, bsym.kwargs)))))
+        bsym.tags.add(_Mark())
         for output in bsym.flat_proxy_outs:  # Backward no longer has the inputs that the strides follow from.
             output.tags.discard(ProxyTag.RECOMPUTE_IN_BACKWARD)
     if calls or for_results:
-        trace.tags.add(_Original(original, executors))
+        shapes = {tensor.name: static_shape(tensor) for tensor in tensors_in(trace.args)}
+        *lines, ending = _compat.claimed_by_torch(original, executors)
+        trace.tags.add(_Original([b for b in lines if b.sym.executor is not None], ending.args[0]["output"], shapes))
 
 
 def _without_checkpoints(bsyms: Sequence[BoundSymbol]) -> Iterator[BoundSymbol]:
@@ -97,22 +98,18 @@ class _Rewriter:
         self.touched: set[str] = set()
         self._record, self._numbers = record, count()
         self._makers = {p.output.name: t.call.bsym for t in plan.treatments for p in t.call.promises}
-        self._results = original.trace.bound_symbols[-1].args[0]["output"]
+        self._results = original.results
+        marked = ((tag, line) for line in original.lines for tag in line.tags if isinstance(tag, _Mark))
+        self._arguments = {tag: [t.name for t in tensors_in((line.args, line.kwargs))] for tag, line in marked}
         self._wanted: list[str] = []
-        # Another transform may have replaced an input, as FSDP does by a shard. Its layout then says nothing.
-        shapes = {tensor.name: static_shape(tensor) for tensor in tensors_in(original.trace.args)}
-        inputs = [
-            arg
-            for arg in tree_iter(trace.args)
-            if isinstance(arg, NumberProxy)
-            or (isinstance(arg, TensorProxy) and shapes.get(arg.name) == static_shape(arg))
+        numbers = [arg for arg in tree_iter(trace.args) if isinstance(arg, NumberProxy)]
+        tensors = [
+            tensor for tensor in tensors_in(trace.args) if original.shapes.get(tensor.name) == static_shape(tensor)
         ]
-        self._prediction = Prediction(
-            _compat.claimed_by_torch(original.trace, original.executors), inputs, self._wanted
-        )
+        self._prediction = Prediction(original.lines, [*tensors, *numbers], original.shapes, self._wanted)
 
     def add_call(self, bsym: BoundSymbol) -> None:
-        names = next((tag.names for tag in bsym.tags if isinstance(tag, _Arguments)), None)
+        names = next((self._arguments[tag] for tag in bsym.tags if tag in self._arguments), None)
         call = Call(bsym, contract_of(bsym.sym))
         if names and (slots := _eager_slots(call)):
             why = f"{bsym.sym.name} needs the strides that eager would give it"

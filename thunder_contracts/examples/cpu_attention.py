@@ -15,6 +15,7 @@ from thunder.core import dtypes
 from thunder.core.proxies import TensorProxy
 from thunder.core.transforms import get_grad, put_grads
 from thunder.extend import OperatorExecutor
+from torch import Tensor
 
 from thunder_contracts import contract, fresh, non_overlapping, unit_stride
 
@@ -25,14 +26,26 @@ cpu_attention_ex = OperatorExecutor("cpu_attention", version="1")
 
 
 def _forward_meta(
-    query: TensorProxy, key: TensorProxy, value: TensorProxy, is_causal: bool, scale: float | None
+    query: TensorProxy,
+    key: TensorProxy,
+    value: TensorProxy,
+    is_causal: bool,
+    scale: float | None,
+    mask: TensorProxy | None = None,
 ) -> tuple[TensorProxy, TensorProxy]:
     accumulator = dtypes.float64 if query.dtype is dtypes.float64 else dtypes.float32
     return TensorProxy(like=query), TensorProxy(like=query, shape=query.shape[:-1], dtype=accumulator)
 
 
-def _forward(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, is_causal: bool, scale: float | None) -> Any:
-    return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(query, key, value, 0.0, is_causal, scale=scale)
+def _bias(mask: Tensor | None, query: Tensor) -> Tensor | None:
+    return None if mask is None else query.new_zeros(mask.shape).masked_fill_(~mask, -torch.inf)
+
+
+def _forward(
+    query: Tensor, key: Tensor, value: Tensor, is_causal: bool, scale: float | None, mask: Tensor | None = None
+) -> Any:
+    kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+    return kernel(query, key, value, 0.0, is_causal, attn_mask=_bias(mask, query), scale=scale)
 
 
 def _backward_meta(
@@ -44,13 +57,26 @@ def _backward_meta(
     logsumexp: TensorProxy,
     is_causal: bool,
     scale: float | None,
+    mask: TensorProxy | None = None,
 ) -> tuple[TensorProxy, ...]:
     return TensorProxy(like=query), TensorProxy(like=key), TensorProxy(like=value)
 
 
-def _backward(*args: Any) -> Any:
-    *tensors, is_causal, scale = args
-    return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(*tensors, 0.0, is_causal, scale=scale)
+def _backward(
+    grad_out: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    out: Tensor,
+    logsumexp: Tensor,
+    is_causal: bool,
+    scale: float | None,
+    mask: Tensor | None = None,
+) -> Any:
+    kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+    return kernel(
+        grad_out, query, key, value, out, logsumexp, 0.0, is_causal, attn_mask=_bias(mask, query), scale=scale
+    )
 
 
 cpu_attention = cpu_attention_ex.register_operator("cpu_attention", meta=_forward_meta, fn=_forward)
@@ -70,19 +96,20 @@ def _checker(
     *,
     scale: float | None = None,
 ) -> bool:
-    plain = attn_mask is None and dropout_p == 0.0 and query.device.type == "cpu" and query.ndim == 4
+    plain_mask = attn_mask is None or (attn_mask.dtype is dtypes.bool8 and attn_mask.ndim == 4)
+    plain = plain_mask and dropout_p == 0.0 and query.device.type == "cpu" and query.ndim == 4
     return plain and key.shape == value.shape and query.shape[:2] == key.shape[:2]
 
 
 def _execute(*args: Any, scale: float | None = None) -> TensorProxy:
-    query, key, value, _, _, is_causal = args
-    return cpu_attention(query, key, value, is_causal, scale)[0]
+    query, key, value, mask, _, is_causal = args
+    return cpu_attention(query, key, value, is_causal, scale, mask)[0]
 
 
 def _differentiate(*args: Any, scale: float | None = None) -> TensorProxy:
-    query, key, value, _, _, is_causal = args
-    out, logsumexp = cpu_attention(query, key, value, is_causal, scale)
-    grads = cpu_attention_backward(get_grad(out), query, key, value, out, logsumexp, is_causal, scale)
+    query, key, value, mask, _, is_causal = args
+    out, logsumexp = cpu_attention(query, key, value, is_causal, scale, mask)
+    grads = cpu_attention_backward(get_grad(out), query, key, value, out, logsumexp, is_causal, scale, mask)
     put_grads((query, key, value), grads)
     return out
 

@@ -95,7 +95,7 @@ CONTRACTS = [
     _declare("bitcast", needs=_bitcast_needs, gives=alias_of(0), note="It regroups the last axis's bytes."),
     _declare(
         "view_as_complex",
-        needs=lambda a: {0: unit_stride(-1) & aligned(2 * a.dtype.bytes)},
+        needs=structural(lambda bsym: {0: unit_stride(-1) & aligned(2 * bsym.args[0].dtype.bytes)}),
         gives=alias_of(0),
         note="Each pair must lie side by side.",
     ),
