@@ -13,12 +13,12 @@ from rich.console import Console
 from rich.markdown import Markdown
 from rich.progress import Progress
 
-from benchmarks import host, models, planning, prices, render
+from benchmarks import host, memory, models, planning, prices, render
 from benchmarks.contenders import CONTENDERS, contenders_for
 from benchmarks.race import race
 from benchmarks.workloads import WORKLOADS
 
-PARTS = ("workloads", "host", "models", "prices", "planning")
+PARTS = ("workloads", "host", "models", "memory", "prices", "planning")
 DOCS = Path(__file__).parent.parent / "docs"
 
 
@@ -47,7 +47,12 @@ def measure(options: argparse.Namespace, progress: Progress) -> Iterator[dict]:
         results["host"] = {WORKLOADS[n][0]: host.split(n) for n in progress.track(host.WORKLOADS, description="Host")}
         yield results
     if gpu and "models" in options.parts:
-        results["models"] = dict(progress.track(models.table(), total=len(models.MODELS), description="Models"))
+        for name, found in progress.track(models.table(), total=len(models.MODELS), description="Models"):
+            results["models"] = results.get("models", {}) | {name: found}
+            yield results
+    if "memory" in options.parts:
+        found = memory.growth("cuda" if gpu else "cpu", options.calls, cuda_graphs=True, eager_strides=True)
+        results["memory"] = {"calls": options.calls, **found}
         yield results
     if "prices" in options.parts:
         measures = [prices.host_prices, *([prices.gpu_prices, prices.device_prices] if gpu else [])]
@@ -94,6 +99,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--together", type=positive, default=1, help="workloads to compile at once, if memory allows")
     parser.add_argument("--layers", type=positive, default=12, help="of the GPT whose first call is timed")
     parser.add_argument("--symbols", nargs="+", type=positive, default=[5_000, 15_000, 50_000], help="trace lengths")
+    parser.add_argument("--calls", type=positive, default=10_000, help="with new layouts, while memory is watched")
     parser.add_argument("--out", type=Path, default=Path("build/benchmarks"), help="folder for JSON, tables and chart")
     parser.add_argument("--publish", nargs="+", type=Path, metavar="JSON", help="put these results into docs/")
     options = parser.parse_args(argv)

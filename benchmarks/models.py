@@ -129,12 +129,22 @@ def train(name: str, way: str, device: str = "cuda", dtype: torch.dtype = torch.
 
 
 def table() -> Iterator[tuple[str, dict]]:
-    """Yield each model's results. Each way has a process of its own, since stock Thunder may fault."""
+    """Yield each model's results. Each compiled way has a process of its own, since stock Thunder may fault."""
     context = multiprocessing.get_context("spawn")
-    pools = {(n, w): ProcessPoolExecutor(1, context, warnings.simplefilter, ("ignore",)) for n in MODELS for w in WAYS}
-    jobs = {case: pool.submit(train, *case) for case, pool in pools.items()}
-    for name in MODELS:
-        faults = {way: jobs[name, way].exception() for way in WAYS}
-        yield name, {w: {"fault": repr(faults[w])[:200]} if faults[w] else jobs[name, w].result() for w in WAYS}
-        for way in WAYS:
-            pools[name, way].shutdown()
+    pools = {
+        name: [ProcessPoolExecutor(1, context, warnings.simplefilter, ("ignore",)) for _ in range(3)] for name in MODELS
+    }
+    jobs = {
+        name: {way: pool.submit(train, name, way) for way, pool in zip(WAYS, (own[0], *own))}
+        for name, own in pools.items()
+    }
+    for name, ways in jobs.items():
+        yield (
+            name,
+            {
+                way: {"fault": repr(job.exception())[:300]} if job.exception() else job.result()
+                for way, job in ways.items()
+            },
+        )
+        for pool in pools[name]:
+            pool.shutdown()

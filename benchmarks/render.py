@@ -63,6 +63,13 @@ def tables(results: dict) -> str:
     if models := results.get("models"):
         header = "Model", "Eager", "Stock Thunder", "Contracts", "With CUDA graphs", "Bytes copied", "Graphs"
         parts += ["### Gradient errors of real models", _table(header, (_model_row(*m) for m in models.items()))]
+    if memory := results.get("memory"):
+        step = max(memory["calls"] // 5, 1)
+        header = "After calls", *(f"{step * n:,}" for n in range(1, len(memory["host_mib"]) + 1))
+        rows = (
+            [f"{side.title()} MiB", *(f"{mib:,.1f}" for mib in memory[f"{side}_mib"])] for side in ("host", "device")
+        )
+        parts += ["### Memory with a new layout on every call", _table(header, rows)]
     if prices := results.get("gpu_prices"):
         rows = (
             [

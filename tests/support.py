@@ -1,15 +1,20 @@
 """Small real kernels with known blind spots, and ways to lay a tensor out."""
 
+import dataclasses
 import functools
 import itertools
+import re
 
+import pytest
 import thunder
 import torch
 from thunder.core.proxies import TensorProxy
 from thunder.extend import OperatorExecutor
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from thunder_contracts import ContractTransform, contiguous, contract, fresh
+from thunder_contracts import ContractError, ContractTransform, contiguous, contract, fresh, registry
+from thunder_contracts.testing import check_contract
+from thunder_contracts.testing.subject import Subject
 
 _numbers = itertools.count()
 
@@ -84,6 +89,15 @@ def fake_cuda(*shape, **options):
 def built(compiled, *inputs):
     """Return the final forward trace for `inputs`, without running it."""
     return thunder.compile_data(compiled).get_computation_and_inputs(*inputs)[0].computation_traces[-1]
+
+
+def assert_needed(monkeypatch, op, argument, /, *args, **kwargs):
+    """Show that `check_contract` fails once the contract of `op` asks nothing of one argument."""
+    call = Subject(op, args, kwargs).call(declared := registry.contract_of(op))
+    needs = tuple((call.labels[d.slot], d.requirement) for d in call.demands if call.labels[d.slot] != argument)
+    monkeypatch.setitem(registry._declared, (declared.executor, op.name), dataclasses.replace(declared, needs=needs))
+    with pytest.raises(ContractError, match=f"When `{re.escape(argument)}` has"):
+        check_contract(op, *args, **kwargs)
 
 
 def relative_error(actual, expected):

@@ -55,14 +55,13 @@ class Model(torch.nn.Module):
         self.scale = torch.nn.Parameter(torch.randn(8, 8))
 
     def forward(self, x):
-        # The scale's gradient has the layout of this rank's input.
-        return torch.nn.functional.layer_norm(self.out(attention(self.query(x), x, x)), (5,)) + (x * self.scale).sum()
+        return self.out(attention(self.query(x), x, x)).sin(), x[0, 0] * self.scale  # Its gradient lies as `x` does.
 
 
 def data_parallel(rank, parallel):
     torch.manual_seed(0)
     model, batches = Model(), torch.randn(2, 1, 1, 8, 8)
-    x, loss_of = embed(batches[rank], (0, 1, 3, 2) if rank else None), lambda y: y.sin().mean()
+    x, loss_of = embed(batches[rank], (0, 1, 3, 2) if rank else None), lambda ys: sum(y.sin().mean() for y in ys)
     expected = torch.autograd.grad(
         loss_of(model(batches[0])) / 2 + loss_of(model(batches[1])) / 2, list(model.parameters())
     )

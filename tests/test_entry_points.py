@@ -139,7 +139,7 @@ def test_the_plugin_takes_the_transforms_keywords():
 def test_the_plugin_goes_before_reduce_overhead_in_either_order():
     for plugins in (["contracts", "reduce-overhead"], ["reduce-overhead", "contracts"]):
         compiled = thunder.compile(lambda x: attention(x, x.mT, x), recipe=Recipe(), plugins=plugins)
-        (graph,) = (b for b in built(compiled, torch.ones(1, 2, 8, 8)).bound_symbols if b.sym.name == "CUDAGraph0")
+        (graph,) = (b for b in built(compiled, torch.ones(1, 2, 8, 8)).bound_symbols if "CUDAGraph" in b.sym.name)
         assert any(part.sym.name.startswith("contract_guard") for part in graph.subsymbols)
 
 

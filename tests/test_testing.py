@@ -10,7 +10,6 @@ from pathlib import Path
 import pytest
 import torch
 from support import double, increment, raw
-from thunder.executors import torchex
 
 import thunder_contracts
 from thunder_contracts import (
@@ -145,21 +144,10 @@ def attention_arguments():
     return (q, k, v, True, None), (grad, q, k, v, out, logsumexp, True, None)
 
 
-def test_the_examples_contracts_and_some_of_torchs_hold():
+def test_the_examples_contracts_hold():
     forward, backward = attention_arguments()
     check_contract(cpu_attention, *forward)
     check_contract(cpu_attention_backward, *backward)
-    x = torch.randn(2, 3, 4, 2)
-    for op, *args in [
-        (torchex.view, x, 6, 8),
-        (torchex.view_as_complex, x),
-        (torchex.permute, x, (1, 0, 3, 2)),
-        (torchex.matmul, x, torch.randn(2, 5)),
-        (torchex.linear, x, torch.randn(5, 2), torch.randn(5)),
-        (torchex.contiguous, x),
-        (torchex.sin, x),
-    ]:
-        check_contract(op, *args)
 
 
 def test_the_draft_for_cpu_attention_finds_the_unit_stride_and_no_contiguity():

@@ -20,7 +20,7 @@ from thunder.core.jit_ext import record_source_loc_in_symbol_header
 from thunder.core.prims import PrimIDs
 from thunder.core.proxies import Proxy, TensorProxy
 from thunder.core.symbol import BoundSymbol, Symbol
-from thunder.core.trace import TraceCtx, detached_trace, tracectx
+from thunder.core.trace import TraceCtx, detached_trace, from_trace, tracectx
 from thunder.core.transforms import _get_gradfn_and_executor, augmented_forward_impls
 from thunder.dynamo.compiler import ThunderCompiler, ThunderFXCompiledObject
 from thunder.executors.passes import _transform_for_operator_executor_execution, _update_fusion_call_ctx, del_last_used
@@ -86,10 +86,17 @@ def claimant(bsym: BoundSymbol, executors: Sequence[Executor], trace: TraceCtx) 
 
 
 def claimed_by_torch(trace: TraceCtx, executors: Sequence[Executor]) -> list[BoundSymbol]:
-    """Return the lines of `trace` as torch runs them. Those that it cannot run go to `executors`, unfused."""
-    unfused = [executor for executor in executors if not isinstance(executor, FusionExecutor)]
-    claimed = _transform_for_operator_executor_execution(trace, [*get_always_executors(), *unfused])
-    return transform_to_torch_types(claimed).bound_symbols
+    """Return the lines of `trace` as torch runs them, or else one of `executors`, unfused. The rest are left out."""
+    choices = [*get_always_executors(), *(ex for ex in executors if not isinstance(ex, FusionExecutor))]
+
+    def runnable(bsyms: Sequence[BoundSymbol]) -> Iterator[BoundSymbol]:
+        for bsym in bsyms:
+            runs = bsym.sym.python_impl or bsym.sym.executor or claimant(bsym, choices, trace)
+            yield from (bsym,) if runs else runnable(bsym.subsymbols)
+
+    kept = from_trace(trace)
+    kept.bound_symbols = list(runnable(trace.bound_symbols))
+    return transform_to_torch_types(_transform_for_operator_executor_execution(kept, choices)).bound_symbols
 
 
 def fake_tensors() -> AbstractContextManager[Any]:

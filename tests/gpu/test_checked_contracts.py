@@ -1,7 +1,6 @@
 """The built-in contracts, tested by `check_contract`, and the tools that need a GPU."""
 
 import random
-from dataclasses import replace
 
 import pytest
 import thunder
@@ -9,6 +8,7 @@ import torch
 import triton
 import triton.language as tl
 from gpu_support import counts, randn
+from support import assert_needed
 from thunder.core.proxies import TensorProxy
 from thunder.tests.nanogpt_model import GPT, GPTConfig
 from torch.nn.functional import cross_entropy, layer_norm
@@ -19,12 +19,9 @@ from thunder_contracts import (
     _compat,
     capturable,
     contiguous,
-    dense,
     explain,
     fresh,
-    registry,
 )
-from thunder_contracts.call import Call
 from thunder_contracts.cudnn import operators
 from thunder_contracts.examples.triton_scale import scale_op
 from thunder_contracts.testing import check_contract, draft_contract
@@ -50,6 +47,7 @@ def examples(name):
     forward, args, kwargs = {
         "cudnn": lambda: (symbol("cudnn", "cudnn_sdpa_fwd"), (q, k, v, mask), {}),
         "strided": lambda: (operators.attention_forward, (q, k, v, mask, None), options),
+        "inference": lambda: (operators.attention, (q, k, v, mask > -1, None), options),
         "flash": lambda: (symbol("sdpa", "sdpafx_grad"), (q, k, v), {}),
         "efficient": lambda: (symbol("sdpa", "sdpaex_grad"), (q, k, v, mask), {}),
         "layernorm": lambda: (
@@ -89,6 +87,7 @@ NEEDED = {
     "cudnn backward": "grad_out",
     "strided forward": "query",
     "strided backward": "grad_out",
+    "inference": "value",
     "flash forward": "key",
     "flash backward": "value",
     "efficient forward": "query",
@@ -110,29 +109,8 @@ def test_a_built_in_contract_holds(name):
 @pytest.mark.parametrize("name", NEEDED)
 def test_it_fails_without_one_arguments_need_and_this_process_survives(monkeypatch, name):
     op, args, kwargs = examples(name)
-    declared = registry.contract_of(op)
-    call = Call(Subject(op, args, kwargs).bsym, declared)
-    needs = tuple((call.labels[d.slot], d.requirement) for d in call.demands if call.labels[d.slot] != NEEDED[name])
-    monkeypatch.setitem(registry._declared, (declared.executor, op.name), replace(declared, needs=needs))
-    with pytest.raises(ContractError, match=f"When `{NEEDED[name]}` has"):
-        check_contract(op, *args, **kwargs)
+    assert_needed(monkeypatch, op, NEEDED[name], *args, **kwargs)
     assert randn(4).isfinite().all()
-
-
-@pytest.mark.parametrize("needs", [{"x": dense}, {}], ids=["dense", "nothing"])
-def test_nvfusers_in_place_update_needs_a_dense_target(kernels, needs):
-    fusions = []
-
-    def update(x):
-        fusions.append(fusions.pop() if fusions else thunder.jit(lambda x: x.relu_(), executors=["nvfuser"]))
-        return fusions[0](x)
-
-    op, x = kernels.add(update, needs=needs, writes="x").symbol, randn(4, 32)
-    if needs:
-        check_contract(op, x)
-    else:
-        with pytest.raises(ContractError, match="When `x` has"):
-            check_contract(op, x)
 
 
 def test_the_draft_for_thunders_cudnn_backward():

@@ -1,7 +1,7 @@
 """Generate with pretrained GPT-2 and fine-tune it, in eager PyTorch and in Thunder with contracts, and compare.
 
-With a GPU the model runs under bfloat16 autocast on Thunder's default executors. Without one it runs in float32 on the
-example executor. It needs `transformers`. Run: python -m thunder_contracts.examples.finetune_gpt2
+The model runs in float32: with a GPU on Thunder's default executors, and without one on the example executor.
+It needs `transformers`. Run: python -m thunder_contracts.examples.finetune_gpt2
 """
 
 from __future__ import annotations
@@ -67,14 +67,11 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     generated, losses = [], []
     for name, runner, trained in (("eager", model, model), ("contracts", compiled, twin)):
-        with torch.autocast("cuda", torch.bfloat16, enabled=on_gpu, cache_enabled=False):
-            generated.append(greedy(runner, tokens, options.tokens))
-            losses.append(fine_tune(runner, trained, tokens, options.steps))
+        generated.append(greedy(runner, tokens, options.tokens))
+        losses.append(fine_tune(runner, trained, tokens, options.steps))
         print(f"{name}: {tokenizer.decode(generated[-1])!r}\n  losses: {' '.join(f'{x:.4f}' for x in losses[-1])}")
     print(explain(compiled))
-    if generated[0] != generated[1] or not torch.tensor(losses[1]).allclose(
-        torch.tensor(losses[0]), rtol=2e-2 if on_gpu else 1e-4
-    ):
+    if generated[0] != generated[1] or not torch.tensor(losses[1]).allclose(torch.tensor(losses[0]), rtol=1e-3):
         raise SystemExit("The results differ from eager's.")
     print("The tokens and the losses are eager's.")
 

@@ -1,0 +1,16 @@
+"""A quick batch of the programs in `random_programs`."""
+
+import pytest
+from random_programs import Runner, source_of
+
+
+@pytest.mark.parametrize("start", range(0, 100, 25))
+def test_random_programs_match_eager(start):
+    runner = Runner()
+    for seed in range(start, start + 25):
+        assert runner.outcome(seed) == "equal", source_of(seed)
+
+
+def test_without_the_transform_most_do_not():
+    runner = Runner()
+    assert [runner.outcome(seed, fixed=False) for seed in range(20)].count("different") > 10
