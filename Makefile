@@ -1,16 +1,26 @@
 PYTHON ?= python3
 VENV ?= .venv
 EXTRAS ?= dev
+CONSTRAINTS ?= constraints.txt
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed-$(EXTRAS)
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-oldest test-newest test-thunder test-install lint bench
 
 demo: $(READY)
 	$(BIN)/python -m thunder_contracts.examples.train_gpt
 
 test: $(READY)
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest -n 2
+
+test-oldest test-newest: test-%:
+	$(MAKE) test VENV=.venv-$* CONSTRAINTS=constraints-$*.txt
+
+test-thunder: $(READY)
+	$(BIN)/python tests/upstream/run.py
+
+test-install:
+	PYTHON=$(PYTHON) tests/install.sh
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -20,7 +30,7 @@ lint: $(READY)
 bench: $(READY)
 	$(BIN)/python -m benchmarks
 
-$(READY): pyproject.toml constraints.txt
+$(READY): pyproject.toml $(CONSTRAINTS)
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --constraint constraints.txt --editable ".[$(EXTRAS)]"
+	$(BIN)/python -m pip install --constraint $(CONSTRAINTS) --editable ".[$(EXTRAS)]"
 	touch $@

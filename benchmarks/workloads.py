@@ -67,7 +67,7 @@ def _block(batch: int, length: int, heads: int, size: int) -> Workload:
 
 class _Masked(nn.Module):
     def forward(self, q, k, v, mask):
-        return attention(q, k, v, mask.expand(-1, -1, q.shape[2], -1))
+        return attention(q, k, v, mask.expand(*q.shape[:3], -1))
 
 
 def _masked(batch: int = 8, length: int = 2048) -> Workload:
@@ -187,7 +187,7 @@ def _decoding() -> Workload:
 WORKLOADS: dict[str, tuple[str, Callable[[], Workload]]] = {
     "gpt2-block": ("GPT-2 attention block, B64 S1024 H12 D64", lambda: _block(64, 1024, 12, 64)),
     "llama-block": ("Llama-size attention block, B4 S2048 H32 D128", lambda: _block(4, 2048, 32, 128)),
-    "mask": ("Attention with a (B,1,1,S) mask expanded, B8 S2048 H16 D64", _masked),
+    "mask": ("Attention with a (B,1,1,S) mask expanded to (B,H,S,S), B8 S2048 H16 D64", _masked),
     "falcon-block": ("Falcon-7B multi-query block with rotary embedding, B4 S2048", _falcon),
     "qkv-split": ("Llama-2-7B QKV split with rotary embedding, B8 S4096", _split),
     "gpt2-step": ("GPT-2 (124M) training step with AdamW, B16 S1024", _gpt2),

@@ -12,7 +12,8 @@ from thunder_contracts import _compat, capturable
 from thunder_contracts.call import Call
 from thunder_contracts.executors import builtin_contracts
 from thunder_contracts.registry import contract_of
-from thunder_contracts.testing import check_contract
+from thunder_contracts.testing import check_contract, subject
+from thunder_contracts.testing.sandbox import Sandbox
 
 GPU = pytest.param("cuda", marks=pytest.mark.gpu)
 on_each_device = pytest.mark.parametrize("device", ["cpu", GPU])
@@ -41,7 +42,7 @@ EXAMPLES = {
     "matmul": lambda x: (x, x[0].T),
     "view": lambda x: (x, 6, 4),
     "view_as": lambda x: (x, x.reshape(6, 4)),
-    "bitcast": lambda x: (x.half(), thunder.dtypes.int32),
+    "bitcast": lambda x: (x.reshape(3, 8), thunder.dtypes.float64),
     "view_as_complex": lambda x: (x,),
     "__getitem__": lambda x: (x, (1, slice(1, 3))),
     "contiguous": lambda x: (x,),
@@ -87,6 +88,8 @@ def test_it_fails_without_its_need(monkeypatch, name, argument, device):
 
 @on_each_device
 def test_a_custom_operator_defined_here(monkeypatch, device):
+    # On the CPU too, send it to a new interpreter as for a GPU.
+    monkeypatch.setattr(subject, "Sandbox", lambda name, setup, on_gpu: Sandbox(name, setup, True))
     if not hasattr(torch.Tag, "needs_contiguous_strides"):
         pytest.skip("this torch has no tags for custom operators")
     options = {"mutates_args": (), "schema": "(Tensor x) -> Tensor", "tags": (torch.Tag.needs_contiguous_strides,)}

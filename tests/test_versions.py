@@ -11,7 +11,7 @@ def test_a_torch_that_thunder_cannot_import(thunder):
 
 
 def test_executors_whose_libraries_are_too_new():
-    assert "nvidia-cudnn-frontend>=1.14,<1.27" in executor_problem(None, "1.35.1", [])
+    assert "nvidia-cudnn-frontend==1.18.0" in executor_problem(None, "1.35.1", [])
     assert f"lightning-thunder=={NEWEST_THUNDER}" in executor_problem("0.2.6", None, ["nvfuser_direct"])
     assert executor_problem("0.2.6", "1.26.0", ["nvfuser", "nvfuser_direct"]) is None
     assert executor_problem(NEWEST_THUNDER, "1.18.0", ["nvfuser_direct"]) is None

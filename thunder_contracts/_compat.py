@@ -183,6 +183,10 @@ def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
     torch._foreach_copy_(targets, sources)
 
 
+def zero_all(tensors: list[torch.Tensor]) -> None:
+    torch._foreach_zero_(tensors)
+
+
 def with_lazy_bits(tensor: torch.Tensor, *, conj: bool, neg: bool) -> torch.Tensor:
     tensor = tensor.conj() if conj else tensor
     return torch._neg_view(tensor) if neg else tensor

@@ -47,7 +47,7 @@ def executor_problem(thunder: str | None, cudnn_frontend: str | None, nvfuser_mo
     if cudnn_frontend and Version(cudnn_frontend).release >= (1, 27):
         return (
             f"cuDNN frontend {cudnn_frontend} lacks the attention functions that Thunder calls. "
-            'Run: pip install "nvidia-cudnn-frontend>=1.14,<1.27"'
+            "Run: pip install nvidia-cudnn-frontend==1.18.0"
         )
     if thunder and Version(thunder) <= Version("0.2.6") and set(nvfuser_modules) == {"nvfuser_direct"}:
         return (

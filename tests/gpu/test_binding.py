@@ -56,7 +56,7 @@ def test_trailing_padding_is_skipped_with_the_same_results(monkeypatch, hidden, 
         inputs = [randn(3, 3, length, D) for length in (72, 2056, 2056)]
         poison = [torch.full_like(t, torch.nan) for t in inputs * 8]
         del poison
-        assert_matches(compiled, masked, [*inputs, mask.expand(3, 1, 72, -1)], frozen=(3,))
+        assert_matches(compiled, masked, [*inputs, mask.expand(3, 3, 72, -1)], frozen=(3,))
         found = kernels.lengths_of(kernels._additive(mask, torch.bfloat16), 3, 72)[:, :3]
         assert found.tolist() == [[72] * 3, ((columns + 1) * shown).amax(-1).flatten().tolist()]
 

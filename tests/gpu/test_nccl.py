@@ -48,8 +48,7 @@ COLLECTIVES = {
 def test_a_collectives_contract_holds(group, monkeypatch, name):
     op, args = torchex.ex.opmap[f"torch_{name.split()[0]}_prim_impl"], (randn(4, 8), *COLLECTIVES[name](group))
     check_contract(op, *args)
-    # The other two clone their argument, so their need shows only between ranks.
-    if name not in ("all_reduce", "broadcast"):
+    if name in ("all_gather", "all_reduce in place"):  # The need of the others shows only between ranks.
         assert_needed(monkeypatch, op, "a", *args)
 
 

@@ -41,7 +41,7 @@ def test_the_gpt2_example(tmp_path, capsys):
 def test_the_torchrun_example():
     launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     command, env = [*launch, "-m", "thunder_contracts.examples.distributed"], os.environ | {"NCCL_SOCKET_IFNAME": "lo"}
-    output = subprocess.run(command, capture_output=True, text=True, check=True, timeout=600, env=env).stdout
+    output = subprocess.check_output(command, text=True, timeout=600, env=env)
     last = [line for line in output.splitlines() if "in eager" in line][-1].replace(",", "").split()
     assert float(last[3]) == pytest.approx(float(last[6]), rel=TOLERANCE)
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from thunder_contracts import _compat
 from thunder_contracts.cudnn.lengths import lengths_of
 from thunder_contracts.cudnn.plans import Plan, Uid, backward_plan, forward_plan
 from thunder_contracts.cudnn.problem import Problem
@@ -67,8 +68,7 @@ def backward(
         grads[3] = grad_bias = bias.new_empty(bias.shape)
         pointers[Uid.GRAD_BIAS] = grad_bias.data_ptr()
     if plan.skips_padding:  # cuDNN does not promise to write the gradients of keys that it skips.
-        buffers[1].zero_()
-        buffers[2].zero_()
+        _compat.zero_all(buffers[1:])
     _run(plan, pointers, query, bias)
     return grads
 

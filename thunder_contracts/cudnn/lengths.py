@@ -3,6 +3,10 @@
 # Triton reads the annotations of a kernel's parameters, and takes none but its own.
 # mypy: disable-error-code="no-untyped-def"
 
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -29,6 +33,14 @@ def lengths_of(bias: torch.Tensor, batch: int, rows: int) -> torch.Tensor:
     """Return two aligned rows: each sequence's number of queries, and of keys up to the last that `bias` shows."""
     lengths = bias.new_empty((2, (batch + 3) // 4 * 4), dtype=torch.int32)
     stride = bias.stride(0) if bias.ndim == 4 and bias.shape[0] > 1 else 0
-    with torch.cuda.device(bias.get_device()):
-        _lengths_kernel[(batch,)](bias, lengths, stride, rows, bias.shape[-1], lengths.shape[1])
+    device, numbers = bias.get_device(), (stride, rows, bias.shape[-1], lengths.shape[1])
+    with torch.cuda.device(device):
+        _launcher(device, bias.dtype, batch)(bias.data_ptr(), lengths.data_ptr(), *numbers)
     return lengths
+
+
+@lru_cache(maxsize=256)
+def _launcher(device: int, dtype: torch.dtype, batch: int) -> Callable[..., Any]:
+    """Return the kernel, compiled for aligned pointers. Triton's own dispatch takes longer than cuDNN's launch."""
+    grid = batch, 1, 1
+    return _lengths_kernel.warmup(dtype, torch.int32, 0, 0, 0, 0, grid=grid)[grid]

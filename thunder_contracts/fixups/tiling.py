@@ -62,7 +62,7 @@ def tile(shape: Shape, source: Strides, target: Strides, itemsize: int) -> Tilin
     elif rows.size == 1 or (columns.size >= TILE and not across):
         tile_columns = TILE
     else:
-        tile_columns = 256 if rows.size <= 16 else 64
+        tile_columns = 256 if rows.size <= 16 else 128 if rows.size <= 32 else 64
     widest = 16 // itemsize
     source_vector = math.gcd(widest, run.size, step.source, *(axis.source for axis in axes))
     target_vector = math.gcd(widest, columns.size, rows.target, *(axis.target for axis in axes))

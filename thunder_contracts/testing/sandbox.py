@@ -8,7 +8,9 @@ import multiprocessing
 import subprocess
 import sys
 import time
+from importlib import import_module
 from multiprocessing.connection import Connection
+from types import ModuleType
 from typing import Any
 
 import cloudpickle
@@ -112,6 +114,8 @@ class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, (Symbol, Executor)):  # A kernel's closure may reach these, but a kernel never runs them.
             return type(None), ()
+        if isinstance(value, ModuleType) and value.__name__ in sys.modules:  # Subclasses too, such as `torch.ops`.
+            return import_module, (value.__name__,)
         if definition := _compat.definition_of(value):
             return trial.custom_operator, definition
         kind = type(value)

@@ -1,0 +1,16 @@
+#!/usr/bin/env bash
+# Install the committed package into a fresh environment, from a wheel and then from a git URL, and run its main job.
+set -euo pipefail
+repository=$(cd "$(dirname "$0")/.." && pwd)
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+cd "$work"
+"${PYTHON:-python3}" -m venv env
+git clone --quiet "$repository" source
+env/bin/pip wheel --quiet --no-deps --wheel-dir wheels ./source
+for package in wheels/*.whl "git+file://$repository"; do
+    env/bin/pip install --quiet "$package"
+    env/bin/pip freeze | grep -iE '^(torch|lightning-thunder|thunder.contracts)\b'
+    env/bin/python -m thunder_contracts.examples.train_gpt --steps 2
+    env/bin/pip uninstall --quiet --yes thunder-contracts
+done
