@@ -1,3 +1,6 @@
+import re
+from pathlib import Path
+
 import pytest
 import thunder
 import torch
@@ -44,3 +47,15 @@ def test_the_main_job_prints_errors_and_fixups(capsys):
     printed = capsys.readouterr().out
     assert "Thunder with contracts" in printed
     assert "unit_stride(-1)" in printed
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/usage.md", "docs/cuda-graphs.md"])
+def test_the_code_in_the_manual_runs(page):
+    torch.compiler.reset()
+    model, x = torch.nn.Linear(4, 4), torch.randn(2, 4)
+    names = {"model": model, "x": x, "thunder": thunder, "ContractTransform": ContractTransform}
+    for block in re.findall(r"(?s)```python\n(.*?)```", (Path(__file__).parent.parent / page).read_text()):
+        exec(block, names)
+    compiled = names.get("compiled", names["model"])
+    torch.testing.assert_close(compiled(x), model(x))
+    assert explain(compiled).bytes_copied == 0

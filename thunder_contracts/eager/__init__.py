@@ -1,1 +1,1 @@
-"""Eager's strides for those who rely on them. `prediction` works them out, and `rewrite` has tensors follow them."""
+"""Eager's strides, where they are wanted. `prediction` works them out, `rewrite` places `restride`, which copies."""

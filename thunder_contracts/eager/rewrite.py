@@ -18,7 +18,7 @@ from thunder.extend import Executor
 from thunder_contracts import _compat
 from thunder_contracts.call import Call, static_shape, tensors_in
 from thunder_contracts.eager.prediction import Prediction
-from thunder_contracts.fixups.restride import restride
+from thunder_contracts.eager.restride import restride
 from thunder_contracts.liveness import free_after_last_use
 from thunder_contracts.plan import Plan
 from thunder_contracts.record import Record, Site
