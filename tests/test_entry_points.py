@@ -10,6 +10,7 @@ import torch
 from support import built, relative_error
 from thunder.dynamo import ThunderCompiler, thunderfx
 from thunder.recipes.base import BaseRecipe
+from torch.fx._lazy_graph_module import _force_skip_lazy_graph_module
 from torch.nn.functional import scaled_dot_product_attention as attention
 from torch.utils.checkpoint import checkpoint
 
@@ -18,6 +19,7 @@ from thunder_contracts.examples.cpu_attention import cpu_attention_ex
 from thunder_contracts.examples.gpt import GPT, Attention
 
 EXECUTORS = [cpu_attention_ex]
+AUDIT = ContractTransform(mode="audit")
 
 
 class Recipe(BaseRecipe):
@@ -36,7 +38,7 @@ def in_place(model, transforms):
 
 def by_plugin(interpreter):
     def compile_(model, transforms):
-        plugins = ["contracts"] * len(transforms)
+        plugins = [ContractsPlugin(mode="audit") if transforms[0] is AUDIT else "contracts"]
         return thunder.compile(model, recipe=Recipe(interpreter=interpreter), plugins=plugins)
 
     return compile_
@@ -70,9 +72,10 @@ def results(runner, model, *inputs):
 
 
 def errors(entry, model, *inputs):
-    """Return the error with the transform, and the one without."""
+    """Return the error with the transform, and the one with no fix-up."""
     expected, twins = results(model, model, *inputs), [copy.deepcopy(model) for _ in range(2)]
-    runners = [ENTRIES[entry](twin, transforms) for twin, transforms in zip(twins, ([ContractTransform()], []))]
+    transforms = ContractTransform(), AUDIT  # On torch 2.12, stock `thunderfx` raises.
+    runners = [ENTRIES[entry](twin, [transform]) for twin, transform in zip(twins, transforms)]
     return runners[0], *(relative_error(results(*pair, *inputs), expected) for pair in zip(runners, twins))
 
 
@@ -123,7 +126,8 @@ def test_explain_says_what_is_missing():
         (thunderfx(torch.sin), "not run with"),
         (torch.compile(torch.cos, backend="eager"), "not compiled"),
     ]:
-        compiled(torch.ones(2))
+        with _force_skip_lazy_graph_module():
+            compiled(torch.ones(2))
         with pytest.raises(ContractError, match=message):
             explain(compiled)
 

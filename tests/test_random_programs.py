@@ -1,5 +1,7 @@
 """A quick batch of the programs in `random_programs`."""
 
+import contextlib
+
 import pytest
 from random_programs import Runner, source_of
 
@@ -12,5 +14,8 @@ def test_random_programs_match_eager(start):
 
 
 def test_without_the_transform_most_do_not():
-    runner = Runner()
-    assert [runner.outcome(seed, fixed=False) for seed in range(20)].count("different") > 10
+    runner, right = Runner(), 0
+    for seed in range(20):
+        with contextlib.suppress(RuntimeError):  # A kernel that misreads may also run off its memory.
+            right += runner.outcome(seed, fixed=False) == "equal"
+    assert 0 < right < 10

@@ -30,6 +30,7 @@ from torch._C._dynamo.guards import TensorGuards
 from torch._dynamo import OptimizedModule
 from torch._library.custom_ops import OPDEFS, CustomOpDef
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx._lazy_graph_module import _LazyGraphModule
 
 
 def signature_of(symbol: Symbol) -> inspect.Signature:
@@ -339,6 +340,12 @@ def function_behind(compiled: Any) -> Any:
 def frame_of(module: torch.fx.GraphModule) -> int:
     """Return the number of the Python frame that Dynamo traced into `module`. Its recompilations share it."""
     return module.meta["dynamo_compile_id"].frame_id
+
+
+def generate_lazy_code(model: thunder.ThunderModule) -> None:
+    """Have FX write each module's code now. From torch 2.12 it waits for the first call, which Thunder cannot trace."""
+    for module in model._model.modules():
+        _LazyGraphModule.force_recompile(module)
 
 
 def node_at(file: str, line: int) -> torch.fx.Node | None:

@@ -8,6 +8,7 @@ from operator import and_
 from typing import Any
 
 from thunder.core.compile_data import using_symbolic_values
+from thunder.core.module import ThunderModule
 from thunder.core.trace import TraceCtx
 from thunder.core.transform_common import Transform
 from thunder.extend import Executor
@@ -67,6 +68,9 @@ class ContractTransform(Transform):
     ) -> None:
         self._options = Options(mode, rebind, cuda_graphs, verify, eager_strides)
         self._pools = Pools()
+
+    def transform_module(self, model: ThunderModule) -> None:
+        _compat.generate_lazy_code(model)
 
     def transform_traces_pre_prologue(
         self,

@@ -126,7 +126,7 @@ def _path(bsym: BoundSymbol, output: TensorProxy) -> list[BoundSymbol]:
     if not (_compat.may_view(bsym) or bsym.sym.id in _VIEWS or bsym.sym.name == "repeat_interleave"):
         return []
     path, name = [], output.name
-    for part in reversed(list(primitives(bsym))):
+    for part in reversed([part for part in primitives(bsym) if part.sym.id is not PrimIDs.SHAPE]):
         if part.sym.id not in _VIEWS or len(part.flat_proxy_args) != 1:
             return []
         if part.output.name == name:
