@@ -80,6 +80,56 @@ def test_results_keep_their_aliases():
     assert (found["part"].stride(), found["input"].data_ptr()) == (expected["part"].stride(), x.data_ptr())
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: 2**x,
+        lambda x: F.logsigmoid(x),
+        lambda x: F.batch_norm(x, None, None, training=True),
+        lambda x: x.roll(1, 2),
+        lambda x: F.rms_norm(x, (8,)),
+        lambda x: x.repeat_interleave(2, 1),
+        lambda x: torch.einsum("bhsd,bhtd->bths", x, x),
+    ],
+    ids=["pow", "logsigmoid", "batch norm", "roll", "rms norm", "repeat_interleave", "einsum"],
+)
+def test_operators_whose_fake_or_decomposed_strides_are_not_the_kernels(function):
+    compiled = jit(function)
+    for axes in [(0, 2, 3, 1), (3, 2, 1, 0), (0, 2, 1, 3)]:
+        x = embed(torch.randn(2, 3, 4, 8), axes).requires_grad_()
+        torch.testing.assert_close(compiled(x), function(x), check_stride=True)
+
+
+def test_working_out_the_strides_draws_no_random_number():
+    def draws(compiled):
+        torch.manual_seed(0)
+        return compiled(transposed()), torch.rand(3)
+
+    torch.testing.assert_close(*(draws(compile_(lambda x: F.dropout(x.sin()))) for compile_ in (jit, thunder.jit)))
+
+
+def test_an_update_of_one_shared_result_is_not_hidden_from_autograd():
+    def function(x):
+        y = F.layer_norm(x, x.shape[-1:])
+        return y, y[0]
+
+    y, part = jit(function)(transposed())
+    with pytest.raises(RuntimeError, match="is a view"):
+        y.mul_(3)
+        part.sum().backward()
+
+
+def test_a_result_is_not_overwritten_by_one_that_is_its_alias_only_in_eager():
+    def function(x):
+        y = F.layer_norm(x, x.shape[-1:])
+        flat = y.reshape(-1, 3)
+        y.add_(1)
+        return y, flat
+
+    x = torch.randn(2, 3, 4).mT.requires_grad_()
+    torch.testing.assert_close(jit(function)(x)[0], function(x)[0])
+
+
 def test_another_executors_kernel_is_neither_run_on_fakes_nor_second_guessed(kernels):
     op = kernels.add(lambda x: x.t().contiguous().t(), gives=fresh)
     known = kernels.add(lambda x: x.contiguous() + 1, gives=fresh & contiguous)

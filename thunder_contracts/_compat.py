@@ -13,7 +13,6 @@ from typing import Any
 import thunder
 import thunder.torch as ltorch
 import torch
-from thunder.common import transform_to_torch_types
 from thunder.core import compile_data, dtypes, prims, update_aliases
 from thunder.core.codeutils import SigInfo
 from thunder.core.jit_ext import record_source_loc_in_symbol_header
@@ -23,14 +22,16 @@ from thunder.core.symbol import BoundSymbol, Symbol
 from thunder.core.trace import TraceCtx, detached_trace, from_trace, tracectx
 from thunder.core.transforms import _get_gradfn_and_executor, augmented_forward_impls
 from thunder.dynamo.compiler import ThunderCompiler, ThunderFXCompiledObject
+from thunder.executors import pythonex, torchex
 from thunder.executors.passes import _transform_for_operator_executor_execution, _update_fusion_call_ctx, del_last_used
-from thunder.extend import Executor, FusionExecutor, get_always_executors
+from thunder.extend import Executor, FusionExecutor
 from thunder.torch.experimental.dtensor_proxy import DTensorProxy
 from torch._C._dynamo.guards import TensorGuards
 from torch._dynamo import OptimizedModule
 from torch._library.custom_ops import OPDEFS, CustomOpDef
-from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
 from torch.fx._lazy_graph_module import _LazyGraphModule
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 
 def signature_of(symbol: Symbol) -> inspect.Signature:
@@ -88,20 +89,35 @@ def claimant(bsym: BoundSymbol, executors: Sequence[Executor], trace: TraceCtx) 
 
 def claimed_by_torch(trace: TraceCtx, executors: Sequence[Executor]) -> list[BoundSymbol]:
     """Return the lines of `trace` as torch runs them, or else one of `executors`, unfused. The rest are left out."""
-    choices = [*get_always_executors(), *(ex for ex in executors if not isinstance(ex, FusionExecutor))]
+    choices = [torchex.ex, pythonex.ex, *(ex for ex in executors if not isinstance(ex, FusionExecutor))]
+    functions = {symbol: function for function, symbol in ltorch._torch_to_thunder_function_map.items()}
 
     def runnable(bsyms: Sequence[BoundSymbol]) -> Iterator[BoundSymbol]:
         for bsym in bsyms:
-            runs = bsym.sym.python_impl or bsym.sym.executor or claimant(bsym, choices, trace)
-            yield from (bsym,) if runs else runnable(bsym.subsymbols)
+            if bsym.sym.python_impl or bsym.sym.executor or claimant(bsym, choices[:2], trace):
+                yield bsym
+            elif bsym.subsymbols and (function := functions.get(bsym.sym)):  # Thunder would only run its parts.
+                whole = operator(choices[0], f"whole_{bsym.sym.name}", function)
+                yield whole.bind(*bsym.args, **bsym.kwargs, output=bsym.output)
+            else:
+                yield from (bsym,) if claimant(bsym, choices, trace) else runnable(bsym.subsymbols)
 
     kept = from_trace(trace)
     kept.bound_symbols = list(runnable(trace.bound_symbols))
-    return transform_to_torch_types(_transform_for_operator_executor_execution(kept, choices)).bound_symbols
+    return _transform_for_operator_executor_execution(kept, choices).bound_symbols
 
 
 def fake_tensors() -> AbstractContextManager[Any]:
     return FakeTensorMode()
+
+
+def real_tensors() -> AbstractContextManager[Any]:
+    return unset_fake_temporarily()
+
+
+def may_alias(op: torch._ops.OpOverload) -> bool:
+    """Return whether an ATen operator writes to an argument, or returns a view of one."""
+    return op.__name__.startswith("_unsafe_view") or any(argument.alias_info for argument in op._schema.arguments)
 
 
 def is_torch_operator(function: object) -> bool:

@@ -162,7 +162,10 @@ def explain(compiled: Any) -> Report:
     else:
         raise ContractError(f"explain got a {type(compiled).__name__} that Thunder has not compiled. {usage}")
     if not has_run:
-        raise ContractError("This function has not run yet. Call it once, with ContractTransform, then explain it.")
+        raise ContractError(
+            "This function has not run yet, or gave Thunder no graph. Call it once, with ContractTransform, then "
+            "explain it."
+        )
     traces = (trace for function in functions for trace in _compat.latest_traces(function))
     found = {tag: trace for trace in traces for tag in trace.tags if isinstance(tag, Record)}
     if functions and not found:

@@ -8,7 +8,8 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
-from thunder.core.dtypes import to_torch_dtype
+from thunder.core.devices import Device
+from thunder.core.dtypes import dtype, to_torch_dtype
 from thunder.core.proxies import NumberProxy, Proxy, TensorProxy
 from thunder.core.pytree import tree_iter, tree_map
 from thunder.core.symbol import BoundSymbol
@@ -17,6 +18,7 @@ from torch.distributed import ProcessGroup
 
 from thunder_contracts import _compat
 from thunder_contracts.call import REMEMBERED_LAYOUTS, Call
+from thunder_contracts.eager.probing import RealStrides
 from thunder_contracts.layout import Layout, Shape, dense_strides
 from thunder_contracts.registry import contract_of
 
@@ -54,7 +56,7 @@ class Prediction:
         return self._remembered(*((v.shape, v.stride()) if isinstance(v, torch.Tensor) else v for v in values))
 
     def _predict(self, *described: Any) -> dict[str, Expected]:
-        with _compat.fake_tensors(), torch.no_grad():
+        with torch.inference_mode(False), torch.no_grad(), _compat.fake_tensors(), RealStrides():
             first, guessed = self._run(described, backwards=False)
             second = self._run(described, backwards=True)[0] if guessed else first
         return {name: expected for name, expected in first.items() if second.get(name) == expected}
@@ -77,6 +79,8 @@ class Prediction:
                 values[leaf.name] = _empty(leaf, shape, dense_strides(shape, order))
             if isinstance(leaf, NumberProxy):
                 return values.get(leaf.name, 1 if leaf.value is None else leaf.value)
+            if isinstance(leaf, (dtype, Device)):
+                return to_torch_dtype(leaf) if isinstance(leaf, dtype) else leaf.device_str()
             return values.get(leaf.name) if isinstance(leaf, Proxy) else leaf
 
         for call in filter(_runs_on_fakes, self._calls):

@@ -10,7 +10,7 @@ import torch
 
 from thunder_contracts.eager.prediction import Expected
 from thunder_contracts.fixups.copy import ALLOCATOR_ALIGNMENT, allocate, fill, layout_of
-from thunder_contracts.layout import Layout, dense_strides
+from thunder_contracts.layout import Layout, dense_strides, round_up
 from thunder_contracts.record import Site
 from thunder_contracts.requirements import as_in_eager
 
@@ -20,7 +20,7 @@ def restride(
 ) -> list[Any]:
     """Return `tensors`, with the `exact` strides that are expected, or else with strides that allow the same views.
 
-    Tensors that share memory in eager are copied together, so that they go on sharing it.
+    Tensors that share memory, here and in eager, are copied together, so that they go on sharing it.
     """
     results = list(tensors)
     for site in sites:
@@ -30,7 +30,12 @@ def restride(
         if results[index] is not tensors[index] or _will_do(tensors[index], wanted.layout, exact):
             continue
         alone = exact or wanted.memory is None
-        group = {index: wanted} if alone else {i: e for i, e in known.items() if e.memory == wanted.memory}
+        memory = wanted.memory, tensors[index].untyped_storage()
+        group = (
+            {index: wanted}
+            if alone
+            else {i: e for i, e in known.items() if (e.memory, tensors[i].untyped_storage()) == memory}
+        )
         layouts = {i: e.layout if exact or len(group) > 1 else _without_gaps(e.layout) for i, e in group.items()}
         due = (sites[i].fixup(as_in_eager, "copy", layouts[i].distinct_bytes, layout_of(tensors[i])) for i in group)
         if all([sites[i].note(fixup) for i, fixup in zip(group, due)]):  # noqa: C419
@@ -57,8 +62,11 @@ def _without_gaps(layout: Layout) -> Layout:
 def _sharing(group: dict[int, Expected], tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     start = min(e.offset for e in group.values()) // ALLOCATOR_ALIGNMENT * ALLOCATOR_ALIGNMENT
     end = max(e.offset + e.layout.span * e.layout.itemsize for e in group.values())
-    memory = torch.UntypedStorage(end - start, device=tensors[min(group)].device)
+    first = tensors[min(group)]
+    base = first.new_empty(round_up(end - start, ALLOCATOR_ALIGNMENT) // first.itemsize)
+    # As views, they keep autograd's checks on in-place updates.
+    bases = (base if tensors[i].dtype == base.dtype else base.view(tensors[i].dtype) for i in group)
     return [
-        tensors[i].new_empty(0).set_(memory, (offset - start) // layout.itemsize, layout.shape, layout.strides)
-        for i, (layout, _, offset) in group.items()
+        typed.as_strided(layout.shape, layout.strides, (offset - start) // layout.itemsize)
+        for typed, (layout, _, offset) in zip(bases, group.values())
     ]
