@@ -13,12 +13,12 @@ from rich.console import Console
 from rich.markdown import Markdown
 from rich.progress import Progress
 
-from benchmarks import host, memory, models, planning, prices, render
+from benchmarks import memory, models, planning, prices, render
 from benchmarks.contenders import CONTENDERS, contenders_for
 from benchmarks.race import race
 from benchmarks.workloads import WORKLOADS
 
-PARTS = ("workloads", "host", "models", "memory", "prices", "planning")
+PARTS = ("workloads", "models", "memory", "prices", "planning")
 DOCS = Path(__file__).parent.parent / "docs"
 
 
@@ -43,9 +43,6 @@ def measure(options: argparse.Namespace, progress: Progress) -> Iterator[dict]:
         for found in measure_workloads(options, progress):
             results["workloads"] = results.get("workloads", {}) | found
             yield results
-    if gpu and "host" in options.parts:
-        results["host"] = {WORKLOADS[n][0]: host.split(n) for n in progress.track(host.WORKLOADS, description="Host")}
-        yield results
     if gpu and "models" in options.parts:
         for name, found in progress.track(models.table(), total=len(models.MODELS), description="Models"):
             results["models"] = results.get("models", {}) | {name: found}

@@ -103,4 +103,6 @@ CONTENDERS: dict[str, Callable] = _USUAL | _GRAPHS | _BY_LAYER
 def contenders_for(workload: str) -> list[str]:
     if workload in ("small-blocks", "decoding"):
         return ["eager", "stock Thunder", "contracts", *_GRAPHS]
+    if workload in ("mask", "gpt2-step"):  # The host is the limit here, on a slow one.
+        return [*_USUAL, "contracts, cuda_graphs"]
     return ["eager", *_BY_LAYER] if workload == "falcon-7b" else list(_USUAL)

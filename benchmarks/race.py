@@ -11,9 +11,10 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 from torch.profiler import ProfilerActivity, profile
 
+from benchmarks import host
 from benchmarks.contenders import CONTENDERS
 from benchmarks.timing import gpu_milliseconds, host_milliseconds
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import FILL_THE_GPU, WORKLOADS
 
 WRONG_ABOVE = 0.05
 """A relative error. Rounding in bfloat16 stays well below it."""
@@ -25,7 +26,7 @@ class Entry:
 
     def __init__(self, workload: str, contender: str):
         torch.manual_seed(0)
-        self.workload = WORKLOADS[workload][1]()
+        self.workload, self.contender = WORKLOADS[workload][1](), contender
         self.runner, self.bytes_copied = CONTENDERS[contender](self.workload.model)
         self.step = self.workload.stepper(self.runner)
 
@@ -59,6 +60,7 @@ class Entry:
     def profile(self) -> dict:
         """This comes last, because a process that has used the profiler may launch kernels more slowly."""
         host_ms = host_milliseconds(self.step, self.workload.calls)
+        split = host.split(self.runner, self.step, 3 * self.workload.calls) if self.contender == "contracts" else None
         with profile(activities=[ProfilerActivity.CUDA]) as profiled:
             self.step()
             torch.cuda.synchronize()
@@ -68,6 +70,7 @@ class Entry:
             by_name[kernel.name[:100]] += kernel.device_time / 1000
         return {
             "host_ms": host_ms,
+            "host_split_ms": split,
             "kernels": len(kernels),
             "kernel_ms": sum(by_name.values()),
             "longest_kernels_ms": {name: round(ms, 4) for name, ms in by_name.most_common(12)},
@@ -122,12 +125,15 @@ class _Child:
 def race(
     fields: Mapping[str, Sequence[str]], rounds: int, advance: Callable[[], None], make: Callable = Entry
 ) -> dict[str, dict[str, dict]]:
-    """Return results by workload and contender. All compile side by side; then only one runs at a time."""
+    """Return results by workload and contender. They compile side by side if they fit, then run one at a time."""
     children = {(w, c): _Child(make, w, c) for w, contenders in fields.items() for c in contenders}
     try:
-        for child in children.values():
-            child.ask("compile")
-        for child in children.values():
+        for (workload, _), child in children.items():
+            if workload not in FILL_THE_GPU:
+                child.ask("compile")
+        for (workload, _), child in children.items():
+            if workload in FILL_THE_GPU:
+                child.ask("compile")
             child.listen()
             advance()
         shuffler = random.Random(0)

@@ -57,9 +57,16 @@ def tables(results: dict) -> str:
         timed = {name: r for name, r in workload["contenders"].items() if "fault" not in r and r.get("tokens")}
         if rates := [f"{name} {r['tokens'] / r['ms'] * 1000:,.0f}" for name, r in timed.items()]:
             parts.append(f"Tokens a second: {'; '.join(rates)}.")
-    if splits := results.get("host"):
-        rows = ([title, *(f"{ms:.3f}" for ms in split.values())] for title, split in splits.items())
-        parts += ["### The host's time in one call, in ms", _table(["Workload", *next(iter(splits.values()))], rows)]
+    ours = {
+        w["title"].partition(", B")[0]: w["contenders"].get("contracts", {})
+        for w in results.get("workloads", {}).values()
+    }
+    if splits := {title: r["host_split_ms"] for title, r in ours.items() if r.get("host_split_ms")}:
+        rows = ([title, *(f"{ms:.2f}" for ms in split.values())] for title, split in splits.items())
+        parts += [
+            "### The host's time in one call with contracts, in ms",
+            _table(["Workload", *next(iter(splits.values()))], rows),
+        ]
     if models := results.get("models"):
         header = "Model", "Eager", "Stock Thunder", "Contracts", "With CUDA graphs", "Bytes copied", "Graphs"
         parts += ["### Gradient errors of real models", _table(header, (_model_row(*m) for m in models.items()))]

@@ -136,14 +136,14 @@ class _LanguageModel(nn.Module):
         return self.model(tokens, labels=tokens).loss
 
 
-def _falcon_7b(batch: int = 2, length: int = 2048) -> Workload:
+def _falcon_7b(batch: int = 1, length: int = 2048) -> Workload:
     from transformers import AutoModelForCausalLM, FalconConfig
 
     with torch.device("cuda"):
         model = AutoModelForCausalLM.from_config(FalconConfig(use_cache=False), dtype=torch.bfloat16)
         tokens = torch.randint(model.config.vocab_size, (batch, length))
     sgd = partial(torch.optim.SGD, lr=1e-4, fused=True)
-    return Workload(_LanguageModel(model, model.transformer.h), (tokens,), None, sgd, calls=2, tokens=batch * length)
+    return Workload(_LanguageModel(model, model.transformer.h), (tokens,), None, sgd, calls=3, tokens=batch * length)
 
 
 def _small_blocks() -> Workload:
@@ -184,6 +184,9 @@ def _decoding() -> Workload:
     return Workload(_on_gpu(Decoder()), (torch.tensor([7], device="cuda"), torch.tensor([100], device="cuda")), None)
 
 
+FILL_THE_GPU = ("falcon-7b",)
+"""The workloads of which only one contender at a time has room to run."""
+
 WORKLOADS: dict[str, tuple[str, Callable[[], Workload]]] = {
     "gpt2-block": ("GPT-2 attention block, B64 S1024 H12 D64", lambda: _block(64, 1024, 12, 64)),
     "llama-block": ("Llama-size attention block, B4 S2048 H32 D128", lambda: _block(4, 2048, 32, 128)),
@@ -191,7 +194,7 @@ WORKLOADS: dict[str, tuple[str, Callable[[], Workload]]] = {
     "falcon-block": ("Falcon-7B multi-query block with rotary embedding, B4 S2048", _falcon),
     "qkv-split": ("Llama-2-7B QKV split with rotary embedding, B8 S4096", _split),
     "gpt2-step": ("GPT-2 (124M) training step with AdamW, B16 S1024", _gpt2),
-    "falcon-7b": ("Falcon-7B training step with SGD, all 32 layers, B2 S2048", _falcon_7b),
+    "falcon-7b": ("Falcon-7B training step with SGD, all 32 layers, B1 S2048", _falcon_7b),
     "small-blocks": ("Training step of 6 attention blocks with AdamW, B1 S128 H8 D64", _small_blocks),
     "decoding": ("One token of cached decoding, 6 layers, H8 D64, no backward", _decoding),
 }

@@ -70,13 +70,13 @@ def test_strict_refuses_the_copy_and_audit_only_records_it():
 def test_results_keep_their_aliases():
     def function(x):
         y = F.layer_norm(x, x.shape[-1:])
-        return {"y": y, "again": y, "part": y[1].t(), "input": x[0], "number": 3}
+        return {"y": y, "again": y, "part": y[1].t(), "element": y[1, 0, 0], "input": x[0], "number": 3}
 
     x = torch.randn(2, 4, 3).transpose(1, 2).requires_grad_()
     found, expected = jit(function)(x), function(x)
     torch.testing.assert_close(found, expected)
     assert found["y"] is found["again"]
-    assert found["part"].data_ptr() == found["y"][1].data_ptr()
+    assert found["part"].data_ptr() == found["element"].data_ptr() == found["y"][1].data_ptr()
     assert (found["part"].stride(), found["input"].data_ptr()) == (expected["part"].stride(), x.data_ptr())
 
 

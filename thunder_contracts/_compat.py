@@ -108,7 +108,9 @@ def claimed_by_torch(trace: TraceCtx, executors: Sequence[Executor]) -> list[Bou
 
 
 def fake_tensors() -> AbstractContextManager[Any]:
-    return FakeTensorMode()
+    mode = FakeTensorMode()
+    mode.cache_enabled = False  # Its cache is global, and keeps an entry for every layout.
+    return mode
 
 
 def real_tensors() -> AbstractContextManager[Any]:

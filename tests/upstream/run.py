@@ -35,6 +35,8 @@ def main(arguments: list[str]) -> None:
     options = [f"--rootdir={tests}", *files, *arguments[len(names) :]]
     with tempfile.TemporaryDirectory() as folder:
         failed = failures(folder, "-p", "with_contracts", *options)
+        if uncollected := sorted(name for name in failed if "::" not in name):
+            raise SystemExit(f"These could not be collected: {', '.join(uncollected)}")
         anyway = failures(folder, "--last-failed", *options) if failed else set()
     print(f"{len(failed)} failed with the transform, and {len(anyway)} of those fail without it too.")
     if failed - anyway:

@@ -124,9 +124,9 @@ class _Rewriter:
         outputs = {
             final.name: (final, first.name)
             for final, first in pairs
-            if type(final) is TensorProxy and isinstance(first, TensorProxy) and final.ndim
+            if type(final) is TensorProxy and isinstance(first, TensorProxy)
         }
-        if outputs:
+        if any(final.ndim for final, _ in outputs.values()):
             names = {(self._taking(final), 0): name for final, name in outputs.values()}
             new = dict(zip(outputs, self._restride(names, False, "The caller gets eager's stride order", ending)))
             result = {key: renamed(value, new) if "output" in key else value for key, value in result.items()}
