@@ -31,7 +31,9 @@ class RealStrides(_compat.TorchDispatchMode):
 
 
 def _is_harmless(op: Any) -> bool:
-    return op.namespace == "aten" and torch.Tag.nondeterministic_seeded not in op.tags and not _compat.may_alias(op)
+    # A kernel whose result's size follows from values may assert on the GPU that they agree, which zeros do not.
+    risky = {torch.Tag.nondeterministic_seeded, torch.Tag.dynamic_output_shape}
+    return op.namespace == "aten" and risky.isdisjoint(op.tags) and not _compat.may_alias(op)
 
 
 def _zeros(leaf: Any) -> Any:
