@@ -12,6 +12,7 @@ from thunder.dynamo import ThunderCompiler, thunderfx
 from thunder.recipes.base import BaseRecipe
 from torch.fx._lazy_graph_module import _force_skip_lazy_graph_module
 from torch.nn.functional import scaled_dot_product_attention as attention
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 from torch.utils.checkpoint import checkpoint
 
 from thunder_contracts import ContractError, ContractsPlugin, ContractTransform, explain
@@ -225,6 +226,7 @@ def test_threads_share_a_function_but_not_their_layouts():
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(work, list(range(1, 50)) * 4))
+    assert not is_in_torch_dispatch_mode()  # If it is left set, Dynamo may stop compiling.
 
 
 @pytest.mark.parametrize("first", [{}, {"mode": "audit"}, {"eager_strides": True}], ids=str)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
@@ -21,6 +22,9 @@ from thunder_contracts.call import REMEMBERED_LAYOUTS, Call
 from thunder_contracts.eager.probing import RealStrides
 from thunder_contracts.layout import Layout, Shape, dense_strides
 from thunder_contracts.registry import contract_of
+
+_MODES = threading.RLock()
+"""Torch notes a dispatch mode for the whole process. Threads that overlap leave it noted, which can turn Dynamo off."""
 
 
 class Expected(NamedTuple):
@@ -56,7 +60,7 @@ class Prediction:
         return self._remembered(*((v.shape, v.stride()) if isinstance(v, torch.Tensor) else v for v in values))
 
     def _predict(self, *described: Any) -> dict[str, Expected]:
-        with torch.inference_mode(False), torch.no_grad(), _compat.fake_tensors(), RealStrides():
+        with _MODES, torch.inference_mode(False), torch.no_grad(), _compat.fake_tensors(), RealStrides():
             first, guessed = self._run(described, backwards=False)
             second = self._run(described, backwards=True)[0] if guessed else first
         return {name: expected for name, expected in first.items() if second.get(name) == expected}
