@@ -110,8 +110,7 @@ class _Rewriter:
 
     def add_call(self, bsym: BoundSymbol) -> None:
         names = next((self._arguments[tag] for tag in bsym.tags if tag in self._arguments), None)
-        call = Call(bsym, contract_of(bsym.sym))
-        if names and (slots := _eager_slots(call)):
+        if names and (slots := _eager_slots(call := Call(bsym, contract_of(bsym.sym)))):
             why = f"{bsym.sym.name} needs the strides that eager would give it"
             new = dict(zip(slots, self._restride({(call, slot): names[slot] for slot in slots}, True, why, bsym)))
             if self._record.mode != "audit":
