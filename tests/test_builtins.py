@@ -8,11 +8,10 @@ from pathlib import Path
 import pytest
 import thunder
 import torch
-from support import double, embed
-from thunder.distributed import prims as collectives
+from support import double
 from thunder.executors.sdpaex import _attention_mask_memory_efficient_helper
 
-from thunder_contracts import ContractError, ContractTransform, catalogue, contiguous, contract, dense
+from thunder_contracts import ContractError, catalogue, contiguous, contract, dense
 from thunder_contracts._compat import signature_of
 from thunder_contracts.executors import EXECUTORS, builtin_contracts
 from thunder_contracts.fixups.copy import apply, layout_of
@@ -34,37 +33,6 @@ def test_every_shipped_executor_has_contracts_that_name_real_arguments():
 
 def test_the_table_in_the_docs_is_current():
     assert (Path(__file__).parent.parent / "docs" / "executors.md").read_text() == catalogue.markdown()
-
-
-def rank_main(rank, store):
-    dist = torch.distributed
-    dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)
-    group, total = dist.group.WORLD, collectives.DistributedReduceOps.SUM
-    values = torch.arange(24.0).view(4, 6)
-    x = embed(values, (1, 0) if rank else None)
-    cases = [
-        (lambda x: collectives.all_reduce(x, total, group, False), values * 2, True),
-        (lambda x: collectives.wait(collectives.all_reduce(x, total, group, True)), values * 2, True),
-        (lambda x: collectives.broadcast(x, 0, group, False), values, True),
-        (lambda x: collectives.reduce_scatter(x, total, group, False), values.chunk(2)[rank] * 2, True),
-        (lambda x: collectives.all_gather(x, group, False), values.repeat(2, 1), False),
-    ]
-    for function, expected, wrong_on_stock in cases:
-        assert torch.equal(thunder.jit(function, transforms=[ContractTransform()])(x), expected)
-        if wrong_on_stock:
-            right = torch.tensor(int(torch.equal(thunder.jit(function)(x), expected)))
-            dist.all_reduce(right)
-            assert right < 2
-    base, expected = values.clone(), values.clone()
-    expected[:, ::2] *= 2
-    thunder.jit(lambda x: dist.all_reduce(x, group=group), transforms=[ContractTransform()])(base[:, ::2])
-    assert torch.equal(base, expected)
-    dist.destroy_process_group()
-
-
-def test_collectives_agree_when_ranks_hold_different_layouts(tmp_path, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    torch.multiprocessing.spawn(rank_main, args=(tmp_path / "store",), nprocs=2)
 
 
 def test_versions_limits_a_contract(kernels):

@@ -10,6 +10,7 @@ import thunder
 import torch
 import torch.distributed as dist
 from support import Kernels, embed, relative_error
+from thunder.distributed import prims
 from torch.distributed.tensor import DTensor, Shard, init_device_mesh
 from torch.nn.functional import scaled_dot_product_attention as attention
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -33,6 +34,33 @@ def rank_main(rank, store, function, *args):
     dist.init_process_group("gloo", f"file://{store}", timedelta(seconds=120), 2, rank)
     function(rank, *args)
     dist.destroy_process_group()
+
+
+def collectives_on_different_layouts(rank):
+    group, total = dist.group.WORLD, prims.DistributedReduceOps.SUM
+    values = torch.arange(24.0).view(4, 6)
+    x = embed(values, (1, 0) if rank else None)
+    cases = [
+        (lambda x: prims.all_reduce(x, total, group, False), values * 2, True),
+        (lambda x: prims.wait(prims.all_reduce(x, total, group, True)), values * 2, True),
+        (lambda x: prims.broadcast(x, 0, group, False), values, True),
+        (lambda x: prims.reduce_scatter(x, total, group, False), values.chunk(2)[rank] * 2, True),
+        (lambda x: prims.all_gather(x, group, False), values.repeat(2, 1), False),
+    ]
+    for function, expected, wrong_on_stock in cases:
+        assert torch.equal(thunder.jit(function, transforms=[ContractTransform()])(x), expected)
+        if wrong_on_stock:
+            right = torch.tensor(int(torch.equal(thunder.jit(function)(x), expected)))
+            dist.all_reduce(right)
+            assert right < 2
+    base, expected = values.clone(), values.clone()
+    expected[:, ::2] *= 2
+    thunder.jit(lambda x: dist.all_reduce(x, group=group), transforms=[ContractTransform()])(base[:, ::2])
+    assert torch.equal(base, expected)
+
+
+def test_collectives_agree_when_ranks_hold_different_layouts(tmp_path):
+    on_two_ranks(collectives_on_different_layouts, tmp_path)
 
 
 class Collectives(TorchDispatchMode):

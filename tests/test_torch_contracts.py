@@ -3,7 +3,7 @@
 import pytest
 import thunder
 import torch
-from support import assert_needed, double
+from support import assert_needed, built, double
 from thunder.core.proxies import TensorProxy
 from thunder.executors import torchex
 from thunder.torch.custom_op import _register_custom_op
@@ -108,17 +108,16 @@ def fusion_as_operator(kernels, function, executor, x):
     """
 
     def fusion(x):
-        compiled = thunder.jit(function, executors=[executor])
-        trace = thunder.compile_data(compiled).get_computation_and_inputs(x)[0].computation_traces[-1]
+        trace = built(thunder.jit(function, executors=[executor]), x)
         (bsym,) = (bsym for bsym in trace.bound_symbols if bsym.sym.is_fusion)
         return bsym
 
-    built = []
+    made = []
 
     def kernel(x):
         torch._dynamo.config.recompile_limit = 100
-        built[:] = built or [_compat.implementation_of(fusion(x))]
-        return tuple(built[0](x))
+        made[:] = made or [_compat.implementation_of(fusion(x))]
+        return tuple(made[0](x))
 
     call = Call(bsym := fusion(x), contract_of(bsym.sym))
     assert call.not_captured_because is None
