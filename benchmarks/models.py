@@ -2,9 +2,10 @@
 
 import copy
 import multiprocessing
+import os
 import warnings
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import thunder
 import torch
@@ -128,23 +129,16 @@ def train(name: str, way: str, device: str = "cuda", dtype: torch.dtype = torch.
     return found
 
 
+def _train_apart(name: str, way: str) -> dict:
+    """Train in a process of its own, since stock Thunder may fault."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), warnings.simplefilter, ("ignore",)) as process:
+        job = process.submit(train, name, way)
+    return {"fault": repr(job.exception())[:300]} if job.exception() else job.result()
+
+
 def table() -> Iterator[tuple[str, dict]]:
-    """Yield each model's results. Each compiled way has a process of its own, since stock Thunder may fault."""
-    context = multiprocessing.get_context("spawn")
-    pools = {
-        name: [ProcessPoolExecutor(1, context, warnings.simplefilter, ("ignore",)) for _ in range(3)] for name in MODELS
-    }
-    jobs = {
-        name: {way: pool.submit(train, name, way) for way, pool in zip(WAYS, (own[0], *own))}
-        for name, own in pools.items()
-    }
-    for name, ways in jobs.items():
-        yield (
-            name,
-            {
-                way: {"fault": repr(job.exception())[:300]} if job.exception() else job.result()
-                for way, job in ways.items()
-            },
-        )
-        for pool in pools[name]:
-            pool.shutdown()
+    """Yield each model's results. As many train at once as there are cores."""
+    with ThreadPoolExecutor(os.cpu_count()) as threads:
+        jobs = {name: {way: threads.submit(_train_apart, name, way) for way in WAYS} for name in MODELS}
+        for name, ways in jobs.items():
+            yield name, {way: job.result() for way, job in ways.items()}
