@@ -142,12 +142,26 @@ def test_what_the_binding_cannot_take_is_left_to_thunder():
 
 def problem(bias=None, orders=(None,)):
     operand = ((B, H, S, D), (0, D, 3 * H * D, 1), 0)
-    return Problem(torch.device("cpu"), torch.bfloat16, (operand,) * 3, False, bias, 0.0, False, None, orders, True)
+    return Problem(0, torch.bfloat16, (operand,) * 3, None, bias, 0.0, False, None, orders, True)
 
 
 def test_results_are_dense_in_their_operands_order_unless_one_is_wanted():
     assert problem().output().strides == (S * H * D, D, H * D, 1)
     assert problem(orders=((0, 1, 2, 3),)).output().strides == (H * S * D, S * D, D, 1)
+
+
+def test_only_the_results_that_are_wanted_are_allocated():
+    def shapes(buffers):
+        return [buffer and buffer.shape for buffer in buffers]
+
+    learned = problem((torch.Size((H, S, S)), (0, S, 1), torch.bfloat16), orders=(None,) * 3)
+    packed = learned._replace(packed=torch.Size((B, S, 3 * H * D)), extra=False)
+    assert shapes(learned.forward_results()) == [(B, H, S, D), (B, H, S, 1)]
+    assert shapes(learned.backward_results()) == [*[(B, H, S, D)] * 3, (H, S, S)]
+    assert shapes(packed.forward_results()) == [(B, H, S, D), None]
+    assert shapes(packed.backward_results()) == [(B, S, 3 * H * D), None, None, None]
+    # The allocator takes no `torch.Size`.
+    assert all(type(b.shape) is tuple for p in (learned, packed) for b in p.backward_results() if b)
 
 
 def test_a_single_row_of_bias_is_described_with_stride_zero():

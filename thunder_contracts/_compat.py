@@ -172,7 +172,14 @@ def current_stream(device: int) -> int:
     return torch._C._cuda_getCurrentRawStream(device)
 
 
-def run_cudnn_graph(graph: Any, pointers: Mapping[Any, int], workspace: int, handle: int) -> None:
+device_guard = torch.cuda._DeviceGuard
+"""`torch.cuda.device`, for an index alone."""
+
+empty_on_current_gpu = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+"""Inductor's allocation, which skips the dispatcher. It takes a shape and strides, as plain tuples, and a dtype."""
+
+
+def run_cudnn_graph(graph: Any, pointers: Mapping[int, int], workspace: int, handle: int) -> None:
     """Do what `execute` does, but for its conversion of each argument to a pointer in Python."""
     graph._execute(pointers, workspace, handle)
 
@@ -200,10 +207,6 @@ def version_of(tensor: torch.Tensor) -> int:
 
 def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
     torch._foreach_copy_(targets, sources)
-
-
-def zero_all(tensors: list[torch.Tensor]) -> None:
-    torch._foreach_zero_(tensors)
 
 
 def with_lazy_bits(tensor: torch.Tensor, *, conj: bool, neg: bool) -> torch.Tensor:

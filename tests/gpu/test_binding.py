@@ -45,7 +45,7 @@ def test_an_expanded_mask_is_never_materialised(dtype):
 @pytest.mark.parametrize("hidden", [False, -torch.inf, torch.finfo(torch.bfloat16).min], ids=str)
 @pytest.mark.parametrize("options", [{}, {"cuda_graphs": True}], ids=["plain", "graphs"])
 def test_trailing_padding_is_skipped_with_the_same_results(monkeypatch, hidden, options):
-    from thunder_contracts.cudnn import kernels, problem
+    from thunder_contracts.cudnn import problem
 
     monkeypatch.setattr(problem, "SCORES_WORTH_SKIPPING", 0)
     compiled, columns = jit(masked, **options), torch.arange(2056, device="cuda")
@@ -57,8 +57,25 @@ def test_trailing_padding_is_skipped_with_the_same_results(monkeypatch, hidden, 
         poison = [torch.full_like(t, torch.nan) for t in inputs * 8]
         del poison
         assert_matches(compiled, masked, [*inputs, mask.expand(3, 3, 72, -1)], frozen=(3,))
-        found = kernels.lengths_of(kernels._additive(mask, torch.bfloat16), 3, 72)[:, :3]
-        assert found.tolist() == [[72] * 3, ((columns + 1) * shown).amax(-1).flatten().tolist()]
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 1, 3)])
+@pytest.mark.parametrize("ends", [[2056, 1, 130], [2049, 0, 128], [1000]], ids=["own", "one empty", "shared"])
+def test_both_passes_find_the_lengths_and_backward_clears_the_hidden_keys_alone(order, ends):
+    from thunder_contracts.cudnn import padding, problem
+
+    columns = torch.arange(2056, device="cuda")
+    shown = (columns < torch.tensor(ends, device="cuda").view(-1, 1, 1, 1)) & (columns % 7 != 6)
+    bias = randn(*shown.shape).masked_fill(~shown, -torch.inf)
+    q, k, v = (embed(randn(3, 2, length, size), order) for length, size in ((72, 40), (2056, 40), (2056, 72)))
+    operands, described = tuple((t.shape, t.stride(), 0) for t in (q, k, v)), (bias.shape, bias.stride(), bias.dtype)
+    call = problem.Problem(0, q.dtype, operands, None, described, 0.0, False, None, (None,) * 3, False)
+    grads = [torch.empty_strided(*b[:2], dtype=b.dtype, device="cuda").fill_(1) for b in call.backward_results()[1:3]]
+    for launcher, cleared in ((padding.forward_launcher, []), (padding.backward_launcher, grads)):
+        lengths = torch.zeros(call.lengths().shape, dtype=torch.int32, device="cuda")
+        launcher(call)(*(t.data_ptr() for t in (bias, lengths, *cleared)), stream=0)
+        assert lengths[:, :3].tolist() == [[72] * 3, [end or 2056 for end in ends] * (3 // len(ends))]
+    assert all(torch.equal(grad, shown.mT.expand_as(grad).to(grad.dtype)) for grad in grads)
 
 
 @pytest.mark.parametrize("groups", [1, 2, H])

@@ -3,56 +3,68 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import IntEnum, auto
 from functools import cache, lru_cache
+from operator import itemgetter
 from typing import Any
 
 import cudnn
 import torch
 
 from thunder_contracts import _compat
-from thunder_contracts.cudnn.problem import Problem, Window, row_major
+from thunder_contracts.cudnn import padding
+from thunder_contracts.cudnn.problem import Buffer, Problem, Window, row_major
 
 CACHED_PLANS = 256
 """How many plans each pass keeps."""
 
 
-class Uid(IntEnum):
-    """The number under which a graph knows each tensor."""
+class Place(IntEnum):
+    """Where a tensor is among those of a call: first the arguments, then the results, and last the scratch memory."""
 
-    Q = auto()
+    Q = 0
     K = auto()
     V = auto()
-    OUT = auto()
-    GRAD_OUT = auto()
-    STATS = auto()
     BIAS = auto()
-    SEED = auto()
-    OFFSET = auto()
-    QUERY_LENGTHS = auto()
-    KEY_LENGTHS = auto()
+    RNG = auto()
+    OUT = auto()
+    STATS = auto()
+    GRAD_OUT = auto()
     GRAD_Q = auto()
     GRAD_K = auto()
     GRAD_V = auto()
     GRAD_BIAS = auto()
+    LENGTHS = -2
 
 
 @dataclass(frozen=True, eq=False)
 class Plan:
     graph: Any
-    device: torch.device
-    workspace_bytes: int
-    results: tuple[Window, ...]
-    skips_padding: bool
+    device: int
+    buffers: tuple[Buffer | None, ...]
+    """What a call allocates: the results, the lengths and cuDNN's workspace."""
+    pointers: tuple[tuple[int, int, int], ...]
+    """For each tensor of the graph: its uid, the place of the tensor that it lies in, and how many bytes in."""
+    padding: tuple[Callable[..., None], Callable[[list[int]], Any]] | None
+    """The launcher that finds the padding, and what picks its addresses."""
 
-    def run(self, pointers: dict[Uid, int]) -> None:
-        """Queue the kernels on the device's current stream."""
-        if torch.cuda.is_current_stream_capturing():
-            _captured.add(self)
-        workspace = torch.empty(self.workspace_bytes, dtype=torch.uint8, device=self.device)
-        with _lock, torch.cuda.device(self.device.index):
-            _compat.run_cudnn_graph(self.graph, pointers, workspace.data_ptr(), _handle(self.device.index))
+    def run(self, *arguments: torch.Tensor | None) -> list[torch.Tensor | None]:
+        """Queue the kernels on the device's current stream, and return the results."""
+        with _compat.device_guard(self.device):
+            if torch.cuda.is_current_stream_capturing():
+                _captured.add(self)
+            made = [buffer and _compat.empty_on_current_gpu(*buffer) for buffer in self.buffers]
+            addresses = [0 if tensor is None else tensor.data_ptr() for tensor in (*arguments, *made)]
+            pointers = {uid: addresses[place] + offset for uid, place, offset in self.pointers}
+            stream = _compat.current_stream(self.device)
+            if self.padding:
+                launch, pick = self.padding
+                launch(*pick(addresses), stream=stream)
+            with _lock:
+                _compat.run_cudnn_graph(self.graph, pointers, addresses[-1], _handle(self.device, stream))
+        return made[:-2]
 
 
 # A CUDA graph replays a plan's kernels, so those plans must outlive the cache.
@@ -67,85 +79,100 @@ def _create_handle(index: int) -> Any:
     return cudnn.create_handle()
 
 
-def _handle(device: int) -> Any:
-    """Return the device's handle, set to its current stream. Hold the lock, and make the device current."""
+def _handle(device: int, stream: int) -> Any:
+    """Return the device's handle, set to `stream`. Hold the lock, and make the device current."""
     handle = _create_handle(device)
-    cudnn.set_stream(handle, _compat.current_stream(device))
+    cudnn.set_stream(handle, stream)
     return handle
 
 
 @lru_cache(maxsize=CACHED_PLANS)
 def forward_plan(problem: Problem) -> Plan:
-    """Return the plan whose results are the output and the statistics."""
+    """Return the plan that takes the tensors up to `Place.RNG`."""
     with _lock, torch.cuda.device(problem.device):
         graph = _Graph(problem, with_bias_gradient=False)
         out, stats = graph.cudnn.sdpa(**graph.common_arguments(), generate_stats=problem.extra)
-        graph.output(out, Uid.OUT, problem.output(), problem.dtype)
+        graph.output(out, Place.OUT, problem.output(), problem.dtype)
         if problem.extra:
-            graph.output(stats, Uid.STATS, problem.statistics(), torch.float32)
-        return graph.build(problem.output(), problem.statistics())
+            graph.output(stats, Place.STATS, problem.statistics(), torch.float32)
+        return graph.build(problem.forward_results(), padding.forward_launcher)
 
 
 @lru_cache(maxsize=CACHED_PLANS)
 def backward_plan(problem: Problem) -> Plan:
-    """Return the plan whose results are the gradients of query, key and value."""
+    """Return the plan that takes the tensors up to `Place.GRAD_OUT`."""
     with _lock, torch.cuda.device(problem.device):
         graph = _Graph(problem, with_bias_gradient=problem.extra)
         arguments = graph.common_arguments()
         if problem.bias and problem.extra:
             shape = problem.described_bias(True).shape
-            arguments["dBias"] = graph.tensor(Uid.GRAD_BIAS, row_major(shape), problem.bias[2])
+            arguments["dBias"] = graph.tensor(Place.GRAD_BIAS, row_major(shape), problem.bias[2])
         gradients = graph.cudnn.sdpa_backward(
             **arguments,
-            o=graph.tensor(Uid.OUT, problem.operand(3), problem.dtype),
-            dO=graph.tensor(Uid.GRAD_OUT, problem.operand(4), problem.dtype),
-            stats=graph.tensor(Uid.STATS, problem.statistics(), torch.float32),
+            o=graph.tensor(Place.OUT, problem.operand(3), problem.dtype),
+            dO=graph.tensor(Place.GRAD_OUT, problem.operand(4), problem.dtype),
+            stats=graph.tensor(Place.STATS, problem.statistics(), torch.float32),
             use_deterministic_algorithm=problem.deterministic,
         )
-        windows = [problem.gradient(index) for index in range(3)]
-        for tensor, uid, window in zip(gradients, (Uid.GRAD_Q, Uid.GRAD_K, Uid.GRAD_V), windows):
-            graph.output(tensor, uid, window, problem.dtype)
-        return graph.build(*windows)
+        for index, (tensor, place) in enumerate(zip(gradients, (Place.GRAD_Q, Place.GRAD_K, Place.GRAD_V))):
+            graph.output(tensor, Place.GRAD_Q if problem.packed else place, problem.gradient(index), problem.dtype)
+        return graph.build(problem.backward_results(), padding.backward_launcher, Place.GRAD_K, Place.GRAD_V)
 
 
 class _Graph:
     def __init__(self, problem: Problem, with_bias_gradient: bool) -> None:
         self.problem, self._with_bias_gradient = problem, with_bias_gradient
         self._skips_padding = problem.skips_padding(with_bias_gradient)
+        self._pointers: list[tuple[int, int, int]] = []
         self.cudnn = cudnn.pygraph(
             io_data_type=cudnn.data_type.HALF if problem.dtype is torch.float16 else cudnn.data_type.BFLOAT16,
             intermediate_data_type=cudnn.data_type.FLOAT,
             compute_data_type=cudnn.data_type.FLOAT,
-            handle=_handle(problem.device.index),
+            handle=_handle(problem.device, _compat.current_stream(problem.device)),
         )
 
-    def tensor(self, uid: Uid, window: Window, dtype: torch.dtype) -> Any:
-        return self.cudnn.tensor(dim=window.shape, stride=window.strides, data_type=dtype, name=uid.name, uid=int(uid))
+    def tensor(self, place: Place, window: Window, dtype: torch.dtype) -> Any:
+        uid = self._new_uid(place, window, dtype)
+        return self.cudnn.tensor(dim=window.shape, stride=window.strides, data_type=dtype, name=place.name, uid=uid)
 
-    def output(self, tensor: Any, uid: Uid, window: Window, dtype: torch.dtype) -> None:
-        tensor.set_output(True).set_dim(window.shape).set_stride(window.strides).set_data_type(dtype).set_uid(int(uid))
+    def output(self, tensor: Any, place: Place, window: Window, dtype: torch.dtype) -> None:
+        uid = self._new_uid(place, window, dtype)
+        tensor.set_output(True).set_dim(window.shape).set_stride(window.strides).set_data_type(dtype).set_uid(uid)
+
+    def _new_uid(self, place: Place, window: Window, dtype: torch.dtype) -> int:
+        uid = len(self._pointers) + 1
+        self._pointers.append((uid, place.value, window.offset * dtype.itemsize))
+        return uid
 
     def common_arguments(self) -> dict[str, Any]:
         problem = self.problem
         arguments = {
-            name: self.tensor(uid, problem.operand(index), problem.dtype)
-            for index, (name, uid) in enumerate({"q": Uid.Q, "k": Uid.K, "v": Uid.V}.items())
+            place.name.lower(): self.tensor(place, problem.operand(place), problem.dtype)
+            for place in (Place.Q, Place.K, Place.V)
         }
         arguments["attn_scale"] = problem.operand(0).shape[3] ** -0.5 if problem.scale is None else float(problem.scale)
         if problem.is_causal:
             arguments["diagonal_band_right_bound"] = 0
         if problem.bias:
-            arguments["bias"] = self.tensor(Uid.BIAS, problem.described_bias(self._with_bias_gradient), problem.bias[2])
+            bias = problem.described_bias(self._with_bias_gradient)
+            arguments["bias"] = self.tensor(Place.BIAS, bias, problem.bias[2])
         if self._skips_padding:
-            lengths = row_major((problem.operand(0).shape[0], 1, 1, 1))
+            row = row_major((problem.operand(0).shape[0], 1, 1, 1))
             arguments["use_padding_mask"] = True
-            arguments["seq_len_q"] = self.tensor(Uid.QUERY_LENGTHS, lengths, torch.int32)
-            arguments["seq_len_kv"] = self.tensor(Uid.KEY_LENGTHS, lengths, torch.int32)
+            for name, offset in (("seq_len_q", 0), ("seq_len_kv", problem.lengths().strides[0])):
+                arguments[name] = self.tensor(Place.LENGTHS, row._replace(offset=offset), torch.int32)
         if problem.dropout_p:
-            state = (self.tensor(uid, row_major((1, 1, 1, 1)), torch.int64) for uid in (Uid.SEED, Uid.OFFSET))
+            state = (self.tensor(Place.RNG, Window((1,) * 4, (1,) * 4, offset), torch.int64) for offset in (0, 2))
             arguments["dropout"] = (float(problem.dropout_p), *state)
         return arguments
 
-    def build(self, *results: Window) -> Plan:
+    def build(
+        self, results: tuple[Buffer | None, ...], launcher: Callable[[Problem], Callable[..., None]], *cleared: Place
+    ) -> Plan:
         self.cudnn.build([cudnn.heur_mode.A])
-        return Plan(self.cudnn, self.problem.device, self.cudnn.get_workspace_size(), results, self._skips_padding)
+        workspace = Buffer((self.cudnn.get_workspace_size(),), (1,), torch.uint8)
+        lengths = finder = None
+        if self._skips_padding:
+            lengths = self.problem.lengths()
+            finder = launcher(self.problem), itemgetter(Place.BIAS, Place.LENGTHS, *cleared)
+        return Plan(self.cudnn, self.problem.device, (*results, lengths, workspace), tuple(self._pointers), finder)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from thunder_contracts.layout import Layout, Order, Shape, Strides, dense_strides
+from thunder_contracts.layout import Layout, Order, Shape, Strides, dense_strides, round_up
 
 SCORES_WORTH_SKIPPING = 1 << 28
 """In a smaller attention, looking for the padding takes about as long as computing it."""
@@ -21,15 +21,23 @@ class Window(NamedTuple):
     offset: int = 0
 
 
+class Buffer(NamedTuple):
+    """A tensor to allocate."""
+
+    shape: Shape
+    strides: Strides
+    dtype: torch.dtype
+
+
 class Problem(NamedTuple):
     """Everything that a plan depends on. It is built on every call, so it holds what tensors report, unprocessed."""
 
-    device: torch.device
+    device: int
     dtype: torch.dtype
     operands: tuple[tuple[Shape, Strides, int], ...]
     """Query, key and value; in backward also the output and its gradient."""
-    packed: bool
-    """Whether query, key and value tile one tensor, as their gradients then do."""
+    packed: Shape | None
+    """The shape of the tensor that query, key and value tile, if they do. Their gradients then tile one like it."""
     bias: tuple[Shape, Strides, torch.dtype] | None
     dropout_p: float
     is_causal: bool
@@ -52,6 +60,21 @@ class Problem(NamedTuple):
 
     def gradient(self, index: int) -> Window:
         return self.operand(index) if self.packed else self._result(index, self.operand(index).shape)
+
+    def forward_results(self) -> tuple[Buffer | None, ...]:
+        """Return the output and, if wanted, the statistics."""
+        return _buffer(self.output(), self.dtype), _buffer(self.statistics(), torch.float32) if self.extra else None
+
+    def backward_results(self) -> tuple[Buffer | None, ...]:
+        """Return the gradients of query, key, value and bias. If the first three are packed, the first holds them."""
+        bias = _buffer(row_major(tuple(self.bias[0])), self.bias[2]) if self.bias and self.extra else None
+        if self.packed:
+            return _buffer(row_major(tuple(self.packed)), self.dtype), None, None, bias
+        return *(_buffer(self.gradient(index), self.dtype) for index in range(3)), bias
+
+    def lengths(self) -> Buffer:
+        """Return two aligned rows: each sequence's number of queries, and of keys up to the last that it shows."""
+        return _buffer(row_major((2, round_up(self.operand(0).shape[0], 4))), torch.int32)
 
     def described_bias(self, with_gradient: bool) -> Window:
         """Return the bias with four axes, broadcast in the way that cuDNN gets right."""
@@ -81,6 +104,10 @@ class Problem(NamedTuple):
 
 def row_major(shape: Shape) -> Window:
     return Window(shape, dense_strides(shape, tuple(range(len(shape)))))
+
+
+def _buffer(window: Window, dtype: torch.dtype) -> Buffer:
+    return Buffer(window.shape, window.strides, dtype)
 
 
 def _tidy(shape: Shape | list[int], strides: Strides | list[int]) -> Strides:
