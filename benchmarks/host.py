@@ -6,19 +6,27 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
+from unittest.mock import patch
 
 import thunder
 import torch
 
 from thunder_contracts import _compat
 
-OWNERS = {"contracts": "Guards", "strided_cudnn": "cuDNN binding, with launches", "nvfuser": "nvFuser"}
-REST = "Thunder, autograd and torch"
+GUARDS, BINDING, CUDNN, NVFUSER, PROLOGUE, REST = PARTS = (
+    "Guards",
+    "Binding",
+    "cuDNN",
+    "nvFuser",
+    "Thunder's prologue",
+    "Autograd, torch and the rest of Thunder",
+)
+OWNERS = {"contracts": GUARDS, "strided_cudnn": BINDING, "nvfuser": NVFUSER}
 
 
 def split(compiled: Callable, step: Callable, calls: int) -> dict[str, float]:
     """Return the median milliseconds of each part. `compiled` keeps the clocks that this puts around its operators."""
-    seconds, rounds = Counter(), []
+    seconds, rounds, stats = Counter(), [], thunder.compile_stats(compiled)
 
     def clocked(owner, function, *args, **kwargs):
         start = time.perf_counter()
@@ -26,7 +34,7 @@ def split(compiled: Callable, step: Callable, calls: int) -> dict[str, float]:
         seconds[owner] += time.perf_counter() - start
         return result
 
-    (entry,) = thunder.compile_stats(compiled).interpreter_cache
+    (entry,) = stats.interpreter_cache
     for function, traces in (
         (entry.computation_fn, entry.computation_traces),
         (entry.backward_fn, entry.backward_traces),
@@ -36,11 +44,15 @@ def split(compiled: Callable, step: Callable, calls: int) -> dict[str, float]:
                 inspect.unwrap(function).__globals__[bsym.sym.name] = partial(
                     clocked, owner, _compat.implementation_of(bsym)
                 )
-    for _ in range(calls):
-        torch.cuda.synchronize()  # On an idle GPU, the host never waits.
-        seconds.clear()
-        start = time.perf_counter()
-        step()
-        seconds[REST] = time.perf_counter() - start - seconds.total()
-        rounds.append(seconds.copy())
-    return {part: statistics.median(found[part] for found in rounds) * 1000 for part in (*OWNERS.values(), REST)}
+    with patch.object(_compat, "run_cudnn_graph", partial(clocked, CUDNN, _compat.run_cudnn_graph)):
+        for _ in range(calls):
+            torch.cuda.synchronize()  # On an idle GPU, the host never waits.
+            seconds.clear()
+            start = time.perf_counter()
+            step()
+            total = time.perf_counter() - start
+            seconds[BINDING] -= seconds[CUDNN]
+            seconds[PROLOGUE] = (stats.last_trace_cache_stop - stats.last_trace_host_start) / 1e9
+            seconds[REST] = total - seconds.total()
+            rounds.append(seconds.copy())
+    return {part: statistics.median(found[part] for found in rounds) * 1000 for part in PARTS}
