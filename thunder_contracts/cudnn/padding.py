@@ -102,6 +102,7 @@ def _launcher(
     """Compile for aligned pointers on the current device. Triton's own dispatch takes longer than cuDNN's launch."""
     assert problem.bias is not None
     bias, grid = problem.described_bias(False), (programs, 1, 1)
+    assert bias.shape[3] == problem.operand(1).shape[2], "The contract gives the bias a column for each key."
     numbers = (bias.strides[0] if bias.shape[0] > 1 else 0, *bias.shape[2:], problem.lengths().strides[0], *more)
     launch = kernel.warmup(problem.bias[2], torch.int32, *gradients, *numbers, grid=grid)[grid]
     return lambda *addresses, stream: launch(*addresses, *numbers, stream=stream)

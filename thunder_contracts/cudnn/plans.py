@@ -37,6 +37,7 @@ class Place(IntEnum):
     GRAD_V = auto()
     GRAD_BIAS = auto()
     LENGTHS = -2
+    WORKSPACE = -1
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,8 +64,8 @@ class Plan:
                 launch, pick = self.padding
                 launch(*pick(addresses), stream=stream)
             with _lock:
-                _compat.run_cudnn_graph(self.graph, pointers, addresses[-1], _handle(self.device, stream))
-        return made[:-2]
+                _compat.run_cudnn_graph(self.graph, pointers, addresses[Place.WORKSPACE], _handle(self.device, stream))
+        return made[: Place.LENGTHS]
 
 
 # A CUDA graph replays a plan's kernels, so those plans must outlive the cache.
@@ -161,7 +162,7 @@ class _Graph:
             arguments["use_padding_mask"] = True
             for name, offset in (("seq_len_q", 0), ("seq_len_kv", problem.lengths().strides[0])):
                 arguments[name] = self.tensor(Place.LENGTHS, row._replace(offset=offset), torch.int32)
-        if problem.dropout_p:
+        if problem.dropout_p:  # The seed and the offset lie 16 bytes apart, so that both are aligned.
             state = (self.tensor(Place.RNG, Window((1,) * 4, (1,) * 4, offset), torch.int64) for offset in (0, 2))
             arguments["dropout"] = (float(problem.dropout_p), *state)
         return arguments
