@@ -62,11 +62,9 @@ def tables(results: dict) -> str:
         for w in results.get("workloads", {}).values()
     }
     if splits := {title: r["host_split_ms"] for title, r in ours.items() if r.get("host_split_ms")}:
-        rows = ([title, *(f"{ms:.2f}" for ms in split.values())] for title, split in splits.items())
-        parts += [
-            "### The host's time in one call with contracts, in ms",
-            _table(["Workload", *next(iter(splits.values()))], rows),
-        ]
+        owners = dict.fromkeys(owner for split in splits.values() for owner in split)
+        rows = ([title, *(f"{ms[o]:.2f}" if o in ms else "-" for o in owners)] for title, ms in splits.items())
+        parts += ["### The host's time in one call with contracts, in ms", _table(["Workload", *owners], rows)]
     if models := results.get("models"):
         header = "Model", "Eager", "Stock Thunder", "Contracts", "With CUDA graphs", "Bytes copied", "Graphs"
         parts += ["### Gradient errors of real models", _table(header, (_model_row(*m) for m in models.items()))]

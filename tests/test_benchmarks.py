@@ -48,6 +48,15 @@ def test_a_race_survives_faults_and_marks_wrong_results(tmp_path):
     assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_host_times_of_joined_runs_stand_under_their_own_headings():
+    def workload(title, split):
+        return {"title": title, "contenders": {"contracts": {"fault": "later", "host_split_ms": split}}}
+
+    workloads = {"a": workload("A", {"x": 1, "z": 2}), "b": workload("B", {"x": 3, "y": 4, "z": 5})}
+    lines = render.tables({"machine": {}, "workloads": workloads}).splitlines()
+    assert {"| Workload | x | z | y |", "| A | 1.00 | 2.00 | - |", "| B | 3.00 | 5.00 | 4.00 |"} <= set(lines)
+
+
 def test_the_hosts_parts_write_json_and_tables(tmp_path):
     main(["--parts", "planning", "--layers", "1", "--symbols", "100", "--out", str(tmp_path)])
     assert list(json.loads((tmp_path / "benchmarks.json").read_text())["planning"]["seconds"]) == ["100"]
