@@ -1,4 +1,4 @@
-"""Every use of a private part of Thunder or torch. An upgrade of either should break this module alone."""
+"""Every use of a private part of Thunder, torch or Triton. An upgrade of one should break this module alone."""
 
 from __future__ import annotations
 
@@ -182,6 +182,16 @@ empty_on_current_gpu = torch._C._dynamo.guards._empty_strided_cuda  # type: igno
 def run_cudnn_graph(graph: Any, pointers: Mapping[int, int], workspace: int, handle: int) -> None:
     """Do what `execute` does, but for its conversion of each argument to a pointer in Python."""
     graph._execute(pointers, workspace, handle)
+
+
+def triton_launcher(kernel: Any, programs: int, numbers: Sequence[Any]) -> Callable[..., None]:
+    """Load a compiled kernel on the current device. Return a function of a stream and the addresses before `numbers`.
+
+    Like Inductor's launchers, it skips Triton's dispatch and hooks, which take longer than the launch.
+    """
+    kernel._init_handles()
+    run, handles = partial(kernel.run, programs, 1, 1), (kernel.function, kernel.packed_metadata, None, None, None)
+    return lambda stream, *addresses: run(stream, *handles, *addresses, *numbers)
 
 
 def users_of(storage: torch.UntypedStorage) -> int:

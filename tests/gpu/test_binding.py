@@ -73,7 +73,7 @@ def test_both_passes_find_the_lengths_and_backward_clears_the_hidden_keys_alone(
     grads = [torch.empty_strided(*b[:2], dtype=b.dtype, device="cuda").fill_(1) for b in call.backward_results()[1:3]]
     for launcher, cleared in ((padding.forward_launcher, []), (padding.backward_launcher, grads)):
         lengths = torch.zeros(call.lengths().shape, dtype=torch.int32, device="cuda")
-        launcher(call)(*(t.data_ptr() for t in (bias, lengths, *cleared)), stream=0)
+        launcher(call)(0, *(t.data_ptr() for t in (bias, lengths, *cleared)))
         assert lengths[:, :3].tolist() == [[72] * 3, [end or 2056 for end in ends] * (3 // len(ends))]
     assert all(torch.equal(grad, shown.mT.expand_as(grad).to(grad.dtype)) for grad in grads)
 

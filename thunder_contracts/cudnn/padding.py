@@ -10,6 +10,7 @@ import torch
 import triton
 import triton.language as tl
 
+from thunder_contracts import _compat
 from thunder_contracts.cudnn.problem import Problem
 
 _BLOCK = tl.constexpr(2048)
@@ -78,7 +79,7 @@ def _backward_kernel(
 
 
 def forward_launcher(problem: Problem) -> Callable[..., None]:
-    """Return a function that takes the addresses of the bias and of `problem.lengths()`, and fills the latter."""
+    """Return a function of a stream and the addresses of the bias and of `problem.lengths()`, which it fills."""
     return _launcher(_forward_kernel, problem, problem.operand(0).shape[0], (), ())
 
 
@@ -99,10 +100,10 @@ def backward_launcher(problem: Problem) -> Callable[..., None]:
 def _launcher(
     kernel: Any, problem: Problem, programs: int, gradients: tuple[torch.dtype, ...], more: tuple[int, ...]
 ) -> Callable[..., None]:
-    """Compile for aligned pointers on the current device. Triton's own dispatch takes longer than cuDNN's launch."""
+    """Compile for aligned pointers on the current device."""
     assert problem.bias is not None
-    bias, grid = problem.described_bias(False), (programs, 1, 1)
+    bias = problem.described_bias(False)
     assert bias.shape[3] == problem.operand(1).shape[2], "The contract gives the bias a column for each key."
     numbers = (bias.strides[0] if bias.shape[0] > 1 else 0, *bias.shape[2:], problem.lengths().strides[0], *more)
-    launch = kernel.warmup(problem.bias[2], torch.int32, *gradients, *numbers, grid=grid)[grid]
-    return lambda *addresses, stream: launch(*addresses, *numbers, stream=stream)
+    compiled = kernel.warmup(problem.bias[2], torch.int32, *gradients, *numbers, grid=(programs,))
+    return _compat.triton_launcher(compiled, programs, numbers)

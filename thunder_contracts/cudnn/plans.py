@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,9 +17,12 @@ import torch
 from thunder_contracts import _compat
 from thunder_contracts.cudnn import padding
 from thunder_contracts.cudnn.problem import Buffer, Problem, Window, row_major
+from thunder_contracts.layout import round_up
 
 CACHED_PLANS = 256
 """How many plans each pass keeps."""
+_WORKSPACE_ALIGNMENT = 512
+"""What an allocation of its own would have."""
 
 
 class Place(IntEnum):
@@ -36,8 +40,8 @@ class Place(IntEnum):
     GRAD_K = auto()
     GRAD_V = auto()
     GRAD_BIAS = auto()
-    LENGTHS = -2
-    WORKSPACE = -1
+    SCRATCH = -1
+    """Holds the lengths, if any, and then cuDNN's workspace."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,7 +49,8 @@ class Plan:
     graph: Any
     device: int
     buffers: tuple[Buffer | None, ...]
-    """What a call allocates: the results, the lengths and cuDNN's workspace."""
+    """What a call allocates: the results and the scratch memory."""
+    workspace_offset: int
     pointers: tuple[tuple[int, int, int], ...]
     """For each tensor of the graph: its uid, the place of the tensor that it lies in, and how many bytes in."""
     padding: tuple[Callable[..., None], Callable[[list[int]], Any]] | None
@@ -54,18 +59,19 @@ class Plan:
     def run(self, *arguments: torch.Tensor | None) -> list[torch.Tensor | None]:
         """Queue the kernels on the device's current stream, and return the results."""
         with _compat.device_guard(self.device):
-            if torch.cuda.is_current_stream_capturing():
+            stream = _compat.current_stream(self.device)
+            if stream and torch.cuda.is_current_stream_capturing():  # The default stream cannot capture.
                 _captured.add(self)
             made = [buffer and _compat.empty_on_current_gpu(*buffer) for buffer in self.buffers]
             addresses = [0 if tensor is None else tensor.data_ptr() for tensor in (*arguments, *made)]
             pointers = {uid: addresses[place] + offset for uid, place, offset in self.pointers}
-            stream = _compat.current_stream(self.device)
+            workspace = addresses[-1] + self.workspace_offset
             if self.padding:
                 launch, pick = self.padding
-                launch(*pick(addresses), stream=stream)
+                launch(stream, *pick(addresses))
             with _lock:
-                _compat.run_cudnn_graph(self.graph, pointers, addresses[Place.WORKSPACE], _handle(self.device, stream))
-        return made[: Place.LENGTHS]
+                _compat.run_cudnn_graph(self.graph, pointers, workspace, _handle(self.device, stream))
+        return made[:-1]
 
 
 # A CUDA graph replays a plan's kernels, so those plans must outlive the cache.
@@ -161,7 +167,7 @@ class _Graph:
             row = row_major((problem.operand(0).shape[0], 1, 1, 1))
             arguments["use_padding_mask"] = True
             for name, offset in (("seq_len_q", 0), ("seq_len_kv", problem.lengths().strides[0])):
-                arguments[name] = self.tensor(Place.LENGTHS, row._replace(offset=offset), torch.int32)
+                arguments[name] = self.tensor(Place.SCRATCH, row._replace(offset=offset), torch.int32)
         if problem.dropout_p:  # The seed and the offset lie 16 bytes apart, so that both are aligned.
             state = (self.tensor(Place.RNG, Window((1,) * 4, (1,) * 4, offset), torch.int64) for offset in (0, 2))
             arguments["dropout"] = (float(problem.dropout_p), *state)
@@ -171,9 +177,9 @@ class _Graph:
         self, results: tuple[Buffer | None, ...], launcher: Callable[[Problem], Callable[..., None]], *cleared: Place
     ) -> Plan:
         self.cudnn.build([cudnn.heur_mode.A])
-        workspace = Buffer((self.cudnn.get_workspace_size(),), (1,), torch.uint8)
-        lengths = finder = None
+        offset, finder = 0, None
         if self._skips_padding:
-            lengths = self.problem.lengths()
-            finder = launcher(self.problem), itemgetter(Place.BIAS, Place.LENGTHS, *cleared)
-        return Plan(self.cudnn, self.problem.device, (*results, lengths, workspace), tuple(self._pointers), finder)
+            offset = round_up(math.prod(self.problem.lengths().shape) * torch.int32.itemsize, _WORKSPACE_ALIGNMENT)
+            finder = launcher(self.problem), itemgetter(Place.BIAS, Place.SCRATCH, *cleared)
+        scratch = Buffer((offset + self.cudnn.get_workspace_size(),), (1,), torch.uint8)
+        return Plan(self.cudnn, self.problem.device, (*results, scratch), offset, tuple(self._pointers), finder)

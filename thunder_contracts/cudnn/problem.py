@@ -72,9 +72,9 @@ class Problem(NamedTuple):
             return _buffer(row_major(tuple(self.packed)), self.dtype), None, None, bias
         return *(_buffer(self.gradient(index), self.dtype) for index in range(3)), bias
 
-    def lengths(self) -> Buffer:
-        """Return two aligned rows: each sequence's number of queries, and of keys up to the last that it shows."""
-        return _buffer(row_major((2, round_up(self.operand(0).shape[0], 4))), torch.int32)
+    def lengths(self) -> Window:
+        """Return two aligned rows of int32: each sequence's number of queries, and of keys up to its last shown."""
+        return row_major((2, round_up(self.operand(0).shape[0], 4)))
 
     def described_bias(self, with_gradient: bool) -> Window:
         """Return the bias with four axes, broadcast in the way that cuDNN gets right."""

@@ -5,12 +5,12 @@
 
 from collections.abc import Callable
 from functools import lru_cache
-from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 
+from thunder_contracts import _compat
 from thunder_contracts.fixups.tiling import Tiling
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -67,14 +67,13 @@ def _copy_kernel(
 
 def copy(source: torch.Tensor, target: torch.Tensor, tiling: Tiling) -> None:
     device, addresses = source.get_device(), (source.data_ptr(), target.data_ptr())
-    with torch.cuda.device(device):
-        launch, numbers = _launcher(tiling, source.itemsize, device, addresses[0] % 16, addresses[1] % 16)
-        launch(*addresses, *numbers)
+    with _compat.device_guard(device):
+        launch = _launcher(tiling, source.itemsize, device, addresses[0] % 16, addresses[1] % 16)
+        launch(_compat.current_stream(device), *addresses)
 
 
 @lru_cache(maxsize=1024)
-def _launcher(tiling: Tiling, itemsize: int, device: int, *offsets: int) -> tuple[Callable[..., Any], tuple[Any, ...]]:
-    """Return a launcher, and its arguments after the two addresses. Triton's own dispatch outlasts a 64 MiB copy."""
+def _launcher(tiling: Tiling, itemsize: int, device: int, *offsets: int) -> Callable[..., None]:
     columns, rows, outer = tiling.columns, tiling.rows, tiling.outer
     numbers = (
         *(columns.size, rows.size, outer[1].size, outer[2].size),
@@ -87,5 +86,5 @@ def _launcher(tiling: Tiling, itemsize: int, device: int, *offsets: int) -> tupl
     # Triton specialises a kernel on each pointer's type and alignment.
     memory = torch.empty(32, dtype=torch.uint8, device=device)
     pointers = (memory[offset : offset + 16].view(_INTEGERS[itemsize]) for offset in offsets)
-    grid = tiling.programs, 1, 1
-    return _copy_kernel.run(*pointers, *numbers, grid=grid, warmup=True, num_warps=4)[grid], numbers
+    compiled = _copy_kernel.run(*pointers, *numbers, grid=(tiling.programs,), warmup=True, num_warps=4)
+    return _compat.triton_launcher(compiled, tiling.programs, numbers)
