@@ -50,6 +50,12 @@ def _contracts(model, **options):
     return compiled, lambda: explain(compiled).bytes_copied
 
 
+def _one_thread(model):
+    """Run backward on the calling thread, where autograd would hand it to the device's. It holds for this process."""
+    torch.autograd.set_multithreading_enabled(False)
+    return _contracts(model)
+
+
 def _reduce_overhead(model):
     compiled = torch.compile(model, mode="reduce-overhead")
 
@@ -97,12 +103,12 @@ _BY_LAYER = {
     "torch.compile, by layer": lambda model: (_by_layer(model, "inductor"), lambda: None),
     "contracts, by layer": _contracts_by_layer,
 }
-CONTENDERS: dict[str, Callable] = _USUAL | _GRAPHS | _BY_LAYER
+CONTENDERS: dict[str, Callable] = _USUAL | _GRAPHS | _BY_LAYER | {"contracts, one thread": _one_thread}
 
 
 def contenders_for(workload: str) -> list[str]:
     if workload in ("small-blocks", "decoding"):
         return ["eager", "stock Thunder", "contracts", *_GRAPHS]
     if workload in ("mask", "gpt2-step"):  # The host is the limit here, on a slow one.
-        return [*_USUAL, "contracts, cuda_graphs"]
+        return [*_USUAL, "contracts, one thread", "contracts, cuda_graphs"]
     return ["eager", *_BY_LAYER] if workload == "falcon-7b" else list(_USUAL)
