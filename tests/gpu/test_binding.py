@@ -42,7 +42,10 @@ def test_an_expanded_mask_is_never_materialised(dtype):
     assert torch.cuda.max_memory_allocated() - before < mask.numel() // 2
 
 
-@pytest.mark.parametrize("hidden", [False, -torch.inf, torch.finfo(torch.bfloat16).min], ids=str)
+HIDDEN = [False, -torch.inf, torch.finfo(torch.bfloat16).min]
+
+
+@pytest.mark.parametrize("hidden", HIDDEN, ids=str)
 @pytest.mark.parametrize("options", [{}, {"cuda_graphs": True}], ids=["plain", "graphs"])
 def test_trailing_padding_is_skipped_with_the_same_results(monkeypatch, hidden, options):
     from thunder_contracts.cudnn import problem
@@ -59,14 +62,16 @@ def test_trailing_padding_is_skipped_with_the_same_results(monkeypatch, hidden, 
         assert_matches(compiled, masked, [*inputs, mask.expand(3, 3, 72, -1)], frozen=(3,))
 
 
+@pytest.mark.parametrize("hidden", HIDDEN, ids=str)
 @pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 1, 3)])
 @pytest.mark.parametrize("ends", [[2056, 1, 130], [2049, 0, 128], [1000]], ids=["own", "one empty", "shared"])
-def test_both_passes_find_the_lengths_and_backward_clears_the_hidden_keys_alone(order, ends):
-    from thunder_contracts.cudnn import padding, problem
+def test_both_passes_find_the_lengths_and_backward_clears_the_hidden_keys_alone(hidden, order, ends):
+    from thunder_contracts.cudnn import kernels, padding, problem
 
     columns = torch.arange(2056, device="cuda")
     shown = (columns < torch.tensor(ends, device="cuda").view(-1, 1, 1, 1)) & (columns % 7 != 6)
-    bias = randn(*shown.shape).masked_fill(~shown, -torch.inf)
+    mask = shown if hidden is False else randn(*shown.shape).masked_fill(~shown, hidden)
+    bias = kernels._additive(mask, torch.bfloat16)
     q, k, v = (embed(randn(3, 2, length, size), order) for length, size in ((72, 40), (2056, 40), (2056, 72)))
     operands, described = tuple((t.shape, t.stride(), 0) for t in (q, k, v)), (bias.shape, bias.stride(), bias.dtype)
     call = problem.Problem(0, q.dtype, operands, None, described, 0.0, False, None, (None,) * 3, False)
