@@ -5,16 +5,19 @@ CONSTRAINTS ?= constraints.txt
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed-$(EXTRAS)
 
-.PHONY: demo test test-oldest test-newest test-thunder test-install lint bench
+.PHONY: demo test test-fast test-oldest test-default test-newest test-thunder test-install lint bench
 
 demo: $(READY)
 	$(BIN)/python -m thunder_contracts.examples.train_gpt
 
 test: $(READY)
-	$(BIN)/python -m pytest -n 2
+	$(BIN)/python -m pytest -n 2 $(SELECT)
 
-test-oldest test-newest: test-%:
-	$(MAKE) test VENV=.venv-$* CONSTRAINTS=constraints-$*.txt
+test-fast:
+	$(MAKE) test SELECT="-m 'not slow and not gpu'"
+
+test-oldest test-default test-newest: test-%:
+	$(MAKE) test VENV=.venv-$* CONSTRAINTS=constraints-$*.txt SELECT="-m versions"
 
 test-thunder: $(READY)
 	$(BIN)/python tests/upstream/run.py
@@ -26,6 +29,7 @@ lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks

@@ -11,7 +11,8 @@ from thunder.core.transform_common import Transform
 from thunder.dynamo import ThunderCompiler
 from thunder.transforms.cudagraph import CUDAGraphTransform
 
-from thunder_contracts import ContractTransform, _compat, explain
+from thunder_contracts import ContractTransform, explain
+from thunder_contracts._compat import thunder as _thunder
 
 
 class CopyEveryInput(Transform):
@@ -24,7 +25,7 @@ class CopyEveryInput(Transform):
         wrapped = from_trace(trace)
         for bsym in trace.bound_symbols:
             if bsym.sym.name.startswith("cudnn_sdpa"):
-                bsym = _compat.with_implementation(bsym, partial(self._call, _compat.implementation_of(bsym)))
+                bsym = _thunder.with_implementation(bsym, partial(self._call, _thunder.implementation_of(bsym)))
             wrapped.bound_symbols.append(bsym)
         return wrapped
 

@@ -11,7 +11,7 @@ from unittest.mock import patch
 import thunder
 import torch
 
-from thunder_contracts import _compat
+from thunder_contracts._compat import cudnn as _cudnn
 
 GUARDS, BINDING, CUDNN, NVFUSER, PROLOGUE, REST = PARTS = (
     "Guards",
@@ -39,12 +39,13 @@ def split(compiled: Callable, step: Callable, calls: int) -> dict[str, float]:
         (entry.computation_fn, entry.computation_traces),
         (entry.backward_fn, entry.backward_traces),
     ):
-        for bsym in traces[-1].bound_symbols if function else ():
+        if function is None:
+            continue
+        for bsym in traces[-1].bound_symbols:
             if owner := OWNERS.get(getattr(bsym.sym.executor, "name", None)):
-                inspect.unwrap(function).__globals__[bsym.sym.name] = partial(
-                    clocked, owner, _compat.implementation_of(bsym)
-                )
-    with patch.object(_compat, "run_cudnn_graph", partial(clocked, CUDNN, _compat.run_cudnn_graph)):
+                for name, kernel in bsym.gather_ctxs()[1].items():
+                    inspect.unwrap(function).__globals__[name] = partial(clocked, owner, kernel)
+    with patch.object(_cudnn, "run_graph", partial(clocked, CUDNN, _cudnn.run_graph)):
         for _ in range(calls):
             torch.cuda.synchronize()  # On an idle GPU, the host never waits.
             seconds.clear()

@@ -54,5 +54,5 @@ def planning_seconds(symbols: int) -> float:
             trace.add_bound_symbol(symbol.bind(x, *extra, output=(x := TensorProxy(like=x))))
         prims.python_return(x)
     trace, transform = del_last_used(trace), _Timed()
-    transform.transform_trace_post_optimization(transform.transform_traces_pre_prologue(None, trace, None)[1])
+    transform.transform_trace_post_optimization(trace)
     return transform.seconds

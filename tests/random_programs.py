@@ -7,8 +7,8 @@ import random
 import sys
 
 import torch
+from random_views import random_step
 from support import Kernels, double, embed, increment, raw
-from test_properties import random_step
 
 from thunder_contracts import (
     ContractError,

@@ -9,6 +9,7 @@ import pytest
 import thunder
 import torch
 from thunder.core.proxies import TensorProxy
+from thunder.core.transforms import get_grad, put_grad
 from thunder.extend import OperatorExecutor
 from torch._subclasses.fake_tensor import FakeTensorMode
 
@@ -48,6 +49,17 @@ class Kernels:
 
     def doubler(self, **terms):
         return self.add(double, **{"needs": {"x": contiguous}, "gives": fresh, **terms})
+
+    def differentiable_doubler(self):
+        forward, backward = self.doubler(), self.doubler()
+
+        def rule(x):
+            out = forward.symbol(x)
+            put_grad(x, backward.symbol(get_grad(out)))
+            return out
+
+        self.executor.register_implementation(forward.symbol, forward.symbol, grad_transform=rule)
+        return forward
 
     def incrementer(self, **terms):
         return self.add(increment, meta=lambda x: None, **{"needs": {"x": contiguous}, "writes": "x", **terms})

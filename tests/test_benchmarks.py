@@ -9,6 +9,8 @@ from benchmarks import render
 from benchmarks.__main__ import joined, main
 from benchmarks.race import race
 
+pytestmark = pytest.mark.slow
+
 
 class Scripted:
     """Stands in for a contender, to show what the harness does when one goes wrong."""

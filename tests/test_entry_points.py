@@ -19,6 +19,8 @@ from thunder_contracts import ContractError, ContractsPlugin, ContractTransform,
 from thunder_contracts.examples.cpu_attention import cpu_attention_ex
 from thunder_contracts.examples.gpt import GPT, Attention
 
+pytestmark = [pytest.mark.slow, pytest.mark.versions]
+
 EXECUTORS = [cpu_attention_ex]
 AUDIT = ContractTransform(mode="audit")
 

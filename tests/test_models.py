@@ -6,6 +6,8 @@ import torch
 from benchmarks.models import train
 from thunder_contracts.examples.cpu_attention import cpu_attention_ex
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("name", ["nanoGPT", "Llama", "BERT with padding"])
 def test_gradients_are_as_good_as_eagers(name):

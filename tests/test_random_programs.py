@@ -5,6 +5,8 @@ import contextlib
 import pytest
 from random_programs import Runner, source_of
 
+pytestmark = pytest.mark.versions
+
 
 @pytest.mark.parametrize("start", range(0, 100, 25))
 def test_random_programs_match_eager(start):

@@ -1,5 +1,3 @@
-import gc
-import json
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,7 +6,7 @@ import thunder
 import torch
 from support import double, embed, inserted, layouts, raw
 from thunder.core.proxies import TensorProxy
-from thunder.core.transforms import get_grad, put_grad, put_grads
+from thunder.core.transforms import get_grad, put_grads
 
 from thunder_contracts import (
     ContractError,
@@ -26,6 +24,8 @@ from thunder_contracts import (
     non_overlapping,
     unit_stride,
 )
+
+pytestmark = pytest.mark.versions
 
 
 def clone(x):
@@ -223,20 +223,8 @@ def test_none_behind_a_tensor_proxy_passes(kernels):
     torch.testing.assert_close(kernels.jit(lambda x: op(x, nothing(x)))(x), x + 1)
 
 
-def differentiable_doubler(kernels):
-    forward, backward = kernels.doubler(), kernels.doubler()
-
-    def rule(x):
-        out = forward.symbol(x)
-        put_grad(x, backward.symbol(get_grad(out)))
-        return out
-
-    kernels.executor.register_implementation(forward.symbol, forward.symbol, grad_transform=rule)
-    return forward
-
-
 def test_incoming_gradients_of_every_layout(kernels):
-    op = differentiable_doubler(kernels)
+    op = kernels.differentiable_doubler()
     compiled, x = kernels.jit(lambda x: op(x)), torch.randn(4, 3).t().requires_grad_()
     for name, grad in layouts(torch.randn(3, 4)):
         torch.testing.assert_close(torch.autograd.grad(compiled(x), x, grad)[0], grad * 2, msg=name)
@@ -244,62 +232,12 @@ def test_incoming_gradients_of_every_layout(kernels):
 
 
 def test_backward_keeps_its_unpacking_where_thunders_cuda_graphs_look_for_it(kernels):
-    op = differentiable_doubler(kernels)
+    op = kernels.differentiable_doubler()
     compiled = kernels.jit(lambda x: op(x).sin())
     compiled(torch.randn(3, 4, requires_grad=True))
     before, after = ([b.sym.name for b in t.bound_symbols] for t in thunder.last_backward_traces(compiled)[-2:])
     assert after != before
     assert after[:10] == before[:10]
-
-
-def test_explain_describes_both_passes_with_the_users_line(kernels):
-    op = differentiable_doubler(kernels)
-
-    def function(x):
-        y = x.t()
-        return op(y)
-
-    compiled = kernels.jit(function)
-    compiled(torch.randn(3, 4, requires_grad=True)).sum().backward()
-    report = explain(compiled)
-    line = f"{__file__}:{function.__code__.co_firstlineno + 2}"
-    assert [(f.op, f.argument, f.producer, f.requirement, f.kind, f.direction, f.source) for f in report.fixups] == [
-        ("double_0", "x", "permute", "contiguous", "copy", "forward", line),
-        ("double_1", "x", "incoming gradient", "contiguous", "copy", "backward", line),
-    ]
-    assert report.bytes_copied == 96
-    assert json.loads(json.dumps(report.to_dict())) == report.to_dict()
-    assert line in str(report)
-
-
-def test_explain_follows_the_cache_entry_of_the_latest_call(kernels):
-    op = differentiable_doubler(kernels)
-    compiled = kernels.jit(lambda x: op(x))
-    compiled(torch.randn(3, 4))
-    compiled(torch.randn(3, 4, requires_grad=True)).sum().backward()
-    assert len(explain(compiled).fixups) == 1
-    compiled(torch.randn(3, 4))
-    assert explain(compiled).fixups == []
-
-
-def test_explain_keeps_no_tensor_alive(kernels):
-    op = kernels.doubler()
-    compiled, x = kernels.jit(lambda x: op(x)), torch.randn(3, 4).t()
-    compiled(torch.randn(4, 3))
-    compiled(x)
-    report, tensors = explain(compiled), [weakref.ref(x), weakref.ref(kernels.seen.pop()[0])]
-    del x
-    gc.collect()
-    assert report.fixups
-    assert [tensor() for tensor in tensors] == [None, None]
-
-
-def test_explain_says_what_to_do(kernels):
-    stock = kernels.stock(torch.sin)
-    stock(torch.randn(2))
-    for function in (torch.sin, stock, kernels.jit(torch.sin)):
-        with pytest.raises(ContractError, match="ContractTransform"):
-            explain(function)
 
 
 def test_one_instance_serves_many_functions_and_threads(kernels):

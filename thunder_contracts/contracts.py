@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import inspect
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from importlib.metadata import distributions
 from typing import Any, TypeVar
@@ -88,6 +89,12 @@ class Contract:
     """Empty if the contract is silent. Otherwise the first entry that gives a reason decides."""
     refuses: tuple[Refusal, ...] = ()
     versions: str | None = None
+    builtin: bool = field(default=False, compare=False)
+    """Whether this package declares it. Thunder itself keeps the writes of such operators in order."""
+    rebind: bool = False
+    """Whether the operator stands in for another executor's, and so is listed among a report's `rebinds`."""
+    order_hint: str | None = None
+    """What the report advises where a need of an axis order takes a copy, in place of its general advice."""
 
     def __str__(self) -> str:
         """Return the call of `contract` that declares this, where a function does not stand in the way."""
@@ -111,13 +118,18 @@ class Contract:
 
     @property
     def applies(self) -> bool:
-        """Whether the installed release of the library is among `versions`."""
+        """Whether the installed release of the library is among `versions`. It warns if there is none."""
         if self.versions is None:
             return True
         wanted = PackageRequirement(self.versions)
-        return any(
-            wanted.specifier.contains(found.version, prereleases=True) for found in distributions(name=wanted.name)
-        )
+        installed = [found.version for found in distributions(name=wanted.name)]
+        if not installed:
+            warnings.warn(
+                f"The {self.title} is for `{self.versions}`, but no package named `{wanted.name}` is installed. The "
+                "contract is not registered, so it checks nothing. Correct `versions` if that name is misspelt.",
+                stacklevel=3,
+            )
+        return any(wanted.specifier.contains(version, prereleases=True) for version in installed)
 
     @property
     def title(self) -> str:
@@ -184,8 +196,12 @@ def declare(
     refuses: Any = None,
     versions: str | None = None,
     note: str = "",
+    **reported: Any,
 ) -> Contract:
-    """Return a contract in its normal form, without registering it or looking at the operator."""
+    """Return a contract in its normal form, without registering it or looking at the operator.
+
+    `reported` holds the fields of `Contract` that only built-in contracts set.
+    """
     subject = Contract(executor, operator).title
     if not isinstance(note, str):
         raise ContractError(f"In the {subject}, `note` must be a string, not {note!r}.")
@@ -215,6 +231,7 @@ def declare(
         captures,
         () if refuses is None else (refuses,),
         versions,
+        **reported,
     )
 
 

@@ -6,15 +6,19 @@ from collections.abc import Sequence
 from dataclasses import astuple, dataclass, field, replace
 from typing import Literal
 
-from thunder_contracts.call import Call
+from thunder_contracts.analysis.call import Call
+from thunder_contracts.analysis.plan import Direction
 from thunder_contracts.errors import ContractError
-from thunder_contracts.hints import hint_for
-from thunder_contracts.layout import Layout
-from thunder_contracts.need import Need
-from thunder_contracts.plan import Direction
+from thunder_contracts.ir.sources import Origin
+from thunder_contracts.layout.hints import hint_for
+from thunder_contracts.layout.need import Need
+from thunder_contracts.layout.strides import Layout
 from thunder_contracts.requirements import NOTHING, Requirement
 
 Mode = Literal["fix", "audit", "strict"]
+
+RESULT = "(result)"
+"""Stands for the argument, in a fix-up of what an operator returned."""
 
 
 @dataclass(frozen=True)
@@ -27,8 +31,9 @@ class Fixup:
         producer: The operator that made the tensor, or how it entered the trace.
         requirement: What the operator needs of the argument.
         kind: "view"; "copy"; "transfer" to another device; "build" for a tensor made on the device that needs it;
-            "write_back" for the copy that returns a write to the original tensor; or "snapshot" for a copy of what
-            backward needs and a write is about to change. In audit mode, "refusal" marks a call that would have raised.
+            "write_back" for the copy that returns a write to the original tensor; "snapshot" for a copy of what
+            backward needs and a write is about to change; or "unshare" for a clone of a tensor that is written while
+            Thunder uses it for an equal one. In audit mode, "refusal" marks a call that would have raised.
         bytes: How many bytes the repair wrote.
         direction: "forward" or "backward".
         source: The user's `file:line`, or None if Thunder recorded none.
@@ -52,7 +57,10 @@ class Fixup:
 
 @dataclass(eq=False, slots=True)
 class Site:
-    """One place in a trace where one tensor may be repaired."""
+    """One place in a trace where one tensor may be repaired.
+
+    Every thread overwrites `latest` and `seen`. They are for the report, and no decision may read them.
+    """
 
     call: Call
     slot: int
@@ -66,22 +74,22 @@ class Site:
     def fixup(self, requirement: Requirement, kind: str, size: int, found: Layout, need: Need | None = None) -> Fixup:
         call = self.call
         names = call.bsym.sym.name, call.labels[self.slot], self.producer, repr(requirement)
-        hint = hint_for(need, found, kind, str(call.bsym.sym.executor.name), self.producer) if need else None
+        order_hint = call.contract.order_hint if call.contract else None
+        hint = hint_for(need, found, kind, self.producer, order_hint) if need else None
         return Fixup(*names, kind, size, self.direction, call.source, found.shape, found.strides, hint)
 
     def note(self, fixup: Fixup) -> bool:
         """Record a repair that is due, and return whether to carry it out.
 
         Raises:
-            ContractError: In strict mode, unless the repair is a view.
+            ContractError: In strict mode, if the repair is a copy or a transfer that another layout would spare.
         """
         self.latest = fixup
-        if self.mode == "strict" and fixup.kind != "view":
+        if self.mode == "strict" and fixup.kind not in ("view", "unshare"):
             advice = fixup.hint or 'Change the layout in the model, or use mode="fix".'
             raise ContractError(
-                f"{self.call}{self.call.where} needs `{fixup.argument}` to be {fixup.requirement}, and it has shape "
-                f"{fixup.shape} and strides {fixup.strides} from {self.producer}. That takes a {fixup.kind} of "
-                f"{fixup.bytes:,} bytes, which strict mode forbids. {advice}"
+                f"{self.call} {_cause(fixup)}. That takes a {fixup.kind} of {fixup.bytes:,} bytes, which strict mode "
+                f"forbids. {advice}"
             )
         return self.mode != "audit"
 
@@ -90,6 +98,17 @@ class Site:
         if self.mode != "audit":
             raise error from None
         self.latest = replace(self.fixup(NOTHING, "refusal", 0, found), hint=str(error))
+
+
+def _cause(fixup: Fixup) -> str:
+    if fixup.kind == "snapshot":
+        return f"writes to `{fixup.argument}`, whose earlier values backward needs"
+    if fixup.argument == RESULT:
+        return "runs on another device than the one on which its result belongs"
+    return (
+        f"needs `{fixup.argument}` to be {fixup.requirement}, and it has shape {fixup.shape} and strides "
+        f"{fixup.strides} from {fixup.producer}"
+    )
 
 
 @dataclass(frozen=True)
@@ -112,10 +131,11 @@ class CheckedEdge:
 
 
 @dataclass(eq=False)
-class EdgeTag:
-    """An edge of a trace. It is also a tag of the consumer, which is so found again in the final trace."""
+class RecordedEdge:
+    """An edge of a trace, from which a `CheckedEdge` is made after each run."""
 
     site: Site
+    consumer: Origin
     requirement: Requirement
     verdict: str
     inferred: Layout | None
@@ -166,7 +186,7 @@ class Record:
     """The sites and graphs of one trace. It rides in the trace's tags, so it is still found after later transforms."""
 
     mode: Mode = "fix"
-    edges: list[EdgeTag] = field(default_factory=list)
+    edges: list[RecordedEdge] = field(default_factory=list)
     uncontracted: list[Operator] = field(default_factory=list)
     rebinds: list[Operator] = field(default_factory=list)
     sites: list[Site] = field(default_factory=list)

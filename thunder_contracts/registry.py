@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from functools import cache
 from importlib.metadata import entry_points
-from inspect import Signature
 
 from thunder.core.symbol import Symbol
-from thunder.extend import Executor, FusionExecutor
+from thunder.extend import Executor
 
-from thunder_contracts import _compat
+from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts.contracts import Capture, Clause, Contract, Key, Refusal, declare
 from thunder_contracts.errors import ContractError
 from thunder_contracts.executors import builtin_contracts
+from thunder_contracts.ir.symbols import signatures_of
 from thunder_contracts.requirements import Requirement
 
 # Thunder's symbols compare by name alone, so the executor is part of the key.
@@ -56,7 +56,7 @@ def contract(
     if isinstance(op, Executor):
         executor, operator, signatures = op, None, signatures_of(op)
     elif isinstance(op, Symbol) and isinstance(op.executor, Executor):
-        executor, operator, signatures = op.executor, op.name, [_compat.signature_of(op)]
+        executor, operator, signatures = op.executor, op.name, [_thunder.signature_of(op)]
     else:
         raise ContractError(
             f"A contract is for an executor or one of its operators, and {op!r} is neither. "
@@ -80,7 +80,6 @@ def contract(
     else:
         _unchecked.add(declared)
     _declared[declared.executor, operator] = declared
-    _compat.record_lines_of_replacements(executor)
     return declared
 
 
@@ -101,12 +100,6 @@ def load_plugins() -> None:
                 ) from error
     finally:
         _declared.update(earlier)
-
-
-def signatures_of(executor: Executor) -> list[Signature]:
-    """Return the signature of each operator that `executor` has so far, and of its fusions."""
-    fusions = [Symbol("fusion", is_fusion=True)] if isinstance(executor, FusionExecutor) else []
-    return [_compat.signature_of(symbol) for symbol in (*executor.opmap.values(), *fusions)]
 
 
 def contract_of(symbol: Symbol) -> Contract | None:

@@ -16,11 +16,12 @@ from rich.text import Text
 from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx, TraceTag, from_trace
 
-from thunder_contracts import _compat
-from thunder_contracts.dynamo import latest_subgraphs
+from thunder_contracts._compat import dynamo as _dynamo
+from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts.errors import ContractError
-from thunder_contracts.record import CheckedEdge, Cut, EdgeTag, Fixup, GraphCounts, Operator, Record
-from thunder_contracts.symbols import kind_of
+from thunder_contracts.ir.dynamo import latest_subgraphs
+from thunder_contracts.ir.symbols import kind_of
+from thunder_contracts.record import CheckedEdge, Cut, Fixup, GraphCounts, Operator, Record, RecordedEdge
 
 
 @dataclass(frozen=True, repr=False)
@@ -44,7 +45,7 @@ class Report:
     cuts: list[Cut]
     audit: bool
     _traces: list[TraceCtx] = field(repr=False)
-    _notes: dict[EdgeTag, CheckedEdge] = field(repr=False)
+    _notes: dict[RecordedEdge, CheckedEdge] = field(repr=False)
 
     @property
     def bytes_copied(self) -> int:
@@ -69,10 +70,10 @@ class Report:
             )
 
         def annotated(bsym: BoundSymbol) -> BoundSymbol:
-            edges = [edge for tag, edge in self._notes.items() if tag in bsym.tags]
+            edges = [edge for recorded, edge in self._notes.items() if recorded.consumer in bsym.tags]
             lines = [bsym.header, *(f"{e.argument}: {_layout(e.shape, e.strides)} ({e.verdict})" for e in edges)]
             parts = list(map(annotated, bsym.subsymbols)) if kind_of(bsym) == "graph" else ()
-            return _compat.rebound(bsym, header="\n".join(filter(None, lines)), subsymbols=parts)
+            return _thunder.rebound(bsym, header="\n".join(filter(None, lines)), subsymbols=parts)
 
         def text(final: TraceCtx) -> str:
             trace = from_trace(final)
@@ -157,7 +158,7 @@ def explain(compiled: Any) -> Report:
     usage = "Compile with `thunder.jit(model, transforms=[ContractTransform()])`, call the result, and pass it here."
     if thunder.compile_stats(compiled) is not None:
         functions, has_run = [compiled], thunder.compile_stats(compiled).last_traces is not None
-    elif backend := _compat.backend_of(compiled):
+    elif backend := _dynamo.backend_of(compiled):
         functions, has_run = latest_subgraphs(compiled, backend), bool(backend.subgraph_infos)
     else:
         raise ContractError(f"explain got a {type(compiled).__name__} that Thunder has not compiled. {usage}")
@@ -166,11 +167,11 @@ def explain(compiled: Any) -> Report:
             "This function has not run yet, or gave Thunder no graph. Call it once, with ContractTransform, then "
             "explain it."
         )
-    traces = (trace for function in functions for trace in _compat.latest_traces(function))
+    traces = (trace for function in functions for trace in _thunder.latest_traces(function))
     found = {tag: trace for trace in traces for tag in trace.tags if isinstance(tag, Record)}
     if functions and not found:
         raise ContractError(f"This function has not run with ContractTransform. {usage}")
-    notes = {tag: tag.checked() for record in found for tag in record.edges}
+    notes = {edge: edge.checked() for record in found for edge in record.edges}
     return Report(
         fixups=[site.latest for record in found for site in record.sites if site.latest],
         edges=list(notes.values()),

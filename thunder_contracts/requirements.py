@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from thunder_contracts.errors import ContractError, suggest
-from thunder_contracts.need import Need, UnmeetableError
+from thunder_contracts.layout.need import Need, UnmeetableError
 
 ShapeOf = Callable[..., Sequence[int]]
 
@@ -161,7 +161,7 @@ sole_unit_stride = _word("sole_unit_stride")
 """At most one axis has stride 1, which a sliding window breaks."""
 
 as_in_eager = _word("as_in_eager")
-"""The strides that eager PyTorch would give the tensor. The planner leaves this to `eager`."""
+"""The strides that eager PyTorch would give the tensor. The planner leaves this to `eager_strides`."""
 
 as_on_meta = _word("as_on_meta")
 """Of an output: where the operator returns a view of a meta tensor, it returns that view of a real one."""

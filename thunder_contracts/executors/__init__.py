@@ -1,8 +1,13 @@
-"""Contracts for Thunder's own executors, one module each. They are data, and import no executor."""
+"""Contracts for Thunder's own executors, one module each. They are data, and import no executor.
+
+A module has `CONTRACTS`, for the operators that run. It may have `UNDECLARED`, the names of operators that get no
+contract, and `CLAIMS`: contracts for Thunder's symbols, which apply to a call before this executor claims it.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cache
 from importlib import import_module
 
@@ -32,14 +37,21 @@ EXECUTORS = {
 
 def builtin_contracts(executor: str) -> Mapping[str | None, Contract | None]:
     """Return an executor's built-in contracts by operator. They load when a trace first shows that executor."""
-    return _load(executor) if executor in EXECUTORS else {}
+    return _load(executor, "CONTRACTS") if executor in EXECUTORS else {}
+
+
+def claim_contracts(executor: str) -> Mapping[str | None, Contract | None]:
+    """Return, by the name of one of Thunder's symbols, what must hold of a call before the executor claims it."""
+    return _load(executor, "CLAIMS") if executor in EXECUTORS else {}
 
 
 @cache
-def _load(executor: str) -> Mapping[str | None, Contract | None]:
+def _load(executor: str, table: str) -> Mapping[str | None, Contract | None]:
     found: dict[str | None, Contract | None] = {}
     for name in EXECUTORS[executor].split():
         module = import_module(f"{__name__}.{name}")
         found.update(dict.fromkeys(getattr(module, "UNDECLARED", ())))
-        found.update((contract.operator, contract) for contract in module.CONTRACTS if contract.executor == executor)
+        for contract in getattr(module, table, ()):
+            if contract.executor == executor:
+                found[contract.operator] = replace(contract, builtin=True)
     return found

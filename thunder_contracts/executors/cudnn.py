@@ -7,6 +7,7 @@ from thunder_contracts.executors.vectors import ROW_MAJOR, ROWS
 from thunder_contracts.requirements import expanded_to, fresh, same_device
 
 _CAPTURE = not_capturable("it seeds dropout on the host", when=lambda dropout_p: dropout_p > 0)
+_HINT = "With `rebind=True`, cuDNN is told these strides and needs no copy."
 _MASK = ROW_MAJOR & same_device("query")
 
 
@@ -22,6 +23,7 @@ CONTRACTS = [
         needs={"query key value": ROWS, "attn_mask": _MASK},
         gives=(fresh & ROW_MAJOR, fresh & ROW_MAJOR, fresh, fresh),
         capture=_CAPTURE,
+        order_hint=_HINT,
         note="Thunder passes the strides of query, key and value, but describes the mask as row-major.",
     ),
     declare(
@@ -34,6 +36,7 @@ CONTRACTS = [
         },
         gives=fresh,
         capture=_CAPTURE,
+        order_hint=_HINT,
         note="As forward; `grad_out`, `out` and the statistics are described as row-major too.",
     ),
 ]

@@ -2,7 +2,7 @@
 
 from thunder.core.symbol import BoundSymbol
 
-from thunder_contracts import _compat
+from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts.contracts import declare, not_capturable, structural
 from thunder_contracts.requirements import Requirement, as_in_eager, contiguous, fresh
 
@@ -12,7 +12,7 @@ def _needs(bsym: BoundSymbol) -> dict[str, Requirement]:
     """`contiguous` for the tag `needs_contiguous_strides`. Eager's strides for `needs_exact_strides` and
     `needs_fixed_stride_order`.
     """
-    tags = {tag.name for tag in getattr(_compat.implementation_of(bsym), "tags", ())}
+    tags = {tag.name for tag in getattr(_thunder.implementation_of(bsym), "tags", ())}
     if "needs_contiguous_strides" in tags:
         return {"*": contiguous}
     return {"*": as_in_eager} if tags & {"needs_exact_strides", "needs_fixed_stride_order"} else {}
@@ -21,7 +21,7 @@ def _needs(bsym: BoundSymbol) -> dict[str, Requirement]:
 @structural
 def _gives(bsym: BoundSymbol) -> Requirement | None:
     """torch forbids a custom operator to return a view. Its backward is a plain function, which may."""
-    return fresh if hasattr(_compat.implementation_of(bsym), "tags") else None
+    return fresh if hasattr(_thunder.implementation_of(bsym), "tags") else None
 
 
 CONTRACTS = [

@@ -3,7 +3,7 @@
 from thunder.core.symbol import BoundSymbol
 
 from thunder_contracts.contracts import capturable, declare, structural
-from thunder_contracts.decomposition import fresh_unless_viewed, written_positions
+from thunder_contracts.executors.from_primitives import fresh_unless_viewed, written_positions
 from thunder_contracts.requirements import Requirement, dense
 
 

@@ -10,9 +10,10 @@ from thunder.core.pytree import tree_iter
 from thunder.core.symbol import BoundSymbol
 
 from thunder_contracts.contracts import Contract, declare, structural
-from thunder_contracts.decomposition import fresh_unless_viewed, written_positions
+from thunder_contracts.executors.from_primitives import fresh_unless_viewed, written_positions
+from thunder_contracts.executors.torch_capture import CAPTURE
 from thunder_contracts.executors.vectors import ROW_MAJOR
-from thunder_contracts.layout import Layout, dense_strides
+from thunder_contracts.layout.strides import Layout, dense_strides
 from thunder_contracts.requirements import (
     Requirement,
     alias_of,
@@ -24,7 +25,6 @@ from thunder_contracts.requirements import (
     unit_stride,
     viewable_as,
 )
-from thunder_contracts.torch_kinds import CAPTURE
 
 _VIEW = alias_of(0) & as_on_meta
 _NEW = fresh & ROW_MAJOR

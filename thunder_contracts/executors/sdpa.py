@@ -88,3 +88,17 @@ CONTRACTS = [
         note="As forward. The kernel computes the row stride of `out` rather than read it.",
     ),
 ]
+
+
+def _mask_with_full_batch(query: TensorProxy, attn_mask: TensorProxy) -> tuple[int, ...]:
+    return query.shape[0], *(1, 1, 1, *attn_mask.shape)[-3:]
+
+
+CLAIMS = [
+    declare(
+        "sdpa",
+        "scaled_dot_product_attention",
+        needs={"attn_mask": expanded_to(_mask_with_full_batch)},
+        note="Thunder claims any mask that broadcasts, and then raises unless it has four axes and the full batch.",
+    )
+]

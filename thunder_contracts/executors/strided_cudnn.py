@@ -35,21 +35,22 @@ def _backward_needs(
     return {**_needs(query, key, attn_mask, windows, mask_grad), **saved}
 
 
-_NOTE = "cuDNN loads rows as 16-byte vectors, and follows any other stride, 0 included."
+_ATTENTION: dict[str, Any] = {
+    "capture": capturable,
+    "rebind": True,
+    "note": "cuDNN loads rows as 16-byte vectors, and follows any other stride, 0 included.",
+}
 
 CONTRACTS = [
-    declare("strided_cudnn", "strided_cudnn_sdpa", needs=_needs, gives=fresh & ROWS, capture=capturable, note=_NOTE),
+    declare("strided_cudnn", "strided_cudnn_sdpa", needs=_needs, gives=fresh & ROWS, **_ATTENTION),
     declare(
         "strided_cudnn",
         "strided_cudnn_sdpa_fwd",
         needs=_needs,
         gives=(fresh & ROWS, fresh),
-        capture=capturable,
-        note=_NOTE,
+        **_ATTENTION,
     ),
-    declare(
-        "strided_cudnn", "strided_cudnn_sdpa_bwd", needs=_backward_needs, gives=fresh, capture=capturable, note=_NOTE
-    ),
+    declare("strided_cudnn", "strided_cudnn_sdpa_bwd", needs=_backward_needs, gives=fresh, **_ATTENTION),
     declare(
         "strided_cudnn",
         "strided_cudnn_rng",

@@ -1,8 +1,8 @@
 """Regions compiled by `torch.compile`."""
 
 from thunder_contracts.contracts import declare
-from thunder_contracts.decomposition import fresh_unless_viewed, written_positions
-from thunder_contracts.torch_kinds import CAPTURE_OF_PARTS
+from thunder_contracts.executors.from_primitives import fresh_unless_viewed, written_positions
+from thunder_contracts.executors.torch_capture import CAPTURE_OF_PARTS
 
 CONTRACTS = [
     declare(

@@ -7,10 +7,12 @@ from typing import Any, NamedTuple
 
 from thunder.core.symbol import Symbol
 
-from thunder_contracts.call import Call
+from thunder_contracts.analysis.call import Call
+from thunder_contracts.analysis.conditions import not_captured_because, raise_if_refused
 from thunder_contracts.errors import ContractError
-from thunder_contracts.promises import broken_promise
+from thunder_contracts.ir.sources import titled
 from thunder_contracts.registry import contract_of, load_plugins
+from thunder_contracts.runtime.verification import broken_promise
 from thunder_contracts.testing.layouts import as_layout
 from thunder_contracts.testing.sandbox import Sandbox
 from thunder_contracts.testing.subject import Subject
@@ -36,11 +38,11 @@ def check_contract(op: Symbol, /, *args: Any, **kwargs: Any) -> None:
     call = subject.call(contract_of(op))
     if call.contract is None:
         raise ContractError(f"{call} has no contract. Declare one with `contract`, or find one with `draft_contract`.")
-    call.raise_if_refused()
+    raise_if_refused(call)
     dense = subject.dense(call)
     with subject.sandbox(call, dense) as sandbox:
         finding = find_fault(subject, call, sandbox, dense)
-        may_capture = not call.not_captured_because and all("cuda" in device for device in subject.devices(call))
+        may_capture = not not_captured_because(call) and all("cuda" in device for device in subject.devices(call))
         if finding is None and may_capture and (problem := sandbox.run(None).problem):
             finding = Finding(dense, f"it is declared `capturable`, but in a CUDA graph {problem}")
     if finding:
@@ -51,8 +53,9 @@ def check_contract(op: Symbol, /, *args: Any, **kwargs: Any) -> None:
             if placement != base
         ]
         raise ContractError(
-            f"The contract of {call} is untrue. When {', and '.join(culprits) or 'every tensor is dense'}, "
-            f"{finding.problem}. To reproduce:\n\n{textwrap.indent(subject.reproducer(call, finding.case), '    ')}"
+            f"The contract of {titled(call.bsym)} is untrue. "
+            f"When {', and '.join(culprits) or 'every tensor is dense'}, {finding.problem}. "
+            f"To reproduce:\n\n{textwrap.indent(subject.reproducer(call, finding.case), '    ')}"
         )
 
 

@@ -15,9 +15,8 @@ from thunder.core.symbol import Symbol
 
 from thunder_contracts.contracts import Contract, capturable, declare
 from thunder_contracts.errors import ContractError
-from thunder_contracts.layout import Layout
-from thunder_contracts.need import cheapest_repair
-from thunder_contracts.observation import Seen
+from thunder_contracts.layout.need import cheapest_repair
+from thunder_contracts.layout.strides import Layout
 from thunder_contracts.requirements import (
     NOTHING,
     Requirement,
@@ -32,6 +31,7 @@ from thunder_contracts.requirements import (
     non_overlapping,
     unit_stride,
 )
+from thunder_contracts.runtime.observation import Seen
 from thunder_contracts.testing.check import find_fault
 from thunder_contracts.testing.layouts import MISALIGNMENTS, as_layout
 from thunder_contracts.testing.subject import Subject

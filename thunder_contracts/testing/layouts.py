@@ -6,7 +6,7 @@ import math
 import random
 from collections.abc import Iterator
 
-from thunder_contracts.layout import Layout, Order, Shape, dense_strides
+from thunder_contracts.layout.strides import Layout, Order, Shape, dense_strides
 from thunder_contracts.testing.trial import BASE_ALIGNMENT, Placement
 
 MISALIGNMENTS = (2, 4, 8, 16, 32, 64)

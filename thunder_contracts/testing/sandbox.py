@@ -18,9 +18,10 @@ import torch
 from thunder.core.symbol import Symbol
 from thunder.extend import Executor
 
-from thunder_contracts import _compat, observation
+from thunder_contracts._compat import torch as _torch
 from thunder_contracts.errors import ContractError
-from thunder_contracts.observation import Seen
+from thunder_contracts.runtime import observation
+from thunder_contracts.runtime.observation import Seen
 from thunder_contracts.testing import trial
 from thunder_contracts.testing.trial import Case, Outcome
 
@@ -116,7 +117,7 @@ class _Pickler(cloudpickle.Pickler):
             return type(None), ()
         if isinstance(value, ModuleType) and value.__name__ in sys.modules:  # Subclasses too, such as `torch.ops`.
             return import_module, (value.__name__,)
-        if definition := _compat.definition_of(value):
+        if definition := _torch.definition_of(value):
             return trial.custom_operator, definition
         kind = type(value)
         if kind is torch.Tensor:  # A tensor's own pickle cannot be loaded for newer dtypes, such as uint64.

@@ -21,13 +21,13 @@ from thunder.core.symbol import Symbol
 from thunder.core.trace import TraceCtx
 from thunder.extend import Executor
 
-from thunder_contracts import _compat
-from thunder_contracts.call import Call
+from thunder_contracts._compat import thunder as _thunder
+from thunder_contracts.analysis.call import Call
+from thunder_contracts.analysis.inference import row_major
 from thunder_contracts.contracts import Contract
 from thunder_contracts.errors import ContractError
-from thunder_contracts.fixups.copy import layout_of
-from thunder_contracts.inference import row_major
-from thunder_contracts.need import Need, UnmeetableError, cheapest_repair
+from thunder_contracts.layout.need import Need, UnmeetableError, cheapest_repair
+from thunder_contracts.runtime.copy import layout_of
 from thunder_contracts.testing.layouts import as_layout, random_placement, variations
 from thunder_contracts.testing.sandbox import Sandbox
 from thunder_contracts.testing.trial import Case, Placement
@@ -47,7 +47,7 @@ class Subject:
         self.examples = [leaf for leaf in tree_iter((args, kwargs)) if isinstance(leaf, torch.Tensor)]
         if not self.examples:
             raise ContractError(f"Give {op.name} example arguments after the symbol, with at least one tensor.")
-        with _compat.recording(TraceCtx()) as recorded:
+        with _thunder.recording(TraceCtx()) as recorded:
             proxies = tree_map(lambda leaf: _proxy(leaf) if isinstance(leaf, torch.Tensor) else leaf, (args, kwargs))
             op(*proxies[0], **proxies[1])
         self.bsym = recorded[-1]
@@ -64,7 +64,7 @@ class Subject:
         marked = tree_map(
             lambda leaf: NotImplemented if isinstance(leaf, torch.Tensor) else leaf, (self._args, self._kwargs)
         )
-        kernel = _with_tensors(_compat.implementation_of(self.bsym), *marked)
+        kernel = _with_tensors(_thunder.implementation_of(self.bsym), *marked)
         devices = self.devices(call)
         values = [
             example.detach().to("cpu", memory_format=torch.contiguous_format, copy=True) for example in self.examples
@@ -133,7 +133,7 @@ class Subject:
             lambda a: next(variables) if isinstance(a, torch.Tensor) else a, (self._args, self._kwargs)
         )
         arguments = ", ".join([*map(repr, args), *(f"{key}={value!r}" for key, value in kwargs.items())])
-        function = getattr(_compat.implementation_of(self.bsym), "__name__", "")
+        function = getattr(_thunder.implementation_of(self.bsym), "__name__", "")
         return "\n".join(
             [*lines, f"result = {function if function.isidentifier() else self.bsym.sym.name}({arguments})"]
         )

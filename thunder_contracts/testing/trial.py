@@ -15,7 +15,7 @@ import numpy
 import torch
 from torch import Tensor
 
-from thunder_contracts.observation import Seen, are_close, bits_of, observe
+from thunder_contracts.runtime.observation import Seen, are_close, bits_of, observe
 
 DRAWS = 32
 """How many runs of a random kernel are averaged."""

@@ -1,0 +1,36 @@
+import itertools
+import math
+import random
+
+import torch
+from support import layouts
+
+from thunder_contracts.layout.need import Need
+from thunder_contracts.runtime.copy import layout_of
+from thunder_contracts.runtime.tiling import tile
+
+
+def test_a_tiling_pairs_each_element_with_its_place_and_its_vectors_divide_the_strides():
+    rng = random.Random(0)
+    for shape in ([5], [4, 8], [3, 4, 8], [2, 3, 8, 4], [2, 2, 3, 2, 2]):
+        for name, x in layouts(torch.randn(shape)):
+            source = layout_of(x)
+            target = Need(unit_axes=frozenset({rng.randrange(x.ndim)}), non_overlapping=True).copy_of(source)
+            tiling = tile(source.shape, source.strides, target.strides, source.itemsize)
+            axes = [*tiling.outer, tiling.rows, tiling.columns]
+            pairs = [
+                (sum(i * axis.source for i, axis in zip(index, axes)), sum(i * a.target for i, a in zip(index, axes)))
+                for index in itertools.product(*(range(axis.size) for axis in axes))
+            ]
+            expected = [
+                tuple(sum(map(math.prod, zip(index, side.strides))) for side in (source, target))
+                for index in itertools.product(*map(range, shape))
+            ]
+            assert sorted(pairs) == sorted(expected), name
+            assert tiling.columns.target == 1, name
+            assert all(axis.source % tiling.source_vector == 0 for axis in axes if axis.source != 1), name
+
+
+def test_too_many_axes_are_left_to_torch():
+    x = torch.empty([2] * 6)
+    assert tile(x.shape, x.stride()[::-1], x.stride(), x.itemsize) is None

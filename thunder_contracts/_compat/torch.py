@@ -1,0 +1,89 @@
+"""The private parts of torch's tensors, allocator and dispatcher."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from itertools import compress
+from typing import Any
+
+import torch
+from torch._C._dynamo.guards import TensorGuards
+from torch._library.custom_ops import OPDEFS, CustomOpDef
+from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+
+
+def fake_tensors() -> AbstractContextManager[Any]:
+    mode = FakeTensorMode()
+    mode.cache_enabled = False  # Its cache is global, and keeps an entry for every layout.
+    return mode
+
+
+def real_tensors() -> AbstractContextManager[Any]:
+    return unset_fake_temporarily()
+
+
+def may_alias(op: torch._ops.OpOverload) -> bool:
+    """Return whether an ATen operator writes to an argument, or returns a view of one."""
+    return op.__name__.startswith("_unsafe_view") or any(argument.alias_info for argument in op._schema.arguments)
+
+
+def is_torch_operator(function: object) -> bool:
+    return isinstance(function, torch._ops.OpOverload)
+
+
+def definition_of(value: object) -> tuple[str, Callable[..., Any]] | None:
+    """Return the name and the Python function of a `torch.library.custom_op`, or None for any other value."""
+    value = value.overloadpacket if isinstance(value, torch._ops.OpOverload) else value
+    if isinstance(value, torch._ops.OpOverloadPacket):
+        value = OPDEFS.get(value._qualified_op_name)
+    return (value._qualname, value._init_fn) if isinstance(value, CustomOpDef) else None
+
+
+def current_stream(device: int) -> int:
+    """Return the handle of a device's current stream, without the cost of making a `torch.cuda.Stream`."""
+    return torch._C._cuda_getCurrentRawStream(device)
+
+
+device_guard = torch.cuda._DeviceGuard
+"""`torch.cuda.device`, for an index alone."""
+
+empty_on_current_gpu = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+"""Inductor's allocation, which skips the dispatcher. It takes a shape and strides, as plain tuples, and a dtype."""
+
+
+def users_of(storage: torch.UntypedStorage) -> int:
+    return torch._C._storage_Use_Count(storage._cdata)
+
+
+def layout_checker(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    """Return a fast test that tensors have these types, sizes, strides and flags, under the same inference mode."""
+    # TensorGuards fails any call that holds one tensor twice, so repeats go to a checker of their own.
+    firsts = {id(tensor): position for position, tensor in reversed(list(enumerate(tensors)))}
+    is_first = [firsts[id(tensor)] == position for position, tensor in enumerate(tensors)]
+    if not all(is_first):
+        is_repeat = [not first for first in is_first]
+        one, other = (layout_checker(list(compress(tensors, mask))) for mask in (is_first, is_repeat))
+        return lambda *given: one(*compress(given, is_first)) and other(*compress(given, is_repeat))
+    sizes, strides = [list(t.shape) for t in tensors], [list(t.stride()) for t in tensors]
+    return TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check  # type: ignore[arg-type]
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    torch._foreach_copy_(targets, sources)
+
+
+def with_lazy_bits(tensor: torch.Tensor, *, conj: bool, neg: bool) -> torch.Tensor:
+    tensor = tensor.conj() if conj else tensor
+    return torch._neg_view(tensor) if neg else tensor
+
+
+def abandon_pool(device: torch.device, pool: tuple[int, int]) -> None:
+    """Tell the allocator that a capture into `pool` is over, which torch omits if CUDA rejects the capture."""
+    torch._C._cuda_endAllocateToPool(device.index, pool)
+    torch._C._cuda_releasePool(device.index, pool)

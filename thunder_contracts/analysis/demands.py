@@ -1,0 +1,70 @@
+"""What a contract's needs ask of each tensor of one call."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+from thunder_contracts.analysis import messages
+from thunder_contracts.analysis.arguments import Arguments
+from thunder_contracts.analysis.devices import device_for
+from thunder_contracts.contracts import Needs
+from thunder_contracts.ir.proxies import static_value
+from thunder_contracts.layout.need import Need, UnmeetableError
+from thunder_contracts.requirements import DEVICE_WORDS, NOTHING, Requirement, ShapeOf
+
+
+@dataclass(frozen=True)
+class Demand:
+    """What a call asks of one tensor."""
+
+    slot: int
+    requirement: Requirement
+    need: Need
+    written: bool
+    like: tuple[int, ...] = ()
+    """The slots whose axis order it must follow."""
+
+    @property
+    def may_copy(self) -> bool:
+        return replace(self.need, shapes=frozenset()) != Need()
+
+
+def demands_of(arguments: Arguments, needs: Needs, written: Collection[int]) -> list[Demand]:
+    """Return what is asked of each tensor, each after those whose order it follows."""
+    asked = dict.fromkeys(sorted(written), NOTHING)
+    for key, requirement in needs:
+        if requirement.terms:
+            for slot in arguments.slots(key):
+                asked[slot] = asked.get(slot, NOTHING) & requirement
+    waiting = [_demand(arguments, slot, asked, slot in written) for slot in sorted(asked)]
+    ordered = []
+    while waiting:
+        unsettled = {demand.slot for demand in waiting}
+        ordered.append(next((d for d in waiting if unsettled.isdisjoint(d.like)), waiting[0]))
+        waiting.remove(ordered[-1])
+    return ordered
+
+
+def _demand(arguments: Arguments, slot: int, asked: dict[int, Requirement], written: bool) -> Demand:
+    requirement = asked[slot]
+    like = tuple(s for key in requirement.args_of("dense_like") for s in arguments.slots(key)[:1] if s != slot)
+    try:
+        need = requirement.resolve(arguments.tensors[slot].ndim, partial(_shape, arguments))
+        if any(map(requirement.has, DEVICE_WORDS)):
+            devices = [tensor.device.device_str() for tensor in arguments.tensors]
+            target = device_for(slot, asked, devices, arguments.slots)
+            need = replace(need, devices=frozenset({target} - {devices[slot]}))
+    except UnmeetableError as reason:
+        raise messages.unmeetable(arguments, slot, requirement, None, reason) from None
+    return Demand(slot, requirement, need, written, like)
+
+
+def _shape(arguments: Arguments, shape_of: ShapeOf) -> Sequence[int]:
+    shape = arguments.evaluate(shape_of)
+    if isinstance(shape, Sequence):
+        sizes = tuple(map(static_value, shape))
+        if all(isinstance(size, int) and size >= 0 for size in sizes):
+            return sizes
+    raise UnmeetableError(f"The function for its shape returned {shape!r}, not sizes. Correct the contract.")

@@ -1,0 +1,281 @@
+"""Decide which fix-ups a trace gets. This is a pure function of the trace and the contracts, and names no executor."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Literal
+
+from thunder.core.prims import PrimIDs
+from thunder.core.proxies import TensorProxy
+from thunder.core.symbol import Symbol
+from thunder.core.trace import TraceCtx, TraceTag
+
+from thunder_contracts._compat import thunder as _thunder
+from thunder_contracts.analysis import messages
+from thunder_contracts.analysis.aliasing import Aliasing, Use
+from thunder_contracts.analysis.call import Call
+from thunder_contracts.analysis.conditions import raise_if_refused, refusals_of
+from thunder_contracts.analysis.demands import Demand
+from thunder_contracts.analysis.inference import Inference, Verdict, row_major
+from thunder_contracts.contracts import Contract
+from thunder_contracts.ir.proxies import static_shape, tensors_in
+from thunder_contracts.layout.need import Need, UnmeetableError, cheapest_repair
+from thunder_contracts.layout.strides import Layout
+from thunder_contracts.requirements import DEVICE_WORDS, NOTHING
+
+Direction = Literal["forward", "backward"]
+
+
+@dataclass(frozen=True)
+class Edge:
+    """One tensor on its way to one consumer that asks something of it."""
+
+    call: Call
+    demand: Demand
+    verdict: Verdict
+    layout: Layout | None
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """A check and repair of one tensor. Later consumers with the same need use its result."""
+
+    edge: Edge
+    siblings: list[Step] = field(repr=False)
+    """All steps, in order, that repair the same value. They take each other's copies."""
+
+
+@dataclass(frozen=True)
+class Relink:
+    """An output that may be a view of a copy, and must become the same view of the original."""
+
+    output: TensorProxy
+    slots: tuple[int, ...]
+    required: bool
+    """Whether to refuse the call if no such view exists."""
+
+
+@dataclass
+class CallPlan:
+    """Everything that happens around one call."""
+
+    call: Call
+    producers: list[str]
+    edges: list[Edge] = field(default_factory=list)
+    steps: dict[int, Step] = field(default_factory=dict)
+    joint: bool = False
+    """Whether the arguments depend on each other, and so are checked together instead of by `steps`."""
+    checks_values: bool = False
+    """Whether the call may have to be refused at run time."""
+    saved_before_write: list[TensorProxy] = field(default_factory=list)
+    """Tensors saved for backward, whose values the call's write may reach."""
+    write_backs: list[int] = field(default_factory=list)
+    relinks: list[Relink] = field(default_factory=list)
+    reductions: list[tuple[TensorProxy, int]] = field(default_factory=list)
+    """Gradients that may come out at the expanded shape of a slot, and must be summed to its own."""
+    moved_outputs: list[tuple[TensorProxy, Demand]] = field(default_factory=list)
+    """Outputs that may come out on the device that some argument needs, rather than where the trace has them."""
+    saved: dict[str, tuple[TensorProxy, int | None]] = field(default_factory=dict)
+    """Saved tensors, each with its slot if it has a repair that backward may get instead."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    direction: Direction
+    calls: list[CallPlan]
+    aliasing: Aliasing
+    symbolic: bool
+
+
+def plan_trace(
+    trace: TraceCtx,
+    contract_of: Callable[[Symbol], Contract | None],
+    *,
+    symbolic: bool = False,
+    layouts_may_change: bool = False,
+    raises: bool = True,
+) -> Plan:
+    """Return the fix-ups for an executable trace.
+
+    Args:
+        trace: The trace.
+        contract_of: The contract that covers a symbol.
+        symbolic: Whether the trace serves many sizes and numbers.
+        layouts_may_change: Whether a later transform may change layouts. Then each edge gets a guard of its own.
+        raises: False leaves it to the guards to find what cannot be met, on real tensors.
+
+    Raises:
+        ContractError: If the trace alone shows that some contract cannot be met.
+    """
+    direction = direction_of(trace)
+    calls = [
+        Call(bsym, contract_of(bsym.sym), symbolic=symbolic)
+        for bsym in trace.bound_symbols
+        if bsym.sym.executor is not None
+    ]
+    returned = trace.bound_symbols[-1].args
+    results, saved = list(tensors_in(returned[:1])), list(tensors_in(returned[1:]))
+    aliasing = Aliasing(calls, results, saved, to_user=direction == "forward")
+    planner = _Planner(direction, aliasing, Inference(dict(_input_names(trace))), layouts_may_change, raises)
+    return Plan(direction, [planner.plan_call(index, call) for index, call in enumerate(calls)], aliasing, symbolic)
+
+
+def direction_of(trace: TraceCtx) -> Direction:
+    return "backward" if TraceTag.BACKWARD in trace.tags else "forward"
+
+
+def _input_names(trace: TraceCtx) -> Iterator[tuple[str, str]]:
+    if TraceTag.BACKWARD not in trace.tags:
+        yield from ((tensor.name, "input") for tensor in tensors_in((trace.args, trace.kwargs)))
+    else:
+        for bsym in trace.bound_symbols:
+            if bsym.sym.id is PrimIDs.UNPACK_SEQUENCE:
+                producer = "incoming gradient" if bsym.args[0].name == "cotangents" else "saved by forward"
+                yield from ((tensor.name, producer) for tensor in tensors_in(bsym.output))
+
+
+class _Planner:
+    def __init__(
+        self, direction: Direction, aliasing: Aliasing, inference: Inference, layouts_may_change: bool, raises: bool
+    ) -> None:
+        self.raises = raises
+        self.layouts_may_change = layouts_may_change
+        self.direction = direction
+        self.aliasing = aliasing
+        self.inference = inference
+        self.steps: dict[tuple[str, int], list[Step]] = defaultdict(list)
+
+    def plan_call(self, index: int, call: Call) -> CallPlan:
+        uses = self.aliasing.uses[index]
+        planned = CallPlan(call, [self.inference.facts(tensor).producer for tensor in call.tensors])
+        if call.decided_late:
+            planned.joint = True
+            copied = expanded = list(range(len(call.tensors)))
+        else:
+            planned.edges = [
+                Edge(call, demand, self._judge(call, demand), self.inference.facts(call.tensors[demand.slot]).layout)
+                for demand in call.demands
+            ]
+            open_edges = [edge for edge in planned.edges if edge.verdict is not Verdict.PROVEN]
+            planned.joint = _are_coupled(planned.edges, open_edges, uses)
+            if planned.joint:
+                open_edges = planned.edges
+            else:
+                planned.steps = {edge.demand.slot: self._step(edge, uses[edge.demand.slot]) for edge in open_edges}
+            copied = [edge.demand.slot for edge in open_edges if edge.demand.may_copy]
+            expanded = [edge.demand.slot for edge in open_edges if edge.demand.need.shapes]
+            if planned.joint and call.written:
+                copied = list(range(len(call.tensors)))  # A tensor that is passed twice is repaired for both.
+        if call.contract and call.contract.refuses:
+            if self.raises and not call.decided_late:
+                raise_if_refused(call)
+            planned.checks_values = call.decided_late or bool(refusals_of(call))
+        if call.declares_own_writes:
+            memories = {self.aliasing.memory(call.tensors[slot]) for slot in call.written}
+            saved = {tensor.name: tensor for memory in memories for tensor in memory.saved}
+            planned.saved_before_write = [saved[name] for name in sorted(saved) if self.inference.has_seen(saved[name])]
+        planned.write_backs = [slot for slot in copied if slot in call.written]
+        planned.relinks = list(self._relinks(index, call, copied))
+        changed = {*expanded, *(edge.demand.slot for edge in planned.edges if edge.demand.need.devices)}
+        planned.saved = self._saved(index, call, [slot for slot in copied if slot not in changed])
+        planned.moved_outputs = list(_moved_outputs(call))
+        if self.direction == "backward":
+            planned.reductions = [
+                (promise.output, slot)
+                for slot in expanded
+                for promise in call.promises
+                if static_shape(promise.output) == static_shape(call.tensors[slot])
+            ]
+        altered = [relink.output for relink in planned.relinks]
+        altered += [output for output, _ in planned.reductions] + [output for output, _ in planned.moved_outputs]
+        self.inference.visit(call, {*copied, *expanded}, {output.name for output in altered})
+        return planned
+
+    def _judge(self, call: Call, demand: Demand) -> Verdict:
+        tensor = call.tensors[demand.slot]
+        if _thunder.is_distributed(tensor):
+            return _judge_distributed(call, demand, self.raises)
+        facts = self.inference.facts(tensor)
+        shape = static_shape(tensor) if not call.arguments.is_varying(tensor) else None
+        if shape is not None and self.raises:
+            try:
+                cheapest_repair(demand.need, facts.layout or row_major(tensor), demand.written)
+            except UnmeetableError as reason:
+                raise messages.unmeetable(
+                    call.arguments, demand.slot, demand.requirement, facts.layout, reason
+                ) from None
+        need = demand.need & Need(non_overlapping=True) if demand.written else demand.need
+        for slot in demand.like:
+            other = self.inference.facts(call.tensors[slot]).layout
+            if other is None or other.shape != shape:
+                return Verdict.UNKNOWN
+            need &= Need(orders=frozenset({other.order}))
+        verdict = facts.verdict(need, shape)
+        return Verdict.UNKNOWN if self.layouts_may_change and verdict is Verdict.PROVEN and need != Need() else verdict
+
+    def _step(self, edge: Edge, use: Use) -> Step:
+        # What a writer is given changes, so nobody else may have it.
+        siblings = [] if edge.demand.written or self.layouts_may_change else self.steps[use.value]
+        for step in siblings:
+            if step.edge.demand.need == edge.demand.need:
+                return step
+        siblings.append(Step(edge, siblings))
+        return siblings[-1]
+
+    def _saved(self, index: int, call: Call, copied: list[int]) -> dict[str, tuple[TensorProxy, int | None]]:
+        slots = {call.tensors[slot].name: slot for slot in copied}
+        saved = [tensor for slot in copied for tensor in self.aliasing.only_saved_after(index, call.tensors[slot])]
+        if not any(tensor.name in slots for tensor in saved) or not all(map(self.inference.has_seen, saved)):
+            return {}
+        return {tensor.name: (tensor, slots.get(tensor.name)) for tensor in saved}
+
+    def _relinks(self, index: int, call: Call, copied: list[int]) -> Iterator[Relink]:
+        aliasing = self.aliasing
+        for promise in call.promises:
+            slots = tuple(slot for slot in promise.aliases if slot in copied and aliasing.uses[index][slot].seen_later)
+            written = aliasing.may_be_written_after(index, promise.output)
+            if slots and (written or aliasing.may_escape(promise.output)):
+                # The user holds both ends, and may write to either after the call.
+                held = aliasing.escapes(promise.output) and any(
+                    aliasing.is_view_of_input(call.tensors[slot]) for slot in slots
+                )
+                yield Relink(promise.output, slots, required=written or held)
+
+
+def _judge_distributed(call: Call, demand: Demand, raises: bool) -> Verdict:
+    if raises and demand.need != Need():
+        reason = "It is a DTensor, whose strides and address are not those of its data. Pass its `to_local()`."
+        raise messages.unmeetable(
+            call.arguments, demand.slot, demand.requirement, f"shape {static_shape(call.tensors[demand.slot])}", reason
+        )
+    return Verdict.PROVEN
+
+
+def _moved_outputs(call: Call) -> Iterator[tuple[TensorProxy, Demand]]:
+    if call.decided_late:
+        # Any argument may move, so any output may.
+        if len({tensor.device.device_str() for tensor in call.tensors}) > 1:
+            yield from ((promise.output, Demand(0, NOTHING, Need(), False)) for promise in call.promises)
+        return
+    placed = [demand for demand in call.demands if any(map(demand.requirement.has, DEVICE_WORDS))]
+    for promise in call.promises:
+        for demand in placed:
+            device = min(demand.need.devices, default=call.tensors[demand.slot].device.device_str())
+            if device != promise.output.device.device_str():
+                yield promise.output, demand
+                break
+
+
+def _are_coupled(edges: list[Edge], open_edges: list[Edge], uses: list[Use]) -> bool:
+    """Return whether repairing one argument of a call can break the contract, or cut an alias, of another."""
+    if open_edges and any(edge.demand.like for edge in edges):
+        return True
+    copied = {edge.demand.slot for edge in open_edges if edge.demand.may_copy}
+    written = [edge.demand.slot for edge in edges if edge.demand.written]
+    return any(
+        other != slot and use.memory is uses[slot].memory and not copied.isdisjoint((slot, other))
+        for slot in written
+        for other, use in enumerate(uses)
+    )

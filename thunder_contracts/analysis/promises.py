@@ -1,0 +1,59 @@
+"""What a contract's `gives` says of each output of one call."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from thunder.core.proxies import TensorProxy
+
+from thunder_contracts.analysis.arguments import Arguments
+from thunder_contracts.contracts import Gives
+from thunder_contracts.errors import ContractError
+from thunder_contracts.ir.proxies import static_shape, tensors_in
+from thunder_contracts.ir.sources import located
+from thunder_contracts.layout.need import Need, UnmeetableError
+from thunder_contracts.requirements import Requirement
+
+
+@dataclass(frozen=True)
+class Promise:
+    """What is known of one output."""
+
+    output: TensorProxy
+    given: Requirement
+    need: Need
+    aliases: tuple[int, ...]
+    """The slots whose memory it may share."""
+    fresh: bool = False
+    surely_aliases: bool = False
+    same_tensor: bool = False
+    as_on_meta: bool = False
+
+
+def promises_of(arguments: Arguments, gives: Gives) -> list[Promise]:
+    """Return a promise for each tensor that the call returns."""
+    output = arguments.bsym.output
+    outputs = output if isinstance(output, (tuple, list)) else (output,)
+    if not isinstance(gives, tuple):
+        gives = (gives,) * len(outputs)
+    if len(gives) != len(outputs):
+        raise ContractError(
+            f"`gives` has {len(gives)} entries, but {located(arguments.bsym)} has {len(outputs)} outputs."
+        )
+    return [_promise(arguments, tensor, given) for item, given in zip(outputs, gives) for tensor in tensors_in(item)]
+
+
+def _promise(arguments: Arguments, output: TensorProxy, given: Requirement) -> Promise:
+    try:
+        need = given.resolve(output.ndim, arguments.evaluate) if given.terms else Need()
+    except UnmeetableError as reason:
+        raise ContractError(
+            f"{located(arguments.bsym)} gives `{given}` for an output of shape {static_shape(output)}. {reason}"
+        ) from None
+    if same := given.args_of("same_tensor"):
+        return Promise(output, given, need, tuple(same), surely_aliases=True, same_tensor=True)
+    named = tuple(slot for key in given.args_of("alias_of") for slot in arguments.slots(key))
+    aliases = named or (() if given.has("fresh") else tuple(range(len(arguments.tensors))))
+    return Promise(
+        output, given, need, aliases, given.has("fresh"), len(named) == 1, as_on_meta=given.has("as_on_meta")
+    )

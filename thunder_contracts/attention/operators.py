@@ -1,0 +1,120 @@
+"""The binding's operators, and the gradient rule that keeps forward and backward a pair.
+
+Each takes the keywords `dropout_p`, `is_causal` and `scale`, and two that say where things lie:
+
+- `orders`: for each of the output, or the three gradients, an axis order, or None to follow the operand.
+- `windows`: empty, or if query, key and value are one packed tensor, the (shape, strides, offset) of each within it.
+"""
+
+from __future__ import annotations
+
+from functools import cache
+from importlib import import_module
+from types import ModuleType
+from typing import Any
+
+import torch
+from thunder.core import dtypes
+from thunder.core.devices import to_device
+from thunder.core.prims import OpTags
+from thunder.core.proxies import TensorProxy
+from thunder.core.transforms import get_grad, put_grad, register_grad
+from thunder.extend import OperatorExecutor
+
+executor = OperatorExecutor("strided_cudnn")
+
+
+@cache
+def _kernels() -> ModuleType:
+    """Import cuDNN only once an operator runs."""
+    return import_module("thunder_contracts.attention.kernels")
+
+
+def _forward_meta(
+    query: TensorProxy,
+    key: TensorProxy,
+    value: TensorProxy,
+    attn_mask: TensorProxy | None,
+    rng: TensorProxy | None,
+    *,
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | None,
+    orders: Any,
+    windows: Any,
+) -> tuple[TensorProxy, TensorProxy]:
+    rows, width = (windows[0][0][:3], windows[2][0][3]) if windows else (query.shape[:3], value.shape[3])
+    return TensorProxy(like=query, shape=(*rows, width)), TensorProxy(
+        like=query, shape=(*rows, 1), dtype=dtypes.float32
+    )
+
+
+def _attention_meta(*args: Any, **options: Any) -> TensorProxy:
+    return _forward_meta(*args, **options)[0]
+
+
+_attention_meta.__wrapped__ = _forward_meta  # type: ignore[attr-defined]
+
+
+def _backward_meta(
+    grad_out: TensorProxy,
+    query: TensorProxy,
+    key: TensorProxy,
+    value: TensorProxy,
+    attn_mask: TensorProxy | None,
+    rng: TensorProxy | None,
+    out: TensorProxy,
+    stats: TensorProxy,
+    *,
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | None,
+    orders: Any,
+    windows: Any,
+    mask_grad: bool,
+) -> tuple[TensorProxy | None, ...]:
+    inputs = (query, *((None, None) if windows else (key, value)), attn_mask if mask_grad else None)
+    return tuple(None if tensor is None else TensorProxy(like=tensor) for tensor in inputs)
+
+
+_COSTLY = (OpTags.DONT_AUTO_RECOMPUTE_IN_BACKWARD,)
+
+attention = executor.register_operator(
+    "strided_cudnn_sdpa",
+    meta=_attention_meta,
+    fn=lambda *args, **options: _kernels().forward(*args, with_stats=False, **options)[0],
+    tags=_COSTLY,
+)
+attention_forward = executor.register_operator(
+    "strided_cudnn_sdpa_fwd",
+    meta=_forward_meta,
+    fn=lambda *args, **options: _kernels().forward(*args, **options),
+    tags=_COSTLY,
+)
+attention_backward = executor.register_operator(
+    "strided_cudnn_sdpa_bwd", meta=_backward_meta, fn=lambda *args, **options: _kernels().backward(*args, **options)
+)
+
+draw_rng = executor.register_operator(
+    "strided_cudnn_rng",
+    meta=lambda device, draw: TensorProxy(shape=(4,), device=to_device(device), dtype=dtypes.int64),
+    fn=lambda device, draw: torch.randint(2**62, (4,), device=device),
+    tags=(OpTags.RANDOM_OP,),
+)
+"""Draws dropout's seed and offset, 16 bytes apart, from torch's generator. `draw` keeps two draws from being merged."""
+
+
+def _gradient(
+    query: TensorProxy, key: TensorProxy, value: TensorProxy, attn_mask: TensorProxy | None, rng: Any, **options: Any
+) -> TensorProxy:
+    out, stats = attention_forward(query, key, value, attn_mask, rng, **options)
+    mask_grad = attn_mask is not None and not dtypes.is_boolean_dtype(attn_mask.dtype)
+    options = {**options, "orders": (None,) * 3, "mask_grad": mask_grad}
+    grads = attention_backward(get_grad(out), query, key, value, attn_mask, rng, out, stats, **options)
+    for tensor, grad in zip((query, key, value, attn_mask), grads):
+        if grad is not None:
+            put_grad(tensor, grad)
+    return out
+
+
+register_grad(attention, _gradient)

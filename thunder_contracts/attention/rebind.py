@@ -1,0 +1,95 @@
+"""Put the strided binding where Thunder would use its own."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import count
+
+import thunder.torch as ltorch
+from thunder.core import dtypes
+from thunder.core.proxies import Proxy, TensorProxy
+from thunder.core.symbol import BoundSymbol
+from thunder.core.trace import TraceCtx, from_trace
+from thunder.extend import Executor
+
+from thunder_contracts._compat import thunder as _thunder
+from thunder_contracts.attention import operators
+from thunder_contracts.attention.patterns import Patterns
+from thunder_contracts.ir.proxies import static_shape, tensors_in
+from thunder_contracts.passes.state import TraceState
+from thunder_contracts.registry import declares_writes
+
+
+def rebind_attention(trace: TraceCtx, state: TraceState) -> TraceCtx:
+    """Return `trace` with the strided binding for each attention that Thunder would give to cuDNN."""
+    executors = state.executors
+    if state.symbolic or all(executor.name != "cudnn" for executor in executors):
+        return trace
+
+    def goes_to_cudnn(bsym: BoundSymbol) -> bool:
+        return getattr(_thunder.claimant(bsym, executors, trace), "name", None) == "cudnn"
+
+    return rebind_where(trace, goes_to_cudnn, executors)
+
+
+def rebind_where(
+    trace: TraceCtx, chosen: Callable[[BoundSymbol], bool], executors: Sequence[Executor] = ()
+) -> TraceCtx:
+    """Return `trace` with the strided binding for each `chosen` attention that it can take."""
+    rebound, draws = from_trace(trace), count()
+    writing_executors = list(filter(declares_writes, executors))
+    saves = bool(_thunder.inputs_with_grad(trace))
+
+    def may_write(bsym: BoundSymbol) -> bool:
+        if _thunder.is_in_place(bsym) or bsym.sym.executor is not None:
+            return True
+        return any(bsym.sym.id in executor.implmap for executor in writing_executors) or any(
+            map(may_write, bsym.subsymbols)
+        )
+
+    def walk(bsyms: Sequence[BoundSymbol]) -> Iterator[BoundSymbol]:
+        patterns = Patterns(bsyms, may_write)
+        for position, bsym in enumerate(bsyms):
+            if bsym.sym == ltorch.scaled_dot_product_attention and _can_take(bsym) and chosen(bsym):
+                yield from _rebound(rebound, bsym, patterns, len(bsyms) if saves else position, next(draws))
+            elif bsym.sym == ltorch.checkpoint:
+                # Backward recomputes what is inside, and must not draw again.
+                parts = list(walk(bsym.subsymbols))
+                rngs = [part for part in parts if part.sym == operators.draw_rng]
+                yield from rngs
+                inside = [part for part in parts if part.sym != operators.draw_rng]
+                yield _thunder.rebound(bsym, args=(*bsym.args, *(rng.output for rng in rngs)), subsymbols=inside)
+            else:
+                yield bsym
+
+    rebound.bound_symbols = list(walk(trace.bound_symbols))
+    return rebound if next(draws) else trace
+
+
+def _can_take(bsym: BoundSymbol) -> bool:
+    query, key, value, mask, *numbers = bsym.args
+    tensors = list(tensors_in(bsym.args))
+    return (
+        not any(isinstance(number, Proxy) for number in (*numbers, *bsym.kwargs.values()))
+        and all(type(t) is TensorProxy and t.device == query.device and 0 not in static_shape(t) for t in tensors)
+        and query.dtype in (dtypes.float16, dtypes.bfloat16)
+        and all((t.dtype, t.ndim, static_shape(t)[0]) == (query.dtype, 4, query.shape[0]) for t in (query, key, value))
+        and (mask is None or 2 <= mask.ndim <= 4)
+    )
+
+
+def _rebound(trace: TraceCtx, bsym: BoundSymbol, patterns: Patterns, last_read: int, draw: int) -> list[BoundSymbol]:
+    query, key, value, mask, dropout_p, is_causal = bsym.args
+    fewer = [patterns.ungrouped(tensor, last_read) for tensor in (key, value)]
+    if fewer[0].shape[1] == fewer[1].shape[1]:
+        key, value = fewer
+    operands, windows = [query, key, value], ()
+    if packed := patterns.packed(operands):
+        operands, windows = [packed[0]] * 3, tuple(map(tuple, packed[1]))  # type: ignore[assignment]
+    with _thunder.recording(trace) as bound:
+        rng = operators.draw_rng(query.device.device_str(), draw) if dropout_p else None
+    settings = {"dropout_p": dropout_p, "is_causal": is_causal, "scale": bsym.kwargs["scale"], "windows": windows}
+    orders = (patterns.wanted_order(bsym.output),)
+    bound.append(operators.attention.bind(*operands, mask, rng, **settings, orders=orders, output=bsym.output))
+    origin = {"source_filename": bsym.source_filename, "source_positions": bsym.source_positions}
+    return [_thunder.rebound(new, tags=set(bsym.tags), **origin) for new in bound]

@@ -1,0 +1,117 @@
+"""Replace each captured group of a trace by one symbol."""
+
+from __future__ import annotations
+
+from itertools import count
+
+from thunder.core.prims import PrimIDs
+from thunder.core.proxies import CollectionProxy, Proxy
+from thunder.core.pytree import tree_map
+from thunder.core.symbol import BoundSymbol
+from thunder.core.trace import TraceCtx, from_trace
+from torch.distributed import ProcessGroup
+
+from thunder_contracts._compat import thunder as _thunder
+from thunder_contracts.analysis.aliasing import Aliasing
+from thunder_contracts.cuda_graphs.graph import Boundary
+from thunder_contracts.cuda_graphs.partition import Group, partition
+from thunder_contracts.cuda_graphs.region import Region
+from thunder_contracts.ir.liveness import free_after_last_use
+from thunder_contracts.ir.proxies import tensors_in
+from thunder_contracts.ir.symbols import bind
+from thunder_contracts.passes.state import TraceState
+from thunder_contracts.record import Cut, Record, Site
+
+
+def capture_graphs(trace: TraceCtx, state: TraceState) -> TraceCtx:
+    """Return `trace`, which has its fix-ups, with its capturable parts as graphs. The record gets the cuts."""
+    plan, record = state.plan(trace), state.record
+    *lines, ending = trace.bound_symbols
+    calls = [state.call(bsym) for bsym in lines if not _unpacks(bsym) and bsym.sym.id is not PrimIDs.DEL]
+    aliasing = Aliasing(calls, list(tensors_in(ending.args[:1])), list(tensors_in(ending.args[1:])), to_user=True)
+    # Memory now orders the calls, so the symbols that only rename tensors can go, and tie nothing together.
+    groups, reasons = partition([call for call in calls if not call.only_renames], aliasing)
+    record.cuts += [
+        Cut(call.bsym.sym.name, reason, plan.direction, call.source)
+        for call, reason in reasons.items()
+        if call.tensors or call.promises
+    ]
+    if not any(group.device for group in groups):
+        return trace
+
+    def canonical(bsym: BoundSymbol) -> BoundSymbol:
+        args, kwargs = tree_map(
+            lambda a: aliasing.canonical(a) if isinstance(a, Proxy) else a, (bsym.args, bsym.kwargs)
+        )
+        return _thunder.rebound(bsym, args=args, kwargs=kwargs)
+
+    bodies = [[canonical(call.bsym) for call in group.calls] for group in groups]
+    ending = canonical(ending)
+    last_reader = {
+        p.name: index for index, body in enumerate([*bodies, [ending]]) for b in body for p in b.flat_proxy_args
+    }
+    alignment = max((edge.demand.need.pointer_alignment for t in plan.calls for edge in t.edges), default=1)
+    bsyms, numbers = [bsym for bsym in lines if _unpacks(bsym)], count()
+    for index, (group, body) in enumerate(zip(groups, bodies)):
+        if group.device is None:
+            bsyms += body
+            continue
+        inputs, made = _inputs_and_products(body)
+        outputs = [proxy for proxy in made if last_reader.get(proxy.name, index) > index]
+        number = next(numbers)
+        boundary = _boundary(group, inputs, outputs, aliasing, alignment, state.options.verify)
+        region = Region(
+            f"contract_graph{number}",
+            plan.direction,
+            body,
+            inputs,
+            outputs,
+            boundary,
+            _sites(record, body),
+            state.pools,
+        )
+        record.graphs.append(region.counts)
+        why = f"One CUDA graph on {group.device}"
+        bsyms.append(_thunder.rebound(bind("graph", number, region, inputs, outputs, why, body[0]), subsymbols=body))
+
+    captured = from_trace(trace)
+    names = {p.name for bsym in bsyms for p in bsym.flat_proxy_outs if not isinstance(p, CollectionProxy)}
+    captured.bound_symbols = free_after_last_use([*bsyms, ending], names)
+    return captured
+
+
+def _unpacks(bsym: BoundSymbol) -> bool:
+    """Return whether `bsym` belongs to the lines that take a trace's arguments apart."""
+    return bsym.sym.id is PrimIDs.UNPACK_TRIVIAL or any(isinstance(p, CollectionProxy) for p in bsym.flat_proxy_args)
+
+
+def _inputs_and_products(body: list[BoundSymbol]) -> tuple[list[Proxy], list[Proxy]]:
+    inputs: dict[str, Proxy] = {}
+    made: dict[str, Proxy] = {}
+    for bsym in body:
+        inputs.update((proxy.name, proxy) for proxy in bsym.flat_proxy_args if proxy.name not in made)
+        made.update((proxy.name, proxy) for proxy in bsym.flat_proxy_outs)
+    return list(inputs.values()), list(made.values())
+
+
+def _boundary(
+    group: Group, inputs: list[Proxy], outputs: list[Proxy], aliasing: Aliasing, alignment: int, verify: bool
+) -> Boundary:
+    # Walk back from each write to the inputs that it may reach.
+    written: set[str] = set()
+    for call in reversed(group.calls):
+        reached = [s for p in call.promises if p.output.name in written for s in p.aliases]
+        written.update(aliasing.canonical(call.tensors[slot]).name for slot in (*call.written, *reached))
+    assert group.device is not None
+    return Boundary(
+        device=group.device,
+        written=frozenset(position for position, proxy in enumerate(inputs) if proxy.name in written),
+        escaping=frozenset(position for position, proxy in enumerate(outputs) if aliasing.may_escape(proxy)),
+        alignment=max(alignment, 16),
+        # A further run would issue collectives that other ranks do not.
+        verify=verify and not any(isinstance(a, ProcessGroup) for call in group.calls for a in call.bsym.flat_args),
+    )
+
+
+def _sites(record: Record, body: list[BoundSymbol]) -> list[Site]:
+    return [site for bsym in body for site in record.sites_by_symbol.get(bsym.sym.name, ())]

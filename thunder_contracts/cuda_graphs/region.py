@@ -1,0 +1,219 @@
+"""Decide, call by call, whether a region of a trace runs plainly, is captured, or is replayed.
+
+Every call runs the region's kernels exactly once. The first call with new layouts or numbers runs plainly and is the
+warm-up; the next is captured, which runs nothing, and then replayed.
+"""
+
+from __future__ import annotations
+
+import traceback
+import warnings
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from thunder.core.proxies import Proxy
+from thunder.core.symbol import BoundSymbol
+
+from thunder_contracts._compat import thunder as _thunder
+from thunder_contracts._compat import torch as _torch
+from thunder_contracts.analysis.plan import Direction
+from thunder_contracts.cuda_graphs.buffers import distinct, extent, is_resident, memory_of, stand_ins
+from thunder_contracts.cuda_graphs.graph import Boundary, Graph
+from thunder_contracts.cuda_graphs.pool import Pool, Pools
+from thunder_contracts.errors import ContractError
+from thunder_contracts.ir.sources import line_of
+from thunder_contracts.record import Fixup, GraphCounts, Site
+from thunder_contracts.runtime.copy import ALLOCATOR_ALIGNMENT
+from thunder_contracts.runtime.observation import are_close
+
+GRAPHS_PER_REGION = 8
+COPIES_PER_GRAPH = 2
+"""How many graphs may differ only in where they put their results, for forwards that wait for their backward."""
+REMEMBERED_CASES = 16
+
+_PLAIN_VALUES = (bool, int, float, complex, type(None))
+
+
+@dataclass
+class _Case:
+    """What is known about calls with one signature."""
+
+    pool: Pool
+    seen: dict[int, tuple[weakref.ref[Any], int]]
+    """The memory and address of each argument, at the latest call that no graph fitted."""
+    graphs: list[Graph] = field(default_factory=list)
+    missed_last: bool = False
+
+
+class Region:
+    """The function behind one `contract_graph` symbol."""
+
+    def __init__(
+        self,
+        name: str,
+        direction: Direction,
+        body: Sequence[BoundSymbol],
+        inputs: Sequence[Proxy],
+        outputs: Sequence[Proxy],
+        boundary: Boundary,
+        sites: Sequence[Site],
+        pools: Pools,
+    ) -> None:
+        self.counts = GraphCounts(name, direction, len(body))
+        self._captures, self._failed = 0, False
+        self._body = body
+        self._function, self._lines = _thunder.compile_lines(name, body, inputs, outputs)
+        self._boundary = boundary
+        self._device = torch.device(boundary.device)
+        self._sites = sites
+        self._pools = pools
+        self._cases: dict[object, _Case] = {}
+        self._graphs: dict[object, list[tuple[_Case, Graph]]] = {}
+        """By the stream on which they replay, and the settings under which they were captured."""
+        self._fixups: dict[Graph, list[Fixup | None]] = {}
+
+    def __call__(self, *args: Any) -> Any:
+        # Inside the caller's own capture, plain kernels are what gets recorded.
+        if torch.cuda.is_current_stream_capturing():
+            return self._function(*args)
+        stream = _torch.current_stream(self._device.index)
+        # A graph keeps the kernels that these settings chose.
+        precisions = torch.backends.cuda.matmul.fp32_precision, torch.backends.cudnn.conv.fp32_precision  # type: ignore[attr-defined]
+        context = stream, precisions, torch.are_deterministic_algorithms_enabled()
+        fitting = 0
+        for case, graph in self._graphs.get(context, ()):
+            if graph.fits(args):
+                fitting += 1
+                with graph.pool.lock:
+                    if graph.pool.may_replay(graph.outputs):
+                        return self._replay(case, graph, args)
+        has_room = fitting < COPIES_PER_GRAPH and self._captures < GRAPHS_PER_REGION
+        if has_room and not self._failed and (key := _key(context, args)):
+            if (known := self._cases.get(key)) is None:
+                results = self._function(*args)
+                self._remember(key, _Case(self._pools.get(self._device, stream), _identities(args)))
+                return results
+            with known.pool.lock:
+                if new := self._graph_for(known, args):
+                    expected = self._rehearse(args) if self._boundary.verify else None
+                    results = self._replay(known, new, args)
+                    if expected is not None:
+                        self._compare([*results, *args], expected)
+                    self._graphs.setdefault(context, []).append((known, new))
+                    return results
+        return self._function(*args)
+
+    def _replay(self, case: _Case, graph: Graph, args: Sequence[Any]) -> list[Any]:
+        case.missed_last = False
+        self.counts.replays += 1
+        for site, fixup in zip(self._sites, self._fixups[graph]):
+            site.latest = fixup
+        return graph.replay(args)
+
+    def _rehearse(self, args: Sequence[Any]) -> list[Any]:
+        """Return the results and arguments after a plain run on copies. The generator is left as it was."""
+        copies = stand_ins(args, (), self._boundary.alignment)
+        for copy, arg in zip(copies, args):
+            if copy is not arg:
+                distinct(copy).copy_(distinct(arg))
+        with torch.random.fork_rng([self._device]):
+            return [*self._function(*copies), *copies]
+
+    def _compare(self, actual: Sequence[Any], expected: Sequence[Any]) -> None:
+        for position, (found, wanted) in enumerate(zip(actual, expected)):
+            # Integers that stay inside the trace may be generator state, which a graph keeps in its own way.
+            matters = is_resident(found) and (found.is_floating_point() or position in self._boundary.escaping)
+            if matters and not are_close(found, wanted):
+                self._fail(f"{self._operators()} (a replay differed from a plain run)")
+                raise ContractError(
+                    f"The first replay of a CUDA graph differs from a plain run, so {self._operators()} is wrongly "
+                    "declared `capturable`. Test each with `thunder_contracts.testing.check_contract`."
+                )
+
+    def _fail(self, failure: str) -> None:
+        self._failed, self.counts.failure = True, failure
+
+    def _operators(self) -> str:
+        return f"one of {', '.join(dict.fromkeys(bsym.sym.name for bsym in self._body))}"
+
+    def _remember(self, key: object, case: _Case) -> None:
+        if len(self._cases) >= REMEMBERED_CASES:
+            self._cases = {key: case for key, case in list(self._cases.items()) if case.graphs}
+        self._cases[key] = case
+
+    def _graph_for(self, case: _Case, args: Sequence[Any]) -> Graph | None:
+        """Capture a graph for a case that has been warmed up, if one is worth having."""
+        pool = case.pool
+        before, case.seen = case.seen, _identities(args)
+        missed_before, case.missed_last = case.missed_last, True
+        if pool.is_full:
+            return None
+        pooled = {position for position in case.seen if memory_of(args[position]) in pool.output_addresses}
+        # A forward that ran plainly for once is not worth a backward graph that copies in all that it saved.
+        if not missed_before and any(graph.pooled - pooled for graph in case.graphs):
+            return None
+        moved = {
+            memory_of(args[p]) for p, now in case.seen.items() if p not in pooled and not _same(before.get(p), now)
+        }
+        # A buffer keeps its tensor's strides, so a thin slice of something huge would need as much again.
+        if any(extent(args[p]) > 8 * args[p].nbytes + 2**24 for p in case.seen if memory_of(args[p]) in moved):
+            return None
+        return self._capture(case, args, [position for position in case.seen if memory_of(args[position]) not in moved])
+
+    def _capture(self, case: _Case, args: Sequence[Any], fixed: list[int]) -> Graph | None:
+        try:
+            graph = Graph(self._function, args, fixed, self._boundary, case.pool)
+        except Exception as error:
+            cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+            failure = f"{self._culprit(error)} ({cause})"
+        else:
+            self._captures += 1
+            self.counts.captures = self._captures
+            self._fixups[graph] = [site.latest for site in self._sites]
+            case.graphs.append(graph)
+            return graph
+        self._fail(failure)
+        torch.cuda.empty_cache()
+        warnings.warn(
+            f"A CUDA graph capture failed at {failure}. Its {len(self._body)} operators are not "
+            "captured again. If the operator can never be captured, declare it `not_capturable`.",
+            stacklevel=2,
+        )
+        return None
+
+    def _culprit(self, error: Exception) -> str:
+        for frame, number in traceback.walk_tb(error.__traceback__):
+            if frame.f_code is self._function.__code__:
+                for bsym in self._body:
+                    if self._lines[number - 1].strip() in bsym.python(indent=0):
+                        return " in ".join(filter(None, (bsym.sym.name, line_of(bsym))))
+        return self._operators()
+
+
+def _key(context: object, args: Sequence[Any]) -> object | None:
+    """Return what a warm-up must share with a capture, or None if some argument cannot go into a graph."""
+    key: list[object] = [context, torch.is_inference_mode_enabled()]
+    for arg in args:
+        if (
+            type(arg) in (torch.Tensor, torch.nn.Parameter)
+            and arg.layout is torch.strided
+            and not (arg.is_conj() or arg.is_neg())
+        ):
+            key.append((arg.shape, arg.stride(), arg.data_ptr() % ALLOCATOR_ALIGNMENT))
+        elif isinstance(arg, _PLAIN_VALUES):
+            key.append(repr(arg))
+        else:
+            return None
+    return tuple(key)
+
+
+def _identities(args: Sequence[Any]) -> dict[int, tuple[weakref.ref[Any], int]]:
+    return {p: (weakref.ref(arg.untyped_storage()), arg.data_ptr()) for p, arg in enumerate(args) if is_resident(arg)}
+
+
+def _same(before: tuple[weakref.ref[Any], int] | None, now: tuple[weakref.ref[Any], int]) -> bool:
+    """Return whether an argument is the very memory that it was, and not new memory at a recycled address."""
+    return before is not None and before[0]() is now[0]() and before[1] == now[1]

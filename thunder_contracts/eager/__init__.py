@@ -1,1 +1,0 @@
-"""Eager's strides, where they are wanted. `prediction` works them out, `rewrite` places `restride`, which copies."""

@@ -1,0 +1,88 @@
+"""What an operator does, read off the primitives that it stands for."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from itertools import islice
+
+from thunder.core.prims import OpTags, PrimIDs
+from thunder.core.proxies import TensorProxy
+from thunder.core.symbol import BoundSymbol
+
+_MAY_RETURN_A_VIEW = {
+    PrimIDs.BITCAST,
+    PrimIDs.DEVICE_PUT,
+    PrimIDs.IMAG,
+    PrimIDs.PAD,
+    PrimIDs.REAL,
+    PrimIDs.UPDATE_ALIASES,
+}
+
+
+def viewed_arguments(bsym: BoundSymbol) -> dict[str, set[str]]:
+    """Map each tensor that `bsym` returns to the arguments whose memory it may share."""
+    if bsym.sym.id is PrimIDs.UPDATE_ALIASES:
+        return {new.name: {old.name} for old, new in zip(bsym.args[0], bsym.output)}
+    arguments = {arg.name for arg in bsym.flat_proxy_args}
+    return {name: roots & arguments for name, roots in _roots_of_outputs(bsym).items()}
+
+
+def solitary_outputs(bsym: BoundSymbol) -> set[str]:
+    """Return the outputs that share memory with no other output."""
+    outputs = _roots_of_outputs(bsym)
+    users = Counter(root for roots in outputs.values() for root in roots)
+    return {name for name, roots in outputs.items() if all(users[root] == 1 for root in roots)}
+
+
+def _roots_of_outputs(bsym: BoundSymbol) -> dict[str, set[str]]:
+    roots = memory_roots(bsym)
+    return {o.name: roots[o.name] for o in bsym.flat_proxy_outs if isinstance(o, TensorProxy) and o.name in roots}
+
+
+def draws(primitive: BoundSymbol) -> bool:
+    """Return whether one of Thunder's primitives makes random numbers."""
+    untagged = (PrimIDs.RANDN, PrimIDs.RANDINT, PrimIDs.UNIFORM_PHILOX)
+    return primitive.sym.id in untagged or OpTags.RANDOM_OP in (primitive.sym.tags or ())
+
+
+def permutation_of(bsym: BoundSymbol) -> tuple[int, ...] | None:
+    """Return the permutation that `bsym` applies to its argument's axes, if it does nothing else."""
+    first, *others = islice(primitives(bsym), 2)
+    return tuple(first.args[1]) if first.sym.id is PrimIDs.TRANSPOSE and not others else None
+
+
+def primitives(bsym: BoundSymbol) -> Iterator[BoundSymbol]:
+    if not bsym.subsymbols:
+        yield bsym
+    for part in bsym.subsymbols:
+        yield from primitives(part)
+
+
+def memory_roots(bsym: BoundSymbol) -> dict[str, set[str]]:
+    """Map each tensor inside `bsym` to the arguments, or computed tensors, whose memory it may share."""
+    roots = {arg.name: {arg.name} for arg in bsym.flat_proxy_args if isinstance(arg, TensorProxy)}
+    everything = set(roots)
+    for part in primitives(bsym):
+        sources = [arg for arg in part.flat_proxy_args if isinstance(arg, TensorProxy)]
+        if part.sym.id is PrimIDs.COPY_:
+            sources = sources[1:]
+        elif _computes(part, sources) and not is_fused_clone(bsym, part):
+            sources = []
+        shared = set().union(*(roots.get(source.name, everything) for source in sources))
+        roots.update((output.name, shared or {output.name}) for output in part.flat_proxy_outs)
+    return roots
+
+
+def is_fused_clone(bsym: BoundSymbol, part: BoundSymbol) -> bool:
+    """Return whether `part` is a clone that a fusion may answer with the tensor itself, as nvFuser does."""
+    return bool(bsym.sym.is_fusion) and part.sym.id is PrimIDs.CLONE
+
+
+def _computes(part: BoundSymbol, sources: list[TensorProxy]) -> bool:
+    primitive = part.sym.id
+    if primitive is PrimIDs.CAT:
+        return len(sources) > 1
+    if not isinstance(primitive, PrimIDs) or primitive in _MAY_RETURN_A_VIEW:
+        return False
+    return OpTags.SHAPE_OP not in (part.sym.tags or ())

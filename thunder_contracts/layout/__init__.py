@@ -1,0 +1,1 @@
+"""Strides, needs and the cheapest repair. Nothing here touches a tensor or imports Thunder."""

@@ -1,0 +1,214 @@
+"""Turn a plan into a trace."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
+from itertools import count
+from typing import Any
+
+from thunder.core.devices import to_device
+from thunder.core.proxies import Proxy, TensorProxy
+from thunder.core.symbol import BoundSymbol
+from thunder.core.trace import TraceCtx, from_trace, tracectx
+
+from thunder_contracts.analysis import messages
+from thunder_contracts.analysis.call import Call
+from thunder_contracts.analysis.inference import Verdict
+from thunder_contracts.analysis.plan import CallPlan, Plan, Step
+from thunder_contracts.ir.liveness import free_after_last_use
+from thunder_contracts.ir.sources import new_origin
+from thunder_contracts.ir.symbols import bind, renamed, with_tensors
+from thunder_contracts.layout.need import Need
+from thunder_contracts.passes.state import TraceState
+from thunder_contracts.passes.watch_kernels import watched
+from thunder_contracts.record import Record, RecordedEdge, Site
+from thunder_contracts.requirements import NOTHING
+from thunder_contracts.runtime import results
+from thunder_contracts.runtime.guard import make_guard, only_once
+from thunder_contracts.runtime.joint import JointGuard
+from thunder_contracts.runtime.refusals import make_check
+
+
+def insert_fixups(trace: TraceCtx, state: TraceState) -> TraceCtx:
+    """Return `trace` with the plan's fix-ups in place. The record gains their sites."""
+    plan, rewritten = state.plan(trace), from_trace(trace)
+    rewriter = _Rewriter(plan, state.record, state.constants)
+    calls = {id(planned.call.bsym): planned for planned in plan.calls}
+    with tracectx(rewritten):
+        for bsym in trace.bound_symbols:
+            if planned := calls.get(id(bsym)):
+                rewriter.add_call(planned)
+            else:
+                rewriter.bsyms.append(bsym)
+        if rewriter.saved:
+            ending = rewriter.bsyms.pop()
+            rewriter.bsyms.append(ending.from_bsym(args=(ending.args[0], renamed(ending.args[1], rewriter.saved))))
+        rewritten.bound_symbols = free_after_last_use(
+            watched(rewriter.bsyms, rewriter.consumers, state.options.verify), rewriter.touched
+        )
+    return rewritten
+
+
+class _Rewriter:
+    def __init__(self, plan: Plan, record: Record, constants: Collection[str]) -> None:
+        self.direction = plan.direction
+        self._is_constant = lambda tensor: plan.aliasing.canonical(tensor).name in constants
+        self.bsyms: list[BoundSymbol] = []
+        self.record = record
+        self.touched: set[str] = set()
+        """The names that fix-ups read or define."""
+        self.saved: dict[str, TensorProxy] = {}
+        """What backward gets in place of a saved tensor, by that tensor's name."""
+        self._results: dict[Step, TensorProxy] = {}
+        self._sites: dict[Step, Site] = {}
+        self.consumers: list[tuple[Call, BoundSymbol]] = []
+        self._numbers = count()
+
+    def add_call(self, planned: CallPlan) -> None:
+        call = planned.call
+        if planned.checks_values:
+            site = self._site(planned, 0)
+            reason = f"{call.bsym.sym.name} refuses some values"
+            self._emit("check", make_check(site), call.arguments.variables, None, reason, call.bsym, [site])
+        sites, repaired = self._guard_arguments(planned)
+        self._record_edges(planned, sites)
+        if self.record.mode == "audit":
+            consumer = call.bsym
+            self.bsyms.append(consumer)
+            for slot in planned.write_backs:
+                note = partial(results.note_write_back, self._site(planned, slot), sites[slot])
+                self._emit("write_back", note, [call.tensors[slot]], None, "Only recorded", call.bsym)
+        elif sites or planned.moved_outputs or planned.saved_before_write:
+            consumer = self._call_repaired(planned, sites, repaired)
+        else:
+            consumer = call.bsym
+            self.bsyms.append(consumer)
+        self.consumers.append((call, consumer))
+
+    def _guard_arguments(self, planned: CallPlan) -> tuple[dict[int, Site], list[TensorProxy]]:
+        """Return the site of each guarded slot, and what the operator gets in every slot."""
+        if planned.joint:
+            sites = {slot: self._site(planned, slot) for slot in range(len(planned.call.tensors))}
+            return sites, self._guard_jointly(planned, list(sites.values()))
+        sites, repaired = {}, list(planned.call.tensors)
+        # Transfers come first, so that no CUDA graph's edge lies between a guard and its consumer.
+        for slot, step in sorted(planned.steps.items(), key=lambda item: not item[1].edge.demand.need.devices):
+            if step not in self._results:
+                self._sites[step] = self._site(planned, slot)
+                self._guard(step, self._sites[step])
+            sites[slot], repaired[slot] = self._sites[step], self._results[step]
+        return sites, repaired
+
+    def _record_edges(self, planned: CallPlan, sites: dict[int, Site]) -> None:
+        call = planned.call
+        edges = {edge.demand.slot: edge for edge in planned.edges}
+        for slot in sorted({*edges, *sites} if call.decided_late else edges):
+            edge, site = edges.get(slot), Site(call, slot, planned.producers[slot], self.direction)
+            verdict = "guarded" if edge is None or edge.verdict is Verdict.UNKNOWN else edge.verdict.value
+            requirement, layout = (edge.demand.requirement, edge.layout) if edge else (NOTHING, None)
+            recorded = RecordedEdge(site, new_origin(call.bsym), requirement, verdict, layout, sites.get(slot))
+            self.record.edges.append(recorded)
+
+    def _call_repaired(self, planned: CallPlan, sites: dict[int, Site], repaired: list[TensorProxy]) -> BoundSymbol:
+        """Add the call on its repaired arguments, and what must come around it."""
+        call = planned.call
+        if planned.saved_before_write:
+            self._snapshot(planned)
+
+        after: dict[str, list[tuple[str, Callable[..., Any], list[Proxy], str]]] = defaultdict(list)
+        for link in planned.relinks:
+            pairs = [tensor for slot in link.slots for tensor in (call.tensors[slot], repaired[slot])]
+            function = partial(results.relink, call, link.slots, link.required)
+            after[link.output.name].append(("relink", function, pairs, "A view of a copy becomes one of the original"))
+        for output, slot in planned.reductions:
+            reason = f"The gradient takes the shape that `{call.labels[slot]}` had before it was expanded"
+            after[output.name].append(("sum_to", results.sum_to, [call.tensors[slot]], reason))
+        for output, demand in planned.moved_outputs:
+            site, device = self._site(planned, demand.slot), output.device.device_str()
+            function = partial(results.restore_device, site, demand.requirement, device)
+            after[output.name].append(("restore_device", function, [], f"The result belongs on {device}"))
+        outputs = [promise.output for promise in call.promises if promise.output.name in after]
+        raw = {output.name: TensorProxy(like=output) for output in outputs}
+
+        consumer = with_tensors(call.bsym, call.tensors, repaired, raw)
+        self.bsyms.append(consumer)
+        for slot in planned.write_backs:
+            site = self._site(planned, slot)
+            function = partial(results.write_back, site, sites[slot])
+            reason = f"{call.bsym.sym.name} writes to `{call.labels[slot]}`"
+            self._emit("write_back", function, [call.tensors[slot], repaired[slot]], None, reason, call.bsym, [site])
+        for output in outputs:
+            current = raw[output.name]
+            for position, (kind, fix, extra, reason) in enumerate(after[output.name], 1):
+                result = output if position == len(after[output.name]) else TensorProxy(like=output)
+                self._emit(kind, fix, [current, *extra], result, reason, call.bsym)
+                current = result
+        if planned.saved:
+            pairs = [t for old, slot in planned.saved.values() for t in (old, old if slot is None else repaired[slot])]
+            kept = {name: TensorProxy(like=old) for name, (old, _) in planned.saved.items()}
+            reason = "Backward gets the copies, where they take no more memory than what they replace"
+            self._emit("save", results.choose_saved, pairs, list(kept.values()), reason, call.bsym)
+            self.saved.update(kept)
+        return consumer
+
+    def _snapshot(self, planned: CallPlan) -> None:
+        call = planned.call
+        targets = [call.tensors[slot] for slot in sorted(call.written)]
+        current = [self.saved.get(tensor.name, tensor) for tensor in planned.saved_before_write]
+        kept = {tensor.name: TensorProxy(like=tensor) for tensor in planned.saved_before_write}
+        site = self._site(planned, min(call.written))
+        reason = f"Backward needs the values from before the write of {call.bsym.sym.name}"
+        function = partial(results.snapshot, site, len(targets))
+        self._emit("snapshot", function, [*targets, *current], list(kept.values()), reason, call.bsym, [site])
+        self.saved.update(kept)
+
+    def _site(self, planned: CallPlan, slot: int) -> Site:
+        self.record.sites.append(Site(planned.call, slot, planned.producers[slot], self.direction, self.record.mode))
+        return self.record.sites[-1]
+
+    def _guard(self, step: Step, site: Site) -> None:
+        call, demand = step.edge.call, step.edge.demand
+        position = step.siblings.index(step)
+        later = tuple(other.edge.demand.need for other in step.siblings[position + 1 :])
+        earlier = [] if demand.need.devices else step.siblings[:position]
+        spares = [self._results[other] for other in earlier if not other.edge.demand.need.devices]
+        tensor = call.tensors[demand.slot]
+        self._results[step] = result = _repaired(tensor, demand.need)
+        guard = make_guard(site, demand, later)
+        kind = "repair" if step.edge.verdict is Verdict.BROKEN else "guard"
+        if demand.need.devices:
+            kind, guard = ("constant", only_once(site, guard)) if self._is_constant(tensor) else ("transfer", guard)
+        reason = f"{call.bsym.sym.name} {messages.asks(call.labels[demand.slot], demand.requirement)}"
+        self._emit(kind, guard, [tensor, *spares], result, reason, call.bsym, [site])
+
+    def _guard_jointly(self, planned: CallPlan, sites: list[Site]) -> list[TensorProxy]:
+        call = planned.call
+        asked = [messages.asks(call.labels[edge.demand.slot], edge.demand.requirement) for edge in planned.edges]
+        reason = f"{call.bsym.sym.name} {', and '.join(asked) or 'has needs that depend on run-time values'}"
+        needs = {edge.demand.slot: edge.demand.need for edge in planned.edges}
+        repaired = [_repaired(tensor, needs.get(slot, Need())) for slot, tensor in enumerate(call.tensors)]
+        kind = "transfer" if any(need.devices for need in needs.values()) else "guard"
+        self._emit(kind, JointGuard(call, sites), call.arguments.variables, repaired, reason, call.bsym, sites)
+        return repaired
+
+    def _emit(
+        self,
+        kind: str,
+        function: Callable[..., Any],
+        args: Sequence[Proxy],
+        output: Any,
+        why: str,
+        at: BoundSymbol,
+        sites: Sequence[Site] = (),
+    ) -> None:
+        bsym = bind(kind, next(self._numbers), function, args, output, why, at)
+        self.record.sites_by_symbol[bsym.sym.name] = list(sites)
+        self.touched.update(proxy.name for proxy in (*bsym.flat_proxy_args, *bsym.flat_proxy_outs))
+        self.bsyms.append(bsym)
+
+
+def _repaired(tensor: TensorProxy, need: Need) -> TensorProxy:
+    device = to_device(min(need.devices)) if need.devices else None
+    return TensorProxy(like=tensor, shape=min(need.shapes, default=None), device=device)

@@ -1,0 +1,20 @@
+"""List, for the report, the calls that have no contract and those that stand in for another executor's."""
+
+from __future__ import annotations
+
+from thunder.core.trace import TraceCtx
+
+from thunder_contracts.passes.state import TraceState
+from thunder_contracts.record import Operator
+
+
+def list_operators(trace: TraceCtx, state: TraceState) -> TraceCtx:
+    plan = state.plan(trace)
+    for call in (planned.call for planned in plan.calls):
+        symbol = call.bsym.sym
+        entry = Operator(symbol.name, str(getattr(symbol.executor, "name", "")), plan.direction, call.source)
+        if call.contract is None:
+            state.record.uncontracted.append(entry)
+        elif call.contract.rebind:
+            state.record.rebinds.append(entry)
+    return trace

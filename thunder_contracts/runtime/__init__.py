@@ -1,0 +1,1 @@
+"""What runs inside a trace: guards, copies, write-backs and verification."""

@@ -1,0 +1,79 @@
+"""Carry out a repair on a real tensor."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+
+from thunder_contracts.layout.need import Repair
+from thunder_contracts.layout.strides import Layout, round_up, share_an_element
+from thunder_contracts.runtime.tiling import tile
+
+ALLOCATOR_ALIGNMENT = 16
+"""The bytes to which all of torch's allocators align new memory."""
+TUNED_COPY_BYTES = 32 << 20
+"""Below this size, torch's copy is over before Triton's has been launched."""
+
+
+def layout_of(tensor: torch.Tensor, alignment: int = 1) -> Layout:
+    """Return a tensor's layout. Alignment beyond `alignment` is left out, so that equal cases compare equal."""
+    return Layout(tuple(tensor.shape), tensor.stride(), tensor.itemsize, math.gcd(tensor.data_ptr(), alignment))
+
+
+def allocate(layout: Layout, like: torch.Tensor, device: str | None = None) -> torch.Tensor:
+    """Return an uninitialised tensor with `layout`. The last row is padded too, for kernels that read whole vectors."""
+    vector = max(layout.alignment // layout.itemsize, 1)
+    slack = vector if layout.alignment > ALLOCATOR_ALIGNMENT else 0
+    if not slack and not layout.span % vector:
+        return like.new_empty_strided(layout.shape, layout.strides, device=device)
+    memory = like.new_empty(round_up(layout.span, vector) + slack, device=device)
+    offset = -memory.data_ptr() % layout.alignment // layout.itemsize
+    return memory.as_strided_(layout.shape, layout.strides, offset)
+
+
+def apply(repair: Repair, tensor: torch.Tensor) -> torch.Tensor:
+    target = repair.layout
+    if repair.kind == "view":
+        return tensor.as_strided(target.shape, target.strides)
+    copy = allocate(target, tensor, repair.device)
+    fill(copy, target, tensor)
+    return copy
+
+
+def fill(target: torch.Tensor, layout: Layout, source: torch.Tensor) -> None:
+    """Write the values of `source` to `target`, which has `layout`. An axis that it broadcasts is written once."""
+    shape = layout.distinct_shape
+    if not source.shape == shape == layout.shape:
+        source = source.expand(layout.shape)
+        source, target = source.as_strided(shape, source.stride()), target.as_strided(shape, layout.strides)
+    large = source.nbytes >= TUNED_COPY_BYTES and source.is_cuda and source.device == target.device
+    if large and _is_plain(source) and (tiling := tile(shape, source.stride(), layout.strides, layout.itemsize)):
+        _tuned_copy()(source, target, tiling)
+    else:
+        target.copy_(source)
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    return type(tensor) is torch.Tensor and tensor.itemsize <= 8 and not (tensor.is_conj() or tensor.is_neg())
+
+
+@cache
+def _tuned_copy() -> Callable[..., None]:
+    from thunder_contracts.runtime.triton_copy import copy  # Only CUDA builds of torch bring Triton.
+
+    return copy
+
+
+def is_copy(repaired: Any, original: Any) -> bool:
+    """Return whether a guard that was given `original` and returned `repaired` moved the data."""
+    return repaired is not original and (repaired.device, repaired.data_ptr()) != (original.device, original.data_ptr())
+
+
+def overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
+    if first.untyped_storage() is not second.untyped_storage():
+        return False
+    return share_an_element(layout_of(first), layout_of(second), second.data_ptr() - first.data_ptr())
