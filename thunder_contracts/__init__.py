@@ -5,6 +5,7 @@ from thunder_contracts import versions
 versions.check_torch()  # Before Thunder is imported, which fails obscurely on a torch that is too new.
 
 # ruff: noqa: E402
+from thunder_contracts.backend import ContractsBackend
 from thunder_contracts.contracts import capturable, not_capturable, unsupported
 from thunder_contracts.errors import ContractError
 from thunder_contracts.plugin import ContractsPlugin
@@ -23,6 +24,7 @@ from thunder_contracts.requirements import (
     non_overlapping,
     on_device,
     same_device,
+    same_dtype,
     unit_stride,
 )
 from thunder_contracts.transform import ContractTransform
@@ -30,6 +32,7 @@ from thunder_contracts.transform import ContractTransform
 __all__ = [
     "ContractError",
     "ContractTransform",
+    "ContractsBackend",
     "ContractsPlugin",
     "alias_of",
     "aligned",
@@ -47,6 +50,7 @@ __all__ = [
     "not_capturable",
     "on_device",
     "same_device",
+    "same_dtype",
     "unit_stride",
     "unsupported",
 ]

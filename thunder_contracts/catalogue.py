@@ -7,8 +7,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 
-from thunder_contracts.contracts import Contract
-from thunder_contracts.executors import EXECUTORS, builtin_contracts
+from thunder_contracts.contracts import Contract, Refusal
+from thunder_contracts.executors import EXECUTORS, builtin_contracts, claim_contracts
 
 _INTRODUCTION = """# Built-in contracts
 
@@ -36,7 +36,19 @@ def _row(names: list[str], contract: Contract) -> Iterator[str]:
     yield _cell(contract.writes)
     reasons = [f"{'Not where' if entry.when else 'No:'} {entry.reason}." for entry in contract.capture if entry.reason]
     yield " ".join(reasons) or "Yes."
-    yield " ".join([contract.note, *(f"Refuses calls where {refusal.reason}." for refusal in contract.refuses)])
+    yield contract.note
+
+
+def _unsupported(executor: str) -> Iterator[str]:
+    """Yield a table of the calls that an executor's contracts decline or refuse, if there are any."""
+    contracts = filter(None, (*claim_contracts(executor).values(), *builtin_contracts(executor).values()))
+    rows: dict[Refusal, str] = {}
+    for contract in contracts:
+        for verb, refusals in (("Declines", contract.declines), ("Refuses", contract.refuses)):
+            for refusal in refusals:
+                rows.setdefault(refusal, f"| {verb} | `{contract.operator}` | {refusal.reason} | {refusal.evidence} |")
+    if rows:
+        yield from ("| | A call of | Because | Source |", "|---" * 4 + "|", *rows.values(), "")
 
 
 def markdown() -> str:
@@ -49,6 +61,7 @@ def markdown() -> str:
         if alike:
             lines += [f"## {executor}\n", "| Operator | Needs | Gives | Writes | Captured | Why |", "|---" * 6 + "|"]
             lines += [*(f"| {' | '.join(_row(names, contract))} |" for contract, names in alike.items()), ""]
+            lines += _unsupported(executor)
     return "\n".join(lines)
 
 

@@ -49,11 +49,12 @@ def not_capturable(reason: str, *, when: Clause | None = None) -> Capture:
 
 @dataclass(frozen=True)
 class Refusal:
-    """Calls that no fix-up makes safe: all, or those for which `when` and `if_values` are true."""
+    """Calls that an operator must not run: all, or those for which `when` and `if_values` are true."""
 
     reason: str
     when: Clause | None = None
     if_values: Clause | None = None
+    evidence: str = ""
 
 
 def unsupported(reason: str, *, when: Clause | None = None, if_values: Clause | None = None) -> Refusal:
@@ -89,12 +90,19 @@ class Contract:
     """Empty if the contract is silent. Otherwise the first entry that gives a reason decides."""
     refuses: tuple[Refusal, ...] = ()
     versions: str | None = None
+    declines: tuple[Refusal, ...] = ()
     builtin: bool = field(default=False, compare=False)
     """Whether this package declares it. Thunder itself keeps the writes of such operators in order."""
     rebind: bool = False
     """Whether the operator stands in for another executor's, and so is listed among a report's `rebinds`."""
     order_hint: str | None = None
     """What the report advises where a need of an axis order takes a copy, in place of its general advice."""
+    considers: Clause | None = None
+    """In a contract for one of Thunder's symbols: the calls that the executor would look at. None is all."""
+    reads_lazy_bits: bool = False
+    """Whether the operator goes through torch's dispatcher, which resolves a conjugate or negative view itself."""
+    may_not_compile: bool = False
+    """Of a fusion: whether to run its parts in torch, if it raises before it has done anything."""
 
     def __str__(self) -> str:
         """Return the call of `contract` that declares this, where a function does not stand in the way."""
@@ -139,7 +147,8 @@ class Contract:
         """Yield the functions that make this contract depend on the call."""
         yield from (part for part in (self.needs, self.gives, self.writes) if callable(part))
         yield from (capture.when for capture in self.capture if capture.when)
-        yield from (clause for refusal in self.refuses for clause in (refusal.when, refusal.if_values) if clause)
+        for refusal in (*self.refuses, *self.declines):
+            yield from filter(None, (refusal.when, refusal.if_values))
         for requirement in self._requirements():
             yield from (shape_of for word in SHAPE_WORDS for shape_of in requirement.args_of(word))
 
@@ -172,7 +181,7 @@ class Contract:
         if not callable(self.writes):
             yield from self.writes
         for requirement in self._requirements():
-            for word in ("dense_like", "alias_of", "same_device"):
+            for word in ("dense_like", "alias_of", "same_device", "same_dtype"):
                 yield from requirement.args_of(word)
         for clause in self.clauses():
             for parameter in parameters_of(clause):
@@ -194,13 +203,14 @@ def declare(
     writes: Any = None,
     capture: Any = None,
     refuses: Any = None,
+    declines: Any = None,
     versions: str | None = None,
     note: str = "",
-    **reported: Any,
+    **builtin_fields: Any,
 ) -> Contract:
     """Return a contract in its normal form, without registering it or looking at the operator.
 
-    `reported` holds the fields of `Contract` that only built-in contracts set.
+    `builtin_fields` holds the fields of `Contract` that only built-in contracts set.
     """
     subject = Contract(executor, operator).title
     if not isinstance(note, str):
@@ -210,8 +220,12 @@ def declare(
         raise ContractError(
             f"In the {subject}, `capture` must be `capturable` or `not_capturable(reason)`, not {capture!r}."
         )
-    if refuses is not None and not isinstance(refuses, Refusal):
-        raise ContractError(f"In the {subject}, `refuses` must be `unsupported(reason)`, not {refuses!r}.")
+    declined = _parse_refusals(declines, "declines", subject)
+    if any(refusal.if_values for refusal in declined):
+        raise ContractError(
+            f"In the {subject}, `declines` has `if_values`, but who runs a call is decided when compiling, before "
+            "there are values. Decline by shapes and numbers with `when`, or move this entry to `refuses`."
+        )
     if versions is not None:
         try:
             PackageRequirement(versions)
@@ -229,10 +243,20 @@ def declare(
         writes if callable(writes) else parse_writes(writes, subject),
         note,
         captures,
-        () if refuses is None else (refuses,),
+        _parse_refusals(refuses, "refuses", subject),
         versions,
-        **reported,
+        declined,
+        **builtin_fields,
     )
+
+
+def _parse_refusals(given: object, keyword: str, subject: str) -> tuple[Refusal, ...]:
+    refusals = () if given is None else tuple(given) if isinstance(given, (list, tuple)) else (given,)
+    if not all(isinstance(refusal, Refusal) for refusal in refusals):
+        raise ContractError(
+            f"In the {subject}, `{keyword}` must be `unsupported(reason)`, or a list of them, not {given!r}."
+        )
+    return refusals
 
 
 def parse_needs(needs: object, subject: str) -> Needs:
@@ -256,7 +280,7 @@ def parse_gives(gives: object, subject: str) -> Gives:
         promise = (
             NOTHING
             if value is None
-            else _without(as_requirement(value, place), SHAPE_WORDS + DEVICE_WORDS, place, "needs")
+            else _without(as_requirement(value, place), (*SHAPE_WORDS, *DEVICE_WORDS, "same_dtype"), place, "needs")
         )
         if promise.has("fresh") and promise.has("alias_of"):
             raise ContractError(f"{place} is `{promise}`, but new memory is no alias. Keep one of the two.")

@@ -1,7 +1,8 @@
 """The passes, in the order in which they run.
 
-There are two lists, because some things cannot be seen before executors claim a trace, and others cannot be changed
-after. To see the trace after each pass, set the logger `thunder_contracts` to debug level.
+There is a list for each point at which the transform is called, because some things cannot be seen before
+executors claim a trace, and others cannot be changed after.
+To see the trace after each pass, set the logger `thunder_contracts` to debug level.
 """
 
 from __future__ import annotations
@@ -14,20 +15,32 @@ from thunder.core.trace import TraceCtx, TraceProvenance
 
 from thunder_contracts.attention.output_orders import set_output_orders
 from thunder_contracts.attention.rebind import rebind_attention
+from thunder_contracts.attention.switches import guard_switches
 from thunder_contracts.cuda_graphs.capture import capture_graphs
 from thunder_contracts.eager_strides.follow import follow_eager
-from thunder_contracts.eager_strides.original import keep_original
+from thunder_contracts.eager_strides.original import keep_original, prepare_original
 from thunder_contracts.passes.claims import meet_claims
 from thunder_contracts.passes.fused_views import relax_fused_views
 from thunder_contracts.passes.insert_fixups import insert_fixups
 from thunder_contracts.passes.list_operators import list_operators
 from thunder_contracts.passes.placement import place_tensors
 from thunder_contracts.passes.producer_layouts import order_fusion_outputs
+from thunder_contracts.passes.reroute import decline_operators, decline_symbols
 from thunder_contracts.passes.state import TraceState
-from thunder_contracts.passes.workarounds.checkpoint_rng import save_random_draws
+from thunder_contracts.passes.workarounds.autocast import cast_as_torch, end_autocast, forget_earlier_autocast
+from thunder_contracts.passes.workarounds.checkpoint_rng import inline_checkpoints, save_random_draws
 from thunder_contracts.passes.workarounds.device_rng import draw_on_the_device
+from thunder_contracts.passes.workarounds.differentiable_outputs import recount_outputs
+from thunder_contracts.passes.workarounds.double_backward import refuse_second_derivatives
+from thunder_contracts.passes.workarounds.dropout import draw_masks_as_with_gradients
 from thunder_contracts.passes.workarounds.host_lines import keep_host_lines_uncaptured
+from thunder_contracts.passes.workarounds.instance_norm import update_running_statistics
+from thunder_contracts.passes.workarounds.math_attention import trace_attention_as_torch, use_eagers_formula
+from thunder_contracts.passes.workarounds.source_lines import note_lines_of_replacements, tag_origins
+from thunder_contracts.passes.workarounds.summed_loss import supply_total_weight
+from thunder_contracts.passes.workarounds.unfold import run_tensor_unfold
 from thunder_contracts.passes.writes.check_order import check_order
+from thunder_contracts.passes.writes.in_place import restate_writes, undo_alias_updates
 from thunder_contracts.passes.writes.protect import protect_writers
 from thunder_contracts.passes.writes.unshare import unshare_targets
 
@@ -48,15 +61,15 @@ def rebinding(state: TraceState) -> bool:
 
 
 def any_graphs(state: TraceState) -> bool:
-    return repairing(state) and (state.options.cuda_graphs or state.layouts_may_change)
+    return repairing(state) and (state.options.cuda_graphs or state.precedes_thunders_graphs)
 
 
 def own_graphs(state: TraceState) -> bool:
-    return any_graphs(state) and not state.layouts_may_change
+    return any_graphs(state) and not state.precedes_thunders_graphs
 
 
 def thunders_graphs(state: TraceState) -> bool:
-    return state.layouts_may_change
+    return state.precedes_thunders_graphs
 
 
 @dataclass(frozen=True)
@@ -66,7 +79,7 @@ class Pass:
     Attributes:
         run: Returns a new trace, or the one that it got if it has nothing to change. It leaves that one's lines alone.
         reason: Why the pass exists. It heads the trace that the pass returns.
-        when: Whether to run it.
+        when: Whether to run it. By default it runs in every mode but audit.
         replans: Whether a change that it makes outdates the plan. The next pass to ask then gets a new one.
     """
 
@@ -76,23 +89,47 @@ class Pass:
     replans: bool = False
 
 
+BEFORE_TRACING = [
+    (note_lines_of_replacements, True),
+    (forget_earlier_autocast, False),
+    (trace_attention_as_torch, False),
+]
+"""These change how Thunder traces the function. There is no trace yet. The flag says if one runs in an audit too."""
+
 BEFORE_CLAIMING = [
+    Pass(end_autocast, "Thunder would apply autocast again to whatever is traced from here on"),
+    Pass(undo_alias_updates, "Thunder's renaming takes inputs that share memory for one tensor"),
+    Pass(tag_origins, "Thunder's passes drop source lines, but hand tags on", when=always),
+    Pass(inline_checkpoints, "The other passes must see inside a checkpoint"),
+    Pass(cast_as_torch, "Thunder's autocast covers fewer operators than torch's"),
+    Pass(update_running_statistics, "Thunder's instance norm updates a copy"),
     Pass(keep_original, "Eager's strides follow from the program as it was written", when=always),
+    Pass(restate_writes, "Thunder loses writes through views, and their gradients"),
+    Pass(run_tensor_unfold, "Thunder takes Tensor.unfold for im2col"),
     Pass(draw_on_the_device, "A replay cannot read the generator on the host", when=any_graphs),
-    Pass(meet_claims, "An executor may claim a call that it then cannot trace"),
+    Pass(guard_switches, "torch's switches decide who runs an attention"),
+    Pass(decline_symbols, "An executor may claim a call that it gets wrong", when=always),
     Pass(rebind_attention, "cuDNN needs no copy if it is told the true strides", when=rebinding),
+    Pass(decline_operators, "A contract may send its call to the next executor", when=always),
+    Pass(meet_claims, "An executor may claim a call that it then cannot trace"),
+    Pass(use_eagers_formula, "Thunder's own attention gives NaN for a row with no key"),
+    Pass(draw_masks_as_with_gradients, "One seed must give one dropout mask, with gradients and without"),
     Pass(save_random_draws, "Checkpointing must not draw again"),
     Pass(relax_fused_views, "A view inside a fusion cannot be guarded"),
+    Pass(recount_outputs, "Thunder may miscount the outputs of a subgraph"),
+    Pass(refuse_second_derivatives, "Thunder drops them silently"),
     Pass(protect_writers, "Thunder takes a declared write for a pure function"),
+    Pass(prepare_original, "Some tensors will need eager's strides", when=always),
 ]
-"""These get the trace as it was written, before autodiff."""
+"""These get the trace before autodiff."""
 
 AFTER_FUSION = [
     Pass(unshare_targets, "Thunder may have merged a tensor that is written with an equal one", replans=True),
+    Pass(supply_total_weight, "The backward of a summed loss fails without it", replans=True),
     Pass(list_operators, "The report names what is unchecked or rebound", when=always),
     Pass(place_tensors, "A tensor built on the right device needs no transfer", replans=True),
     Pass(order_fusion_outputs, "A fusion can write the order that its consumer needs", replans=True),
-    Pass(set_output_orders, "So can the cuDNN binding", replans=True),
+    Pass(set_output_orders, "The cuDNN binding can write the order that its consumer needs", replans=True),
     Pass(check_order, "No read may have crossed a declared write"),
     Pass(insert_fixups, "Each edge that is not proven gets a guard or a repair", when=always),
     Pass(capture_graphs, "What is capturable runs as CUDA graphs", when=own_graphs),

@@ -30,10 +30,11 @@ class Fixup:
         argument: The name of its argument.
         producer: The operator that made the tensor, or how it entered the trace.
         requirement: What the operator needs of the argument.
-        kind: "view"; "copy"; "transfer" to another device; "build" for a tensor made on the device that needs it;
-            "write_back" for the copy that returns a write to the original tensor; "snapshot" for a copy of what
-            backward needs and a write is about to change; or "unshare" for a clone of a tensor that is written while
-            Thunder uses it for an equal one. In audit mode, "refusal" marks a call that would have raised.
+        kind: "view"; "copy"; "cast" to another dtype; "transfer" to another device; "build" for a tensor made on the
+            device that needs it; "write_back" for the copy that returns a write to the original tensor; "snapshot" for
+            a copy of what backward needs and a write is about to change; or "unshare" for a clone of a tensor that is
+            written while Thunder uses it for an equal one. In audit mode, "refusal" marks a call that would have
+            raised.
         bytes: How many bytes the repair wrote.
         direction: "forward" or "backward".
         source: The user's `file:line`, or None if Thunder recorded none.
@@ -82,7 +83,7 @@ class Site:
         """Record a repair that is due, and return whether to carry it out.
 
         Raises:
-            ContractError: In strict mode, if the repair is a copy or a transfer that another layout would spare.
+            ContractError: In strict mode, if the repair is a copy, cast or transfer that another layout would spare.
         """
         self.latest = fixup
         if self.mode == "strict" and fixup.kind not in ("view", "unshare"):
@@ -104,7 +105,7 @@ def _cause(fixup: Fixup) -> str:
     if fixup.kind == "snapshot":
         return f"writes to `{fixup.argument}`, whose earlier values backward needs"
     if fixup.argument == RESULT:
-        return "runs on another device than the one on which its result belongs"
+        return f"gives its result another {'dtype' if fixup.kind == 'cast' else 'device'} than the trace does"
     return (
         f"needs `{fixup.argument}` to be {fixup.requirement}, and it has shape {fixup.shape} and strides "
         f"{fixup.strides} from {fixup.producer}"
@@ -160,6 +161,18 @@ class Operator:
 
 
 @dataclass(frozen=True)
+class Reroute:
+    """A call that `executor` declined, and the executor that it went `to`. In audit mode, it only would have."""
+
+    op: str
+    executor: str
+    to: str
+    reason: str
+    direction: Direction
+    source: str | None
+
+
+@dataclass(frozen=True)
 class Cut:
     """An operator that runs outside the CUDA graphs, and why."""
 
@@ -189,6 +202,7 @@ class Record:
     edges: list[RecordedEdge] = field(default_factory=list)
     uncontracted: list[Operator] = field(default_factory=list)
     rebinds: list[Operator] = field(default_factory=list)
+    reroutes: list[Reroute] = field(default_factory=list)
     sites: list[Site] = field(default_factory=list)
     sites_by_symbol: dict[str, list[Site]] = field(default_factory=dict)
     cuts: list[Cut] = field(default_factory=list)

@@ -30,7 +30,8 @@ def contract(
     gives: Requirement | Sequence[Requirement | None] | Clause | None = None,
     writes: Key | Sequence[Key] | Clause | None = None,
     capture: Capture | None = None,
-    refuses: Refusal | None = None,
+    refuses: Refusal | Sequence[Refusal] | None = None,
+    declines: Refusal | Sequence[Refusal] | None = None,
     versions: str | None = None,
     note: str = "",
 ) -> Contract:
@@ -46,7 +47,8 @@ def contract(
         gives: What holds of every output, or a tuple with one entry for each.
         writes: The arguments that the operator changes.
         capture: `capturable` or `not_capturable(...)`. Left out, the operator is never put into a CUDA graph.
-        refuses: `unsupported(...)`, for calls that no fix-up makes safe.
+        refuses: `unsupported(...)`, or a list of them, for calls that must raise.
+        declines: The same, for calls that the next executor should get. It is decided when compiling.
         versions: A requirement such as "triton>=3". Unless it is met, the contract is returned but not registered.
         note: The evidence for the contract.
 
@@ -70,6 +72,7 @@ def contract(
         writes=writes,
         capture=capture,
         refuses=refuses,
+        declines=declines,
         versions=versions,
         note=note,
     )
@@ -123,3 +126,10 @@ def declares_writes(executor: Executor | None = None) -> bool:
     """Return whether a user's contract says that some operator of `executor`, or of any executor, writes."""
     name = getattr(executor, "name", None)
     return any(found.writes for found in list(_declared.values()) if executor is None or found.executor == str(name))
+
+
+def declares_declines(executor: Executor) -> bool:
+    """Return whether a contract, a user's or a built-in one, has some operator of `executor` decline calls."""
+    name = str(executor.name)
+    contracts = (*list(_declared.values()), *builtin_contracts(name).values())
+    return any(found and found.executor == name and found.declines for found in contracts)

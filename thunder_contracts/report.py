@@ -16,12 +16,13 @@ from rich.text import Text
 from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx, TraceTag, from_trace
 
+from thunder_contracts._compat import compilation as _compilation
 from thunder_contracts._compat import dynamo as _dynamo
 from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts.errors import ContractError
 from thunder_contracts.ir.dynamo import latest_subgraphs
 from thunder_contracts.ir.symbols import kind_of
-from thunder_contracts.record import CheckedEdge, Cut, Fixup, GraphCounts, Operator, Record, RecordedEdge
+from thunder_contracts.record import CheckedEdge, Cut, Fixup, GraphCounts, Operator, Record, RecordedEdge, Reroute
 
 
 @dataclass(frozen=True, repr=False)
@@ -33,6 +34,7 @@ class Report:
         edges: Each tensor on its way to an operator that asks something of it.
         uncontracted: Calls of operators that have no contract, and so are not checked.
         rebinds: Calls of operators that stand in for an executor's own.
+        reroutes: Calls that an executor declined, and fusions that run unfused.
         graphs: With `cuda_graphs=True`, each captured region.
         cuts: With `cuda_graphs=True`, each operator that runs outside the graphs.
     """
@@ -44,6 +46,7 @@ class Report:
     graphs: list[GraphCounts]
     cuts: list[Cut]
     audit: bool
+    reroutes: list[Reroute]
     _traces: list[TraceCtx] = field(repr=False)
     _notes: dict[RecordedEdge, CheckedEdge] = field(repr=False)
 
@@ -57,7 +60,7 @@ class Report:
         def plain(row: Any) -> dict[str, Any]:
             return {name: list(value) if isinstance(value, tuple) else value for name, value in asdict(row).items()}
 
-        lists = ("fixups", "edges", "uncontracted", "rebinds", "graphs", "cuts")
+        lists = ("fixups", "edges", "uncontracted", "rebinds", "reroutes", "graphs", "cuts")
         data = {name: list(map(plain, getattr(self, name))) for name in lists}
         return {**data, "bytes_copied": self.bytes_copied, "audit": self.audit}
 
@@ -112,6 +115,8 @@ class Report:
             yield from _table(
                 ("pass", title, "executor", "source"), [(c.direction, c.op, c.executor, c.source) for c in calls]
             )
+        reroutes = [(r.direction, r.op, r.executor, r.to, r.reason, r.source) for r in self.reroutes]
+        yield from _table(("pass", "operator", "declined by", "runs in", "because", "source"), reroutes)
         graphs = [(g.direction, g.name, g.operators, g.captures, g.replays, g.failure) for g in self.graphs]
         yield from _table(("pass", "CUDA graph", "operators", "captures", "replays", "failed at"), graphs)
         cuts = [(cut.direction, cut.op, cut.reason, cut.source) for cut in self.cuts]
@@ -167,7 +172,7 @@ def explain(compiled: Any) -> Report:
             "This function has not run yet, or gave Thunder no graph. Call it once, with ContractTransform, then "
             "explain it."
         )
-    traces = (trace for function in functions for trace in _thunder.latest_traces(function))
+    traces = (trace for function in functions for trace in _compilation.latest_traces(function))
     found = {tag: trace for trace in traces for tag in trace.tags if isinstance(tag, Record)}
     if functions and not found:
         raise ContractError(f"This function has not run with ContractTransform. {usage}")
@@ -180,6 +185,7 @@ def explain(compiled: Any) -> Report:
         graphs=[replace(counts) for record in found for counts in record.graphs],
         cuts=[cut for record in found for cut in record.cuts],
         audit=any(record.mode == "audit" for record in found),
+        reroutes=[reroute for record in found for reroute in record.reroutes],
         _traces=list(found.values()),
         _notes=notes,
     )

@@ -22,7 +22,7 @@ class Term:
     args: tuple[Any, ...] = ()
 
     def __repr__(self) -> str:
-        if self.word in _BARE_WORDS:
+        if not self.args and self.word not in map(_show, _FUNCTIONS):
             return self.word
         if self.word == "aligned":
             return f"aligned({self.args[0]}{'' if self.args[1] else ', strides=False'})"
@@ -56,7 +56,7 @@ class Requirement:
         return any(term.word == word for term in self.terms)
 
     def resolve(self, ndim: int, evaluate: Callable[[ShapeOf], Sequence[int]]) -> Need:
-        """Return the need for a tensor of that rank. Devices, and the order for `dense_like`, are left to the caller.
+        """Return the need for a tensor of that rank. What depends on other tensors is left to the caller.
 
         Raises:
             UnmeetableError: If an axis does not exist.
@@ -66,8 +66,8 @@ class Requirement:
         views = frozenset(tuple(evaluate(shape_of)) for shape_of in self.args_of("viewable_as"))
         need = Need(shapes=shapes, views=views)
         for term in self.terms:
-            if rule := _LAYOUT_RULES.get(term.word):
-                need &= rule(ndim, *term.args)
+            if term.word not in _WORDS_WITHOUT_RULE:
+                need &= _LAYOUT_RULES[term.word](ndim, *term.args)
         return need
 
 
@@ -139,6 +139,11 @@ def same_device(other: str | int) -> Requirement:
     return _word("same_device", _check_reference("same_device", other))
 
 
+def same_dtype(other: str | int) -> Requirement:
+    """Of the dtype in which the kernel gets the argument `other`."""
+    return _word("same_dtype", _check_reference("same_dtype", other))
+
+
 def on_device(device: str | torch.device) -> Requirement:
     """On `device`. With no index, any device of that type will do."""
     try:
@@ -163,14 +168,31 @@ sole_unit_stride = _word("sole_unit_stride")
 as_in_eager = _word("as_in_eager")
 """The strides that eager PyTorch would give the tensor. The planner leaves this to `eager_strides`."""
 
+resolved = _word("resolved")
+"""Not a lazily conjugated or negated view. Every kernel needs this without saying so."""
+
 as_on_meta = _word("as_on_meta")
 """Of an output: where the operator returns a view of a meta tensor, it returns that view of a real one."""
 
 OUTPUT_WORDS = ("fresh", "alias_of", "same_tensor", "as_on_meta")
 SHAPE_WORDS = ("expanded_to", "viewable_as")
 DEVICE_WORDS = ("same_device", "on_device")
-_BARE_WORDS = ("contiguous", "dense", "non_overlapping", "fresh", "as_on_meta", "as_in_eager", "sole_unit_stride")
-_FUNCTIONS = (dense_in, dense_like, unit_stride, aligned, no_broadcast, expanded_to, alias_of, same_device, on_device)
+_WORDS_WITHOUT_RULE = (*OUTPUT_WORDS, *SHAPE_WORDS, *DEVICE_WORDS, "same_dtype", "as_in_eager")
+
+# What the package exports, for messages to offer.
+_CONSTANTS = ("contiguous", "dense", "non_overlapping", "fresh")
+_FUNCTIONS = (
+    dense_in,
+    dense_like,
+    unit_stride,
+    aligned,
+    no_broadcast,
+    expanded_to,
+    alias_of,
+    same_device,
+    same_dtype,
+    on_device,
+)
 
 
 def as_requirement(value: object, place: str) -> Requirement:
@@ -180,7 +202,7 @@ def as_requirement(value: object, place: str) -> Requirement:
     if any(value is function for function in _FUNCTIONS):
         name = _show(value)
         raise ContractError(f"{place} is the function `{name}`, not a requirement. Did you mean `{name}(...)`?")
-    words = ["contiguous", "dense", "non_overlapping", "fresh", *map(_show, _FUNCTIONS)]
+    words = [*_CONSTANTS, *map(_show, _FUNCTIONS)]
     if isinstance(value, str):
         hint = " Import it from thunder_contracts." + suggest(value, words)
     else:

@@ -15,14 +15,14 @@ from thunder.core.transform_common import Transform
 from thunder.extend import Executor
 from thunder.transforms.cudagraph import CUDAGraphTransform
 
+from thunder_contracts._compat import compilation as _compilation
 from thunder_contracts._compat import dynamo as _dynamo
-from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts.cuda_graphs.pool import Pools
 from thunder_contracts.errors import ContractError
-from thunder_contracts.ir.sources import tag_lines
 from thunder_contracts.options import Options
 from thunder_contracts.passes.state import TraceState
-from thunder_contracts.pipeline import AFTER_FUSION, BEFORE_CLAIMING, run_passes
+from thunder_contracts.passes.workarounds.stale_parameters import follow_parameters
+from thunder_contracts.pipeline import AFTER_FUSION, BEFORE_CLAIMING, BEFORE_TRACING, run_passes
 from thunder_contracts.record import Mode, Record
 from thunder_contracts.registry import contract_of, load_plugins
 from thunder_contracts.versions import check_executors
@@ -64,6 +64,8 @@ class ContractTransform(Transform):
 
     def transform_module(self, model: ThunderModule) -> None:
         _dynamo.generate_lazy_code(model)
+        if self._options.mode != "audit":
+            follow_parameters(model)
 
     def transform_traces_pre_prologue(
         self,
@@ -74,21 +76,21 @@ class ContractTransform(Transform):
         executors_list: Sequence[Executor] = (),
         **kwargs: Any,
     ) -> tuple[TraceCtx, TraceCtx, TraceCtx | None]:
-        trace = computation_trace
-        if not _tag_of(trace, TraceState):
-            load_plugins()
-            check_executors(trace, executors_list)
-            tag_lines(trace.bound_symbols)
-            state = self._new_state(executors_list)
-            trace = run_passes(BEFORE_CLAIMING, trace, state)
-            trace.tags.add(state)
-        return prologue_trace, trace, epilogue_trace
+        if _tag_of(computation_trace, TraceState):
+            return prologue_trace, computation_trace, epilogue_trace
+        load_plugins()
+        check_executors(computation_trace, executors_list)
+        state = replace(self._new_state(executors_list), prologue=prologue_trace, epilogue=epilogue_trace)
+        trace = run_passes(BEFORE_CLAIMING, computation_trace, state)
+        trace.tags.add(state)
+        return state.prologue, trace, state.epilogue
 
     def transform_trace_post_optimization(
         self, computation_trace: TraceCtx, *, executors_list: Sequence[Executor] = (), **kwargs: Any
     ) -> TraceCtx:
         if _tag_of(computation_trace, Record):
             return computation_trace
+        _compilation.restore_executors()
         earlier = _tag_of(computation_trace, TraceState) or self._new_state(executors_list)
         state = replace(earlier, record=Record(earlier.options.mode))
         trace = run_passes(AFTER_FUSION, computation_trace, state)
@@ -104,18 +106,18 @@ class ContractTransform(Transform):
             contract_of,
             self._pools,
             symbolic=using_symbolic_values(),
-            layouts_may_change=self._precedes_thunders_graphs(),
+            precedes_thunders_graphs=self._precedes_thunders_graphs(),
             record=Record(options.mode),
         )
 
     def _options_in_force(self) -> Options:
         """The first instance in a list of transforms does the work of them all."""
-        given = (t._options for t in _thunder.transforms_in_use() if isinstance(t, ContractTransform))
+        given = (t._options for t in _compilation.transforms_in_use() if isinstance(t, ContractTransform))
         return reduce(and_, given, self._options)
 
     def _precedes_thunders_graphs(self) -> bool:
         """Return whether Thunder's `CUDAGraphTransform` comes later, and so does the capturing."""
-        others = [t for t in _thunder.transforms_in_use() if t is self or isinstance(t, CUDAGraphTransform)]
+        others = [t for t in _compilation.transforms_in_use() if t is self or isinstance(t, CUDAGraphTransform)]
         if any(t is self for t in others) and others[0] is not self:
             raise ContractError(
                 "CUDAGraphTransform is listed before ContractTransform, and would hide the operators inside its "
@@ -129,6 +131,13 @@ def _tag_of(trace: TraceCtx, kind: type[T]) -> T | None:
     return next((tag for tag in trace.tags if isinstance(tag, kind)), None)
 
 
-_thunder.record_lines_of_replacements(
-    lambda: any(isinstance(t, ContractTransform) for t in _thunder.transforms_in_use())
-)
+def _before_tracing() -> None:
+    transform = next((t for t in _compilation.transforms_in_use() if isinstance(t, ContractTransform)), None)
+    if transform:
+        _compilation.restore_executors()  # The last compilation may have raised before it could.
+        for run, in_audit in BEFORE_TRACING:
+            if in_audit or transform._options_in_force().mode != "audit":
+                run()
+
+
+_compilation.before_tracing(_before_tracing)

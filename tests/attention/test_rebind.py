@@ -1,4 +1,4 @@
-"""What the strided cuDNN binding decides. Traces are built on the CPU and never run: tests/gpu runs them."""
+"""What the strided cuDNN binding decides. Traces are built on the CPU and never run: test_binding_gpu runs them."""
 
 import pytest
 import thunder
@@ -11,6 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention as attention
 from thunder_contracts import ContractError, ContractTransform
 from thunder_contracts.attention.problem import Problem
 from thunder_contracts.attention.rebind import rebind_where
+from thunder_contracts.passes.workarounds.checkpoint_rng import inline_checkpoints
 
 pytestmark = pytest.mark.versions
 
@@ -20,7 +21,7 @@ BSHD = (0, 2, 1, 3)
 
 class RebindEverywhere(Transform):
     def transform_traces_pre_prologue(self, prologue, computation, epilogue, **kwargs):
-        return prologue, rebind_where(computation, lambda bsym: True), epilogue
+        return prologue, rebind_where(inline_checkpoints(computation, None), lambda bsym: True), epilogue
 
 
 def randn(*shape, grad=True):

@@ -75,7 +75,7 @@ def test_nothing_passes_a_write_to_its_memory_or_an_operator_without_a_contract(
         return before, reader(x)
 
     names, _ = outline(kernels, function, fake_cuda(4), fake_cuda(4))
-    assert names[1:] == ["lambda_0", "lambda_0", ["copy_"], "lambda_0"]
+    assert names[1:] == ["lambda_0", "lambda_0", ["contract_store", "contract_write_done"], "lambda_0"]
     for op, expected in ((reader, 1), (unknown, 2)):
         names, _ = outline(kernels, lambda x, y, op=op: (x.sin(), op(y), x.cos()), fake_cuda(4), fake_cuda(4))
         assert sum(isinstance(name, list) for name in names) == expected

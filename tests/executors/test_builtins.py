@@ -19,6 +19,8 @@ from thunder_contracts.registry import contract_of
 from thunder_contracts.requirements import sole_unit_stride, unit_stride
 from thunder_contracts.runtime.copy import apply, layout_of
 
+pytestmark = pytest.mark.versions
+
 
 def test_every_shipped_executor_has_contracts_that_name_real_arguments():
     for executor in thunder.get_all_executors():
@@ -59,8 +61,6 @@ def register():
 USER = """
 import shipped, thunder, torch
 from thunder_contracts import *
-
-pytestmark = pytest.mark.versions
 compiled = thunder.jit(lambda x: shipped.op(x), transforms=[ContractTransform()])
 try:
     compiled(torch.ones(3, 4).t())

@@ -188,11 +188,20 @@ def test_layer_norm_and_cross_entropy_through_the_transform():
     x, labels = randn(256, 32, dtype=torch.float32).t(), torch.arange(64, device="cuda")[::2]
     for function, executor, inputs in [
         (lambda x, w: layer_norm(x, (256,), w, w), "cudnn_layernorm", (x, x[0].clone())),
-        (lambda x, labels: cross_entropy(x[:, :200], labels), "triton", (x.contiguous(), labels)),
+        (lambda x, labels: cross_entropy(x[:, :200], labels, ignore_index=0), "triton", (x.contiguous(), labels)),
     ]:
         torch.testing.assert_close(jit(function, executor)(*inputs), function(*inputs), atol=1e-4, rtol=1e-4)
         assert not torch.allclose(jit(function, executor, False)(*inputs), function(*inputs), atol=1e-2)
-    with pytest.raises(ContractError, match="Flatten the leading axes"):
-        jit(lambda x, w: layer_norm(x, (256,), w, w), "cudnn_layernorm")(randn(2, 4, 256), randn(256).requires_grad_())
+    for function, executor, inputs in [
+        (
+            lambda x, w: layer_norm(x, (256,), w, w),
+            "cudnn_layernorm",
+            (x.reshape(2, 16, 256), x[0].clone().requires_grad_()),
+        ),
+        (lambda x, labels: cross_entropy(x, labels), "triton", (x.contiguous(), labels.where(labels > 9, -100))),
+    ]:
+        compiled = jit(function, executor)
+        torch.testing.assert_close(compiled(*inputs), function(*inputs), atol=1e-4, rtol=1e-4)
+        assert [(reroute.executor, reroute.to) for reroute in explain(compiled).reroutes] == [(executor, "torch")]
     with pytest.raises(ContractError, match="negative label"):
-        jit(cross_entropy, "triton")(x.contiguous(), labels - 100)
+        jit(lambda x, labels: cross_entropy(x, labels, ignore_index=0), "triton")(x.contiguous(), labels - 100)

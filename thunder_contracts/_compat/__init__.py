@@ -1,1 +1,1 @@
-"""Every use of a private part of another library, one module for each. An upgrade should break this folder alone."""
+"""Every use of a private part of another library, by library. An upgrade should break this folder alone."""

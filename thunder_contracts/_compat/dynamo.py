@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import inspect
+import operator
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from itertools import islice
 from typing import Any
 
 import thunder
 import torch
 from thunder.core import compile_data
+from thunder.dynamo import utils
 from thunder.dynamo.compiler import ThunderCompiler, ThunderFXCompiledObject
 from torch._dynamo import OptimizedModule
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx._lazy_graph_module import _LazyGraphModule
 
 
@@ -49,11 +54,80 @@ def generate_lazy_code(model: thunder.ThunderModule) -> None:
 
 def node_at(file: str, line: int) -> torch.fx.Node | None:
     """Return the node behind a line of generated code, if the function being compiled is a module from FX."""
-    root = getattr(compile_data.get_compile_data(), "fn", None)
-    if not isinstance(root, torch.fx.GraphModule):
+    if (root := current_subgraph()) is None:
         return None
     for module in root.modules():
         if isinstance(module, torch.fx.GraphModule) and (code := module.forward.__code__).co_filename == file:
             index = (module._lineno_map or {}).get(line - code.co_firstlineno)
             return None if index is None else next(islice(module.graph.nodes, index, None))
     return None
+
+
+def calls_fed_by_current_subgraph() -> Iterator[torch.fx.Node]:
+    """Yield the nodes of each part that Thunder left to Inductor and that gets a result of the subgraph being compiled.
+
+    A subgraph has no link to the graph that it was cut from. But it is compiled when that graph first calls it.
+    """
+    subgraph = current_subgraph()
+    frame = None if subgraph is None else inspect.currentframe()
+    while frame and not (frame.f_code.co_filename.startswith("<eval_with_key>") and "self" in frame.f_locals):
+        frame = frame.f_back
+    if frame is None:
+        return
+    whole = frame.f_locals["self"]
+    parts = dict(whole.named_children())
+    fed = [node for node in whole.graph.nodes if getattr(parts.get(node.target), "_model", None) is subgraph]
+    for node in fed:
+        for user in node.users:
+            if user.target is operator.getitem:
+                fed.append(user)
+            elif (part := parts.get(user.target)) is not None and "inductor" in user.target:
+                yield from getattr(part, "graph_module", part).graph.nodes
+
+
+def register_backend(name: str, backend: Callable[..., Any]) -> None:
+    torch._dynamo.register_backend(backend, name)
+
+
+def recompile(module: torch.fx.GraphModule) -> None:
+    """Write the code of `module`, and of the functions inside it, anew."""
+    for inner in module.modules():
+        if isinstance(inner, torch.fx.GraphModule):
+            inner.recompile()
+            _LazyGraphModule.force_recompile(inner)
+
+
+def fake_mode_of(graph: torch.fx.Graph) -> AbstractContextManager[Any]:
+    values = (node.meta.get("example_value") for node in graph.nodes)
+    return (
+        next((value.fake_mode for value in values if isinstance(value, FakeTensor)), None)
+        or torch._guards.detect_fake_mode()
+    )
+
+
+def thunder_takes(node: torch.fx.Node, options: dict[str, Any]) -> bool:
+    """Return whether Thunder's splitter will keep `node` in Thunder."""
+    return getattr(node.target, "thunder_supported", False) or utils.is_node_supported_by_thunder(node, options)[0]
+
+
+def kept_in_thunder(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Mark a Python function so that the splitter does not judge it. Thunder then traces it like any other."""
+    function.thunder_supported = True  # type: ignore[attr-defined]
+    return function
+
+
+def keep_fallback_in_thunder(node: torch.fx.Node) -> None:
+    """Have Thunder run `node`, if the splitter would only give it up because Thunder runs it by calling torch."""
+    target = node.target
+    if (getattr(torch.Tensor, target, None) if isinstance(target, str) else target) not in utils.auto_register_ops:
+        return
+
+    def by_torch(first: Any, *args: Any, **kwargs: Any) -> Any:
+        return getattr(first, target)(*args, **kwargs) if isinstance(target, str) else target(first, *args, **kwargs)
+
+    node.op, node.target = "call_function", kept_in_thunder(by_torch)
+
+
+def current_subgraph() -> torch.fx.GraphModule | None:
+    function = getattr(compile_data.get_compile_data(), "fn", None)
+    return function if isinstance(function, torch.fx.GraphModule) else None

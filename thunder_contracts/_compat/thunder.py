@@ -1,23 +1,26 @@
-"""The private parts of Thunder's traces, symbols and compilations."""
+"""The private parts of Thunder's traces, symbols and executors."""
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import lru_cache, partial, reduce
+from functools import cache, lru_cache, partial, reduce
 from itertools import compress
+from types import SimpleNamespace
 from typing import Any
 
 import thunder
 import thunder.torch as ltorch
-from thunder.core import compile_data, dtypes, interpreter, jit_ext, prims, update_aliases
+import torch
+from thunder.core import compile_data, dtypes, prims, update_aliases
 from thunder.core.codeutils import SigInfo
 from thunder.core.proxies import Proxy, TensorProxy
-from thunder.core.symbol import BoundSymbol, Symbol
-from thunder.core.trace import TraceCtx, detached_trace, from_trace, tracectx
-from thunder.core.transforms import _get_gradfn_and_executor, augmented_forward_impls
+from thunder.core.symbol import BoundSymbol, BoundSymbolTag, Symbol
+from thunder.core.trace import TraceCtx, detached_trace, from_trace, get_tracectx, tracectx
+from thunder.core.transforms import _get_gradfn_and_executor, augmented_forward_impls, is_constant_for_vjp
 from thunder.executors import pythonex, torchex
 from thunder.executors.passes import _transform_for_operator_executor_execution, _update_fusion_call_ctx, del_last_used
 from thunder.extend import Executor, FusionExecutor
@@ -56,7 +59,7 @@ def implementation_of(bsym: BoundSymbol) -> Callable[..., Any]:
 
 
 def rebound(bsym: BoundSymbol, **changes: Any) -> BoundSymbol:
-    """Return a changed copy of `bsym`. Unlike `from_bsym`, this keeps a stateful operator's state."""
+    """Return a changed copy of `bsym`, with the subsymbols that it had and, unlike `from_bsym`, its state."""
     return dataclasses.replace(bsym, **{"tags": set(bsym.tags), **changes})
 
 
@@ -80,7 +83,7 @@ def claimant(bsym: BoundSymbol, executors: Sequence[Executor], trace: TraceCtx) 
 def claimed_by_torch(trace: TraceCtx, executors: Sequence[Executor]) -> list[BoundSymbol]:
     """Return the lines of `trace` as torch runs them, or else one of `executors`, unfused. The rest are left out."""
     choices = [torchex.ex, pythonex.ex, *(ex for ex in executors if not isinstance(ex, FusionExecutor))]
-    functions = {symbol: function for function, symbol in ltorch._torch_to_thunder_function_map.items()}
+    functions = torch_functions()
 
     def runnable(bsyms: Sequence[BoundSymbol]) -> Iterator[BoundSymbol]:
         for bsym in bsyms:
@@ -142,13 +145,25 @@ def compile_lines(
     return function, trace.python(include_decorators=False).splitlines()
 
 
-def transforms_in_use() -> list[Any]:
-    return list(getattr(compile_data.get_compile_data(), "transforms", ()))
+def unfused(fusion: BoundSymbol) -> Callable[..., Any]:
+    """Return a function that runs the parts of a fusion in torch. This needs no compilation to be under way."""
+    trace = TraceCtx()
+    trace.names.update(_names_in([fusion]))
+    trace.bound_symbols = [*fusion.subsymbols, prims.python_return.bind(list(fusion.output), output=None)]
+
+    @thunder._with_cache_info_ctx
+    def claimed() -> list[BoundSymbol]:
+        thunder._get_cache_info().update(default_dtype=torch.get_default_dtype(), default_device=torch.device("cpu"))
+        return _transform_for_operator_executor_execution(trace, [torchex.ex, pythonex.ex]).bound_symbols
+
+    *lines, ending = claimed()
+    return compile_lines(f"unfused_{fusion.sym.name}", lines, fusion.args, ending.args[0])[0]
 
 
-def default_compile_option(name: str, value: Any) -> None:
-    """Set an option of the current compilation, unless the user has."""
-    compile_data.get_compile_data().compile_options.setdefault(name, value)
+def _names_in(bsyms: Sequence[BoundSymbol]) -> Iterator[str]:
+    for bsym in bsyms:
+        yield from (proxy.name for proxy in (*bsym.flat_proxy_args, *bsym.flat_proxy_outs))
+        yield from _names_in(bsym.subsymbols)
 
 
 def unclaimable(symbol: Symbol) -> Symbol:
@@ -170,12 +185,28 @@ def _attach(call_ctx: dict[str, Callable[..., Any]], bsym: BoundSymbol) -> None:
 def recording(trace: TraceCtx) -> Iterator[list[BoundSymbol]]:
     """Collect the symbols called in this context, with names unique in `trace`, without adding them to it."""
     recorded: list[BoundSymbol] = []
-    with tracectx(trace):
+    with tracectx(trace), _grad_enabled():
         trace.push_scope(recorded)
         try:
             yield recorded
         finally:
             trace.pop_scope()
+
+
+@contextmanager
+def _grad_enabled() -> Iterator[None]:
+    """Keep Thunder from detaching new tensors, as it does if the traced function ended with gradients off."""
+    data = compile_data.get_compile_data() or SimpleNamespace(is_grad_enabled=True)
+    before, data.is_grad_enabled = data.is_grad_enabled, True
+    try:
+        yield
+    finally:
+        data.is_grad_enabled = before
+
+
+def latest_line() -> BoundSymbol:
+    """Return the line that the current trace got last."""
+    return get_tracectx().peek_scope()[-1]
 
 
 def is_in_place(bsym: BoundSymbol) -> bool:
@@ -187,26 +218,12 @@ def is_distributed(tensor: TensorProxy) -> bool:
     return isinstance(tensor, DTensorProxy)
 
 
+def to_torch(value: Any) -> Any:
+    return dtypes.to_torch_dtype(value) if isinstance(value, dtypes.dtype) else value
+
+
 def is_inexact(tensor: TensorProxy) -> bool:
     return bool(dtypes.is_inexact_dtype(tensor.dtype))
-
-
-def record_lines_of_replacements(wanted: Callable[[], bool]) -> None:
-    """In each compilation where `wanted()`, have Thunder note the user's line where an operator `replaces` a function.
-
-    Left alone, it gives such a call the line of the one before. The cure is made on the compilation's own copies of
-    its executors' lookasides. No hook of a transform runs before a function is traced, so this takes the interpreter's
-    callback for free variables, which Thunder leaves unused, and which first runs ahead of the user's code.
-    """
-
-    @jit_ext.register_general_jit_callback(interpreter.INTERPRETER_CALLBACKS.FREEVAR_CALLBACK)
-    def on_free_variable(name: str, cell: Any, **where: Any) -> Any:
-        lookasides = compile_data.get_compile_data().executor_lookasides
-        for function, symbol in lookasides.items():
-            if isinstance(symbol, Symbol) and wanted():
-                lookasides[function] = noting = jit_ext.record_source_loc_in_symbol_header(symbol)
-                jit_ext.get_jit_ctx()._executor_lookasides[function] = interpreter.interpreter_needs_wrap(noting)
-        return interpreter.get_cell_contents(cell)
 
 
 def is_composite(bsym: BoundSymbol) -> bool:
@@ -217,27 +234,6 @@ def is_composite(bsym: BoundSymbol) -> bool:
 def is_differentiated_whole(bsym: BoundSymbol) -> bool:
     """Return whether autodiff does more with `bsym` than differentiate its subsymbols in turn."""
     return bsym.sym == ltorch.checkpoint or has_grad_rule(bsym) or bsym.sym.id in augmented_forward_impls
-
-
-def calls_under_no_grad(trace: TraceCtx) -> list[BoundSymbol]:
-    """Return the operators with no output that run with gradients off. Thunder marks only outputs.
-
-    Its first trace still has the lines that switch the mode, and these operators in the same order.
-    """
-
-    def is_silent(bsym: BoundSymbol) -> bool:
-        return bsym.sym.executor is not None and not bsym.flat_proxy_outs
-
-    enabled, modes = thunder._get_cache_info()["is_grad_enabled"], []
-    for bsym in compile_data._compile_data.get()[1].last_traces[0].bound_symbols:
-        if bsym.sym == ltorch._set_grad_enabled_with_warning:
-            enabled = bsym.args[0]
-        elif is_silent(bsym):
-            modes.append(enabled)
-    calls = list(filter(is_silent, trace.bound_symbols))
-    if len(modes) != len(calls):
-        return []
-    return [bsym for bsym, enabled in zip(calls, modes) if not enabled]
 
 
 def may_view(bsym: BoundSymbol) -> bool:
@@ -256,20 +252,42 @@ def has_grad_rule(bsym: BoundSymbol) -> bool:
         return _get_gradfn_and_executor(bsym)[0] is not None
 
 
-def inputs_with_grad(trace: TraceCtx) -> list[Proxy]:
-    """Return the inputs for which the current compilation makes a backward pass."""
-    data = compile_data.get_compile_data()
-    if data is None or data.disable_torch_autograd_support:
-        return []
-    return [arg for arg in trace.args if isinstance(arg, TensorProxy) and arg.requires_grad]
+def with_veto(executor: Executor, veto: Callable[[BoundSymbol], bool]) -> Executor:
+    """Return a copy of `executor` that claims no call for which `veto` is true. That is asked before its checker."""
+    copied = copy.copy(executor)
+    copied.can_execute = lambda bsym: bsym.sym.id in executor.implmap and not veto(bsym) and executor.can_execute(bsym)
+    copied.without_veto = getattr(executor, "without_veto", executor)
+    return copied
 
 
-def latest_traces(compiled: Any) -> list[TraceCtx]:
-    """Return the forward and backward traces behind the latest call of a function from `thunder.jit`.
+def is_constant(bsym: BoundSymbol) -> bool:
+    """Return whether autodiff leaves `bsym` as it is."""
+    return BoundSymbolTag.BACKWARD in bsym.tags or is_constant_for_vjp(bsym)
 
-    After a cache hit, `thunder.last_backward_traces` may belong to another entry of the cache.
-    """
-    stats = thunder.compile_stats(compiled)
-    forward = stats.last_traces or []
-    entries = (entry for entry in stats.interpreter_cache if entry.computation_traces is forward)
-    return [*forward, *next((entry.backward_traces for entry in entries), stats.last_backward_traces or [])]
+
+def symbol_for(function: Callable[..., Any]) -> Callable[..., Any] | None:
+    return ltorch._torch_to_thunder_function_map.get(function)
+
+
+@cache
+def torch_functions() -> dict[Symbol, Callable[..., Any]]:
+    """Return one of the torch functions that each of Thunder's symbols stands for."""
+    return {symbol: function for function, symbol in ltorch._torch_to_thunder_function_map.items()}
+
+
+def replaced_by(operator: Symbol) -> list[Callable[..., Any]]:
+    """Return the functions that an executor's operator `replaces`."""
+    return [function for function, symbol in operator.executor._lookasides.items() if symbol is operator]
+
+
+def with_executor(bsym: BoundSymbol, executor: Executor) -> BoundSymbol:
+    return rebound(bsym, sym=dataclasses.replace(bsym.sym, executor=executor, _hash=None))
+
+
+@contextmanager
+def scratch_trace(bsym: BoundSymbol) -> Iterator[list[BoundSymbol]]:
+    """Collect the symbols called in this context, in a trace of their own that knows the arguments of `bsym`."""
+    trace = TraceCtx()
+    trace.names.update(proxy.name for proxy in bsym.flat_proxy_args)
+    with recording(trace) as recorded:
+        yield recorded

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from itertools import compress
 from typing import Any
 
@@ -87,3 +87,51 @@ def abandon_pool(device: torch.device, pool: tuple[int, int]) -> None:
     """Tell the allocator that a capture into `pool` is over, which torch omits if CUDA rejects the capture."""
     torch._C._cuda_endAllocateToPool(device.index, pool)
     torch._C._cuda_releasePool(device.index, pool)
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    return tensor._base
+
+
+def keeping_version(tensor: torch.Tensor) -> AbstractContextManager[Any]:
+    return torch.autograd._unsafe_preserve_version_counter(tensor)  # type: ignore[attr-defined]
+
+
+def running_autograd_node() -> Any:
+    return torch._C._current_autograd_node()
+
+
+@contextmanager
+def autocast(state: Mapping[str, torch.dtype]) -> Iterator[None]:
+    """Have autocast on for just these types of device, with no cache of casts."""
+    with ExitStack() as stack:
+        for device in ("cpu", "cuda"):
+            if device in state or torch.is_autocast_enabled(device):
+                stack.enter_context(torch.autocast(device, state.get(device), device in state, cache_enabled=False))
+        yield
+
+
+def has_autocast_kernel(name: str, device: str) -> bool:
+    packet = getattr(torch.ops.aten, name, None)
+    overloads = (
+        [getattr(packet, overload) for overload in packet.overloads()]
+        if isinstance(packet, torch._ops.OpOverloadPacket)
+        else []
+    )
+    key = f"Autocast{device.upper()}"
+    names = (op.name() for op in overloads if torch._C._dispatch_has_kernel(op.name()))
+    return any(torch._C._dispatch_has_kernel_for_dispatch_key(name, key) for name in names)
+
+
+def is_custom_operator(function: object) -> bool:
+    """Return whether `function` is an operator of `torch.library`, or of a C++ extension."""
+    return isinstance(function, (torch._ops.OpOverload, torch._ops.OpOverloadPacket)) and not str(function).startswith(
+        ("aten.", "prims.")
+    )
+
+
+def allow_writes_to_function_output(tensor: torch.Tensor) -> None:
+    """Lift autograd's ban on writing to a view that an `autograd.Function` returned, as an earlier subgraph does."""
+    autograd = torch._C._autograd
+    if tensor._base is not None and autograd._get_creation_meta(tensor) == autograd.CreationMeta.IN_CUSTOM_FUNCTION:
+        autograd._set_creation_meta(tensor, autograd.CreationMeta.DEFAULT)

@@ -18,7 +18,7 @@ from thunder_contracts.analysis.promises import Promise, promises_of
 from thunder_contracts.contracts import Contract, Needs, parse_gives, parse_needs, parse_writes
 from thunder_contracts.errors import ContractError
 from thunder_contracts.ir.sources import line_of, located
-from thunder_contracts.ir.symbols import signatures_of
+from thunder_contracts.ir.symbols import kind_of, signatures_of
 from thunder_contracts.requirements import NOTHING, SHAPE_WORDS
 
 REMEMBERED_LAYOUTS = 32
@@ -77,7 +77,9 @@ class Call:
 
     @property
     def declares_own_writes(self) -> bool:
-        """Whether the call writes by a user's contract, of which Thunder's passes know nothing."""
+        """Whether the call writes by a user's contract, or is a store. Thunder's passes know of neither."""
+        if kind_of(self.bsym) == "store":
+            return True
         return bool(self.contract and not self.contract.builtin and self.written) and not self.bsym.sym.is_fusion
 
     @cached_property
@@ -85,7 +87,8 @@ class Call:
         """Whether the needs, writes or refusals depend on values that are known only at run time."""
         if self.contract is None or not self.arguments.vary:
             return False
-        parts = (self.contract.needs, self.contract.writes, *(refusal.when for refusal in self.contract.refuses))
+        refusals = (*self.contract.refuses, *self.contract.declines)
+        parts = (self.contract.needs, self.contract.writes, *(refusal.when for refusal in refusals))
         if any(map(self.arguments.reads_varying, parts)):
             return True
         shapes = (shape_of for _, need in self._needs for word in SHAPE_WORDS for shape_of in need.args_of(word))

@@ -1,4 +1,4 @@
-"""Which of a contract's conditions hold of one call: those that refuse it, and those that keep it out of a graph."""
+"""Which of a contract's conditions hold of one call: those that refuse or decline it, or keep it out of a graph."""
 
 from __future__ import annotations
 
@@ -19,9 +19,18 @@ def not_captured_because(call: Call) -> str | None:
     return next((entry.reason for entry in call.contract.capture if entry.reason and may_hold(call, entry.when)), None)
 
 
+def declined_because(call: Call) -> str | None:
+    """Return why the contract would have another executor run `call`, or None if it would not."""
+    declines = call.contract.declines if call.contract else ()
+    return next((entry.reason for entry in declines if may_hold(call, entry.when)), None)
+
+
 def refusals_of(call: Call) -> list[Refusal]:
-    """Return the contract's refusals whose `when` holds. Some may still depend on the data."""
-    refusals = call.contract.refuses if call.contract else ()
+    """Return the contract's refusals whose `when` holds. Some may still depend on the data.
+
+    A declined call that still runs had no other executor, and so is refused too.
+    """
+    refusals = (*call.contract.refuses, *call.contract.declines) if call.contract else ()
     return [refusal for refusal in refusals if not refusal.when or call.arguments.evaluate(refusal.when)]
 
 

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import partial, reduce
+
+import torch
+from thunder.core.dtypes import to_torch_dtype
 
 from thunder_contracts.analysis import messages
 from thunder_contracts.analysis.arguments import Arguments
@@ -56,9 +59,31 @@ def _demand(arguments: Arguments, slot: int, asked: dict[int, Requirement], writ
             devices = [tensor.device.device_str() for tensor in arguments.tensors]
             target = device_for(slot, asked, devices, arguments.slots)
             need = replace(need, devices=frozenset({target} - {devices[slot]}))
+        wanted = _dtypes_for(slot, arguments, asked) - {_dtype(arguments, slot)}
+        need = replace(need, dtypes=frozenset((str(d).removeprefix("torch."), d.itemsize) for d in wanted))
     except UnmeetableError as reason:
         raise messages.unmeetable(arguments, slot, requirement, None, reason) from None
     return Demand(slot, requirement, need, written, like)
+
+
+def _dtypes_for(slot: int, arguments: Arguments, asked: dict[int, Requirement]) -> set[torch.dtype]:
+    """Follow `same_dtype` to the arguments that follow no other. Those that only follow each other are promoted."""
+    linked, wanted = [slot], set()
+    for current in linked:
+        keys = asked.get(current, NOTHING).args_of("same_dtype")
+        others = [other for key in keys for other in arguments.slots(key)[:1] if other != current]
+        linked += [other for other in others if other not in linked]
+        if not others:
+            wanted.add(_dtype(arguments, current))
+    if len(wanted) > 1:
+        raise UnmeetableError(
+            f"It cannot be each of {sorted(map(str, wanted))}. Cast the other arguments to one dtype."
+        )
+    return wanted or {reduce(torch.promote_types, (_dtype(arguments, other) for other in linked))}
+
+
+def _dtype(arguments: Arguments, slot: int) -> torch.dtype:
+    return to_torch_dtype(arguments.tensors[slot].dtype)
 
 
 def _shape(arguments: Arguments, shape_of: ShapeOf) -> Sequence[int]:

@@ -37,7 +37,7 @@ class Facts:
 
     def verdict(self, need: Need, shape: tuple[int, ...] | None) -> Verdict:
         """Judge a need of this tensor. `shape` is None if it varies."""
-        if need.devices:
+        if need.converts:
             return Verdict.BROKEN
         if need.shapes - {shape}:
             return Verdict.UNKNOWN if shape is None else Verdict.BROKEN

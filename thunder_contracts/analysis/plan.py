@@ -17,13 +17,13 @@ from thunder_contracts.analysis import messages
 from thunder_contracts.analysis.aliasing import Aliasing, Use
 from thunder_contracts.analysis.call import Call
 from thunder_contracts.analysis.conditions import raise_if_refused, refusals_of
+from thunder_contracts.analysis.conversions import cast_outputs, moved_outputs
 from thunder_contracts.analysis.demands import Demand
 from thunder_contracts.analysis.inference import Inference, Verdict, row_major
 from thunder_contracts.contracts import Contract
 from thunder_contracts.ir.proxies import static_shape, tensors_in
 from thunder_contracts.layout.need import Need, UnmeetableError, cheapest_repair
 from thunder_contracts.layout.strides import Layout
-from thunder_contracts.requirements import DEVICE_WORDS, NOTHING
 
 Direction = Literal["forward", "backward"]
 
@@ -77,6 +77,8 @@ class CallPlan:
     """Gradients that may come out at the expanded shape of a slot, and must be summed to its own."""
     moved_outputs: list[tuple[TensorProxy, Demand]] = field(default_factory=list)
     """Outputs that may come out on the device that some argument needs, rather than where the trace has them."""
+    cast_outputs: list[tuple[TensorProxy, Demand]] = field(default_factory=list)
+    """Outputs that may come out in the dtype to which some argument is cast, rather than the one in the trace."""
     saved: dict[str, tuple[TensorProxy, int | None]] = field(default_factory=dict)
     """Saved tensors, each with its slot if it has a repair that backward may get instead."""
 
@@ -168,7 +170,7 @@ class _Planner:
             expanded = [edge.demand.slot for edge in open_edges if edge.demand.need.shapes]
             if planned.joint and call.written:
                 copied = list(range(len(call.tensors)))  # A tensor that is passed twice is repaired for both.
-        if call.contract and call.contract.refuses:
+        if call.contract and (call.contract.refuses or call.contract.declines):
             if self.raises and not call.decided_late:
                 raise_if_refused(call)
             planned.checks_values = call.decided_late or bool(refusals_of(call))
@@ -178,9 +180,10 @@ class _Planner:
             planned.saved_before_write = [saved[name] for name in sorted(saved) if self.inference.has_seen(saved[name])]
         planned.write_backs = [slot for slot in copied if slot in call.written]
         planned.relinks = list(self._relinks(index, call, copied))
-        changed = {*expanded, *(edge.demand.slot for edge in planned.edges if edge.demand.need.devices)}
+        changed = {*expanded, *(edge.demand.slot for edge in planned.edges if edge.demand.need.converts)}
         planned.saved = self._saved(index, call, [slot for slot in copied if slot not in changed])
-        planned.moved_outputs = list(_moved_outputs(call))
+        planned.moved_outputs = list(moved_outputs(call))
+        planned.cast_outputs = list(cast_outputs(call))
         if self.direction == "backward":
             planned.reductions = [
                 (promise.output, slot)
@@ -189,7 +192,7 @@ class _Planner:
                 if static_shape(promise.output) == static_shape(call.tensors[slot])
             ]
         altered = [relink.output for relink in planned.relinks]
-        altered += [output for output, _ in planned.reductions] + [output for output, _ in planned.moved_outputs]
+        altered += [output for output, _ in (*planned.reductions, *planned.moved_outputs, *planned.cast_outputs)]
         self.inference.visit(call, {*copied, *expanded}, {output.name for output in altered})
         return planned
 
@@ -251,21 +254,6 @@ def _judge_distributed(call: Call, demand: Demand, raises: bool) -> Verdict:
             call.arguments, demand.slot, demand.requirement, f"shape {static_shape(call.tensors[demand.slot])}", reason
         )
     return Verdict.PROVEN
-
-
-def _moved_outputs(call: Call) -> Iterator[tuple[TensorProxy, Demand]]:
-    if call.decided_late:
-        # Any argument may move, so any output may.
-        if len({tensor.device.device_str() for tensor in call.tensors}) > 1:
-            yield from ((promise.output, Demand(0, NOTHING, Need(), False)) for promise in call.promises)
-        return
-    placed = [demand for demand in call.demands if any(map(demand.requirement.has, DEVICE_WORDS))]
-    for promise in call.promises:
-        for demand in placed:
-            device = min(demand.need.devices, default=call.tensors[demand.slot].device.device_str())
-            if device != promise.output.device.device_str():
-                yield promise.output, demand
-                break
 
 
 def _are_coupled(edges: list[Edge], open_edges: list[Edge], uses: list[Use]) -> bool:

@@ -17,30 +17,13 @@ from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts.attention.problem import Window, row_major
 from thunder_contracts.ir.primitives import permutation_of, primitives
 from thunder_contracts.ir.proxies import static_shape, tensors_in
+from thunder_contracts.ir.views import PRIMITIVE_VIEWS
 from thunder_contracts.layout.need import Need
 from thunder_contracts.layout.strides import Layout, Order, share_an_element
 
 _OPERAND = Need(unit_axes=frozenset({3}), pointer_alignment=16, stride_alignment=16, non_overlapping=True)
 _HALF = 2
 """The bytes of an element: cuDNN attention takes half precision alone."""
-
-
-def _broadcast(a: torch.Tensor, shape: Sequence[int], kept: Sequence[int]) -> torch.Tensor:
-    return a[tuple(slice(None) if axis in kept else None for axis in range(len(shape)))].expand(shape)
-
-
-def _slice(a: torch.Tensor, starts: Sequence[int], ends: Sequence[int], steps: Sequence[int] | None) -> torch.Tensor:
-    return a[tuple(map(slice, starts, ends, steps or [1] * a.ndim))]
-
-
-_VIEWS: dict[PrimIDs, Callable[..., torch.Tensor]] = {
-    PrimIDs.BROADCAST_IN_DIM: _broadcast,
-    PrimIDs.RESHAPE: torch.reshape,
-    PrimIDs.SHALLOW_COPY: lambda a: a,
-    PrimIDs.SLICE: _slice,
-    PrimIDs.SQUEEZE: torch.squeeze,
-    PrimIDs.TRANSPOSE: torch.permute,
-}
 
 
 class Patterns:
@@ -123,11 +106,11 @@ class Patterns:
 def _path(bsym: BoundSymbol, output: TensorProxy) -> list[BoundSymbol]:
     """Return the view primitives that lead from the first argument of `bsym` to `output`, or none."""
     # Any other symbol may have a gradient of its own, whatever its forward does.
-    if not (_thunder.may_view(bsym) or bsym.sym.id in _VIEWS or bsym.sym.name == "repeat_interleave"):
+    if not (_thunder.may_view(bsym) or bsym.sym.id in PRIMITIVE_VIEWS or bsym.sym.name == "repeat_interleave"):
         return []
     path, name = [], output.name
     for part in reversed([part for part in primitives(bsym) if part.sym.id is not PrimIDs.SHAPE]):
-        if part.sym.id not in _VIEWS or len(part.flat_proxy_args) != 1:
+        if part.sym.id not in PRIMITIVE_VIEWS or len(part.flat_proxy_args) != 1:
             return []
         if part.output.name == name:
             path.append(part)
@@ -139,7 +122,7 @@ def _replay(source: TensorProxy, steps: Sequence[BoundSymbol]) -> Window | None:
     """Return the view that `steps` take of a row-major `source`, or None if one of them copies."""
     view = base = torch.empty(static_shape(source), device="meta")
     for step in steps:
-        view = _VIEWS[step.sym.id](view, *step.args[1:], *step.kwargs.values())
+        view = PRIMITIVE_VIEWS[step.sym.id](view, *step.args[1:], *step.kwargs.values())
     if view.untyped_storage() is not base.untyped_storage():
         return None
     return Window(tuple(view.shape), view.stride(), int(view.storage_offset()))

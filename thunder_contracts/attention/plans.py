@@ -41,6 +41,8 @@ class Place(IntEnum):
     GRAD_K = auto()
     GRAD_V = auto()
     GRAD_BIAS = auto()
+    LENGTHS = -2
+    """The plan's own constant lengths, if it has any."""
     SCRATCH = -1
     """Holds the lengths, if any, and then cuDNN's workspace."""
 
@@ -56,6 +58,7 @@ class Plan:
     """For each tensor of the graph: its uid, the place of the tensor that it lies in, and how many bytes in."""
     padding: tuple[Callable[..., None], Callable[[list[int]], Any]] | None
     """The launcher that finds the padding, and what picks its addresses."""
+    lengths: torch.Tensor | None
 
     def run(self, *arguments: torch.Tensor | None) -> list[torch.Tensor | None]:
         """Queue the kernels on the device's current stream, and return the results."""
@@ -64,7 +67,10 @@ class Plan:
             if stream and torch.cuda.is_current_stream_capturing():  # The default stream cannot capture.
                 _captured.add(self)
             made = [buffer and _torch.empty_on_current_gpu(*buffer) for buffer in self.buffers]
-            addresses = [0 if tensor is None else tensor.data_ptr() for tensor in (*arguments, *made)]
+            addresses = [
+                0 if tensor is None else tensor.data_ptr()
+                for tensor in (*arguments, *made[:-1], self.lengths, made[-1])
+            ]
             pointers = {uid: addresses[place] + offset for uid, place, offset in self.pointers}
             workspace = addresses[-1] + self.workspace_offset
             if self.padding:
@@ -110,7 +116,7 @@ def forward_plan(problem: Problem) -> Plan:
 def backward_plan(problem: Problem) -> Plan:
     """Return the plan that takes the tensors up to `Place.GRAD_OUT`."""
     with _lock, torch.cuda.device(problem.device):
-        graph = _Graph(problem, with_bias_gradient=problem.extra)
+        graph = _Graph(problem, with_bias_gradient=problem.extra, with_lengths=problem.needs_lengths())
         arguments = graph.common_arguments()
         if problem.bias and problem.extra:
             shape = problem.described_bias(True).shape
@@ -127,10 +133,18 @@ def backward_plan(problem: Problem) -> Plan:
         return graph.build(problem.backward_results(), padding.backward_launcher, Place.GRAD_K, Place.GRAD_V)
 
 
+def _full_lengths(problem: Problem) -> torch.Tensor:
+    lengths = torch.tensor(
+        [[problem.operand(0).shape[2]], [problem.operand(1).shape[2]]], dtype=torch.int32, device="cpu"
+    )
+    return lengths.expand(problem.lengths().shape).contiguous().to(problem.device)
+
+
 class _Graph:
-    def __init__(self, problem: Problem, with_bias_gradient: bool) -> None:
+    def __init__(self, problem: Problem, with_bias_gradient: bool, with_lengths: bool = False) -> None:
         self.problem, self._with_bias_gradient = problem, with_bias_gradient
         self._skips_padding = problem.skips_padding(with_bias_gradient)
+        self._lengths = _full_lengths(problem) if with_lengths and not self._skips_padding else None
         self._pointers: list[tuple[int, int, int]] = []
         self.cudnn = cudnn.pygraph(
             io_data_type=cudnn.data_type.HALF if problem.dtype is torch.float16 else cudnn.data_type.BFLOAT16,
@@ -164,11 +178,12 @@ class _Graph:
         if problem.bias:
             bias = problem.described_bias(self._with_bias_gradient)
             arguments["bias"] = self.tensor(Place.BIAS, bias, problem.bias[2])
-        if self._skips_padding:
+        if self._skips_padding or self._lengths is not None:
+            place = Place.SCRATCH if self._skips_padding else Place.LENGTHS
             row = row_major((problem.operand(0).shape[0], 1, 1, 1))
             arguments["use_padding_mask"] = True
             for name, offset in (("seq_len_q", 0), ("seq_len_kv", problem.lengths().strides[0])):
-                arguments[name] = self.tensor(Place.SCRATCH, row._replace(offset=offset), torch.int32)
+                arguments[name] = self.tensor(place, row._replace(offset=offset), torch.int32)
         if problem.dropout_p:  # The seed and the offset lie 16 bytes apart, so that both are aligned.
             state = (self.tensor(Place.RNG, Window((1,) * 4, (1,) * 4, offset), torch.int64) for offset in (0, 2))
             arguments["dropout"] = (float(problem.dropout_p), *state)
@@ -183,4 +198,6 @@ class _Graph:
             offset = round_up(math.prod(self.problem.lengths().shape) * torch.int32.itemsize, _WORKSPACE_ALIGNMENT)
             finder = launcher(self.problem), itemgetter(Place.BIAS, Place.SCRATCH, *cleared)
         scratch = Buffer((offset + self.cudnn.get_workspace_size(),), (1,), torch.uint8)
-        return Plan(self.cudnn, self.problem.device, (*results, scratch), offset, tuple(self._pointers), finder)
+        return Plan(
+            self.cudnn, self.problem.device, (*results, scratch), offset, tuple(self._pointers), finder, self._lengths
+        )

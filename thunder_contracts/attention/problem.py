@@ -96,6 +96,14 @@ class Problem(NamedTuple):
         one_row = bias.shape[1] == 1 and bias.strides[2] == 0
         return one_row and query[1] == key[1] == value[1] and math.prod(query[:3]) * key[2] >= SCORES_WORTH_SKIPPING
 
+    def needs_lengths(self) -> bool:
+        """Return whether backward must be told each sequence's length, though it is the full one.
+
+        It would score the rest of its last tile of 128 keys as 0, which overflows where a row's scores are all very
+        low. One query has a like fault. Before cuDNN 9.15.1, a replay could also read past that tile.
+        """
+        return self.operand(1).shape[2] % 128 != 0 or self.operand(0).shape[2] == 1
+
     def _result(self, index: int, shape: Shape) -> Window:
         like = self.operand(index)
         order = self.orders[index] or Layout(like.shape, like.strides, 1).order

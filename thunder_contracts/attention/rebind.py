@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from itertools import count
 
 import thunder.torch as ltorch
@@ -12,6 +12,7 @@ from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx, from_trace
 from thunder.extend import Executor
 
+from thunder_contracts._compat import compilation as _compilation
 from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts.attention import operators
 from thunder_contracts.attention.patterns import Patterns
@@ -38,7 +39,7 @@ def rebind_where(
     """Return `trace` with the strided binding for each `chosen` attention that it can take."""
     rebound, draws = from_trace(trace), count()
     writing_executors = list(filter(declares_writes, executors))
-    saves = bool(_thunder.inputs_with_grad(trace))
+    saves = bool(_compilation.inputs_with_grad(trace))
 
     def may_write(bsym: BoundSymbol) -> bool:
         if _thunder.is_in_place(bsym) or bsym.sym.executor is not None:
@@ -47,22 +48,13 @@ def rebind_where(
             map(may_write, bsym.subsymbols)
         )
 
-    def walk(bsyms: Sequence[BoundSymbol]) -> Iterator[BoundSymbol]:
-        patterns = Patterns(bsyms, may_write)
-        for position, bsym in enumerate(bsyms):
-            if bsym.sym == ltorch.scaled_dot_product_attention and _can_take(bsym) and chosen(bsym):
-                yield from _rebound(rebound, bsym, patterns, len(bsyms) if saves else position, next(draws))
-            elif bsym.sym == ltorch.checkpoint:
-                # Backward recomputes what is inside, and must not draw again.
-                parts = list(walk(bsym.subsymbols))
-                rngs = [part for part in parts if part.sym == operators.draw_rng]
-                yield from rngs
-                inside = [part for part in parts if part.sym != operators.draw_rng]
-                yield _thunder.rebound(bsym, args=(*bsym.args, *(rng.output for rng in rngs)), subsymbols=inside)
-            else:
-                yield bsym
-
-    rebound.bound_symbols = list(walk(trace.bound_symbols))
+    bsyms = trace.bound_symbols
+    patterns = Patterns(bsyms, may_write)
+    for position, bsym in enumerate(bsyms):
+        if bsym.sym == ltorch.scaled_dot_product_attention and _can_take(bsym) and chosen(bsym):
+            rebound.bound_symbols += _rebound(rebound, bsym, patterns, len(bsyms) if saves else position, next(draws))
+        else:
+            rebound.bound_symbols.append(bsym)
     return rebound if next(draws) else trace
 
 

@@ -40,7 +40,7 @@ def follow_eager(trace: TraceCtx, state: TraceState) -> TraceCtx:
     with tracectx(followed):
         for bsym in body:
             rewriter.add_call(bsym)
-        if state.options.eager_strides:
+        if state.original.results:
             rewriter.add_ending(ending)
         else:
             rewriter.bsyms.append(ending)

@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import thunder.torch as ltorch
 from thunder.core.proxies import ProxyTag
 from thunder.core.symbol import BoundSymbol
-from thunder.core.trace import TraceCtx, from_trace
+from thunder.core.trace import TraceCtx
 from thunder.extend import Executor
 
 from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts.analysis.call import Call
+from thunder_contracts.ir.dynamo import feeds_a_reader_of_strides
 from thunder_contracts.ir.proxies import static_shape, tensors_in
 from thunder_contracts.ir.sources import Origin, new_origin
+from thunder_contracts.ir.symbols import with_lines
 from thunder_contracts.passes.state import TraceState
+from thunder_contracts.passes.workarounds.unfold import run_tensor_unfold
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class Original:
 
     lines: list[BoundSymbol]
     results: Any
+    """What it returns, if those strides are wanted."""
     shapes: dict[str, tuple[int, ...]]
     """Those of the inputs. A later transform may change an input's proxy, as FSDP does to stand for a shard."""
     arguments: dict[Origin, list[str]]
@@ -32,36 +34,38 @@ class Original:
 
 
 def keep_original(trace: TraceCtx, state: TraceState) -> TraceCtx:
-    """Set `state.original`, if eager's strides will be wanted. No pass may have changed `trace` yet."""
-    original = from_trace(trace)
-    original.bound_symbols = list(_without_checkpoints(trace.bound_symbols))
+    """Keep `trace` as the program that was written, and note the custom operators that need eager's strides."""
+    state.written = run_tensor_unfold(trace, state)
     custom = [executor for executor in state.executors if executor.name == "custom_op" and executor.implmap]
-    origins = set()
-    for bsym in original.bound_symbols:
+    for bsym in trace.bound_symbols:
         if any(_needs_eager_arguments(bsym, executor, state) for executor in custom):
-            origins.add(new_origin(bsym))
+            state.eager_arguments[new_origin(bsym)] = list(tensors_in((bsym.args, bsym.kwargs)))
             for output in bsym.flat_proxy_outs:  # Backward no longer has the inputs that the strides follow from.
                 output.tags.discard(ProxyTag.RECOMPUTE_IN_BACKWARD)
-    if origins or state.options.eager_strides:
-        *lines, ending = _thunder.claimed_by_torch(original, state.executors)
-        lines = [line for line in lines if line.sym.executor is not None]
-        shapes = {tensor.name: static_shape(tensor) for tensor in tensors_in(trace.args)}
-        arguments = {
-            origin: [tensor.name for tensor in tensors_in((line.args, line.kwargs))]
-            for line in lines
-            for origin in origins & line.tags
-        }
-        state.original = Original(lines, ending.args[0]["output"], shapes, arguments)
+    return trace
+
+
+def prepare_original(trace: TraceCtx, state: TraceState) -> TraceCtx:
+    """Set `state.original`, if eager's strides will be wanted."""
+    written = state.written
+    assert written is not None
+    for_results = state.options.eager_strides or feeds_a_reader_of_strides()
+    if for_results or state.eager_arguments:
+        # Claiming renames tensors, but keeps the place of each in what the trace returns.
+        *body, ending = written.bound_symbols
+        returned = ending.args[0]["output"] if for_results else (), list(state.eager_arguments.values())
+        *lines, ending = _thunder.claimed_by_torch(
+            with_lines(written, [*body, ending.from_bsym(args=returned)]), state.executors
+        )
+        shapes = {tensor.name: static_shape(tensor) for tensor in tensors_in(written.args)}
+        results, tensors = ending.args
+        arguments = {origin: [t.name for t in its] for origin, its in zip(state.eager_arguments, tensors)}
+        state.original = Original([line for line in lines if line.sym.executor is not None], results, shapes, arguments)
     return trace
 
 
 def eager_slots(call: Call) -> list[int]:
     return [demand.slot for demand in call.demands if demand.requirement.has("as_in_eager")]
-
-
-def _without_checkpoints(bsyms: Sequence[BoundSymbol]) -> Iterator[BoundSymbol]:
-    for bsym in bsyms:
-        yield from _without_checkpoints(bsym.subsymbols) if bsym.sym == ltorch.checkpoint else (bsym,)
 
 
 def _needs_eager_arguments(bsym: BoundSymbol, executor: Executor, state: TraceState) -> bool:

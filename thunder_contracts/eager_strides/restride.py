@@ -20,22 +20,18 @@ def restride(
 ) -> list[Any]:
     """Return `tensors`, with the `exact` strides that are expected, or else with strides that allow the same views.
 
-    Tensors that share memory, here and in eager, are copied together, so that they go on sharing it.
+    Tensors that share memory in eager are copied together, so that they share it here too.
     """
     results = list(tensors)
     for site in sites:
         site.latest = None
     known = {i: e for i, e in enumerate(expected) if e and isinstance(tensors[i], torch.Tensor)}
     for index, wanted in known.items():
-        if results[index] is not tensors[index] or _will_do(tensors[index], wanted.layout, exact):
-            continue
         alone = exact or wanted.memory is None
-        memory = wanted.memory, tensors[index].untyped_storage()
-        group = (
-            {index: wanted}
-            if alone
-            else {i: e for i, e in known.items() if (e.memory, tensors[i].untyped_storage()) == memory}
-        )
+        group = {index: wanted} if alone else {i: e for i, e in known.items() if e.memory == wanted.memory}
+        is_shared = all(tensors[i].untyped_storage() is tensors[index].untyped_storage() for i in group)
+        if results[index] is not tensors[index] or (is_shared and _will_do(tensors[index], wanted.layout, exact)):
+            continue
         layouts = {i: e.layout if exact or len(group) > 1 else _without_gaps(e.layout) for i, e in group.items()}
         due = (sites[i].fixup(as_in_eager, "copy", layouts[i].distinct_bytes, layout_of(tensors[i])) for i in group)
         if all([sites[i].note(fixup) for i, fixup in zip(group, due)]):  # noqa: C419

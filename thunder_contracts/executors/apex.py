@@ -29,3 +29,13 @@ CONTRACTS = [
         "apex_fused_rms_norm_backward_affine",
     )
 ]
+
+CLAIMS = [
+    declare(
+        "apex",
+        "cross_entropy",
+        considers=lambda a: a.device.type == "cuda",
+        declines=unsupported("Thunder never passes `ignore_index` on, so an ignored label would count in the loss"),
+        note="Unverified. Whether a label is ignored depends on values, so every call is declined.",
+    )
+]

@@ -3,6 +3,7 @@
 from thunder.core.proxies import TensorProxy
 
 from thunder_contracts.contracts import declare, not_capturable
+from thunder_contracts.executors import cudnn_limits as limits
 from thunder_contracts.executors.vectors import ROW_MAJOR, ROWS
 from thunder_contracts.requirements import expanded_to, fresh, same_device
 
@@ -22,6 +23,7 @@ CONTRACTS = [
         "cudnn_sdpa_fwd",
         needs={"query key value": ROWS, "attn_mask": _MASK},
         gives=(fresh & ROW_MAJOR, fresh & ROW_MAJOR, fresh, fresh),
+        declines=limits.OF_EVERY_BINDING,
         capture=_CAPTURE,
         order_hint=_HINT,
         note="Thunder passes the strides of query, key and value, but describes the mask as row-major.",
@@ -35,8 +37,19 @@ CONTRACTS = [
             "attn_mask": _MASK & expanded_to(_full_rows),
         },
         gives=fresh,
+        declines=(*limits.OF_EVERY_BINDING, *limits.OF_BACKWARD_WITHOUT_LENGTHS),
         capture=_CAPTURE,
         order_hint=_HINT,
         note="As forward; `grad_out`, `out` and the statistics are described as row-major too.",
     ),
+]
+
+CLAIMS = [
+    declare(
+        "cudnn",
+        "scaled_dot_product_attention",
+        considers=limits.is_candidate,
+        declines=(*limits.OF_EVERY_BINDING, *limits.OF_THE_CALL),
+        note="These are decided before Thunder's checker runs, and so hold for the strided binding too.",
+    )
 ]

@@ -15,7 +15,7 @@ def _has_more_rows_than_statistics(a: TensorProxy, normalized_shape: Sequence[in
 
 
 _OVERRUN = unsupported(
-    "it allocates statistics for the first axis alone, and would overrun them. Flatten the leading axes into one",
+    "it allocates statistics for the first axis alone, and would overrun them",
     when=_has_more_rows_than_statistics,
 )
 
@@ -26,10 +26,10 @@ CONTRACTS = [
         needs={"*": ROW_MAJOR & same_device("a")},
         gives=fresh,
         capture=not_capturable("it runs on cuDNN's default stream, not the current one"),
-        refuses=refuses,
+        declines=declines,
         note="Thunder describes every tensor to cuDNN as row-major and aligned, whatever it is.",
     )
-    for name, refuses in {
+    for name, declines in {
         "cudnn_layernorm": None,
         "cudnn_layernorm_aug_fwd": _OVERRUN,
         "cudnn_layernorm_bwd": _OVERRUN,

@@ -30,6 +30,7 @@ CONTRACTS = [
         None,
         needs=_needs,
         gives=_gives,
+        reads_lazy_bits=True,
         capture=not_capturable("nothing says what a custom operator does on the host"),
         note="Thunder reads no layout tag. It refuses operators that write.",
     )

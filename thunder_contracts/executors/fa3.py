@@ -18,9 +18,7 @@ CONTRACTS = [
         "fa3_bwd",
         writes="q k v",
         capture=capturable,
-        refuses=unsupported(
-            "it writes the gradients over q, k and v while it reads them. Train with `cudnn` or `sdpa`"
-        ),
+        declines=unsupported("it writes the gradients over q, k and v while it reads them"),
         note="Unverified. Thunder passes q, k and v as the buffers for their own gradients.",
     ),
 ]

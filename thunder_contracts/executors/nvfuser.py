@@ -21,6 +21,8 @@ CONTRACTS = [
         gives=fresh_unless_viewed,
         writes=written_positions,
         capture=capturable,
-        note="A fusion reads any strides, but writes an in-place result as if its target had no gaps.",
+        may_not_compile=True,
+        note="A fusion reads any strides, but writes an in-place result as if its target had no gaps. "
+        "It cannot compile some regions, such as ConvNeXt's in channels-last, which then run unfused.",
     )
 ]

@@ -1,10 +1,13 @@
-"""This package's own symbols: fix-ups, and the markers that keep writers in place."""
+"""This package's own symbols: fix-ups, and those in which writes are restated."""
 
+from thunder.core import dtypes
+from thunder.core.proxies import TensorProxy
 from thunder.core.symbol import BoundSymbol
 
 from thunder_contracts.contracts import Contract, capturable, declare, not_capturable, structural
 from thunder_contracts.ir.symbols import kind_of
-from thunder_contracts.requirements import Requirement, fresh, same_tensor
+from thunder_contracts.ir.views import MAY_COPY
+from thunder_contracts.requirements import Requirement, alias_of, as_in_eager, fresh, same_dtype, same_tensor
 
 # A check of values counts as a write, so that the operator that it protects cannot run first.
 _WRITES: dict[str | None, int | str] = {"check": "*", "write_back": 0}
@@ -29,6 +32,32 @@ _MOVES = not_capturable(
     when=structural(lambda bsym: kind_of(bsym) in ("restore_device", "check")),
 )
 
+
+@structural
+def _view_gives(bsym: BoundSymbol) -> Requirement | None:
+    return None if bsym.args[1] in MAY_COPY else alias_of(0)
+
+
+@structural
+def _indexes_from_host(bsym: BoundSymbol) -> bool:
+    """Of torch's ways to index, only slices and numbers are sure not to involve the host."""
+    _, method, args = bsym.args
+    if method != "__setitem__":
+        return method == "index_put_"
+    key = args[0] if isinstance(args[0], tuple) else (args[0],)
+    indexed = [index for index in key if isinstance(index, (TensorProxy, list, tuple))]
+    on_device = all(
+        isinstance(i, TensorProxy) and i.ndim and i.dtype not in (dtypes.bool8, dtypes.uint8) for i in indexed
+    )
+    return bool(indexed) and not (on_device and isinstance(args[1], TensorProxy))
+
+
+_STORE_CAPTURE = not_capturable("its indices or its value pass through the host", when=_indexes_from_host)
+_VIEW_CAPTURE = not_capturable(
+    "it may read memory outside its tensor", when=structural(lambda bsym: bsym.args[1] == "as_strided")
+)
+_FOLLOWS_EAGER = not_capturable("its argument is compared with eager's strides on the host")
+
 CONTRACTS = [
     declare(
         "contracts",
@@ -41,4 +70,17 @@ CONTRACTS = [
     _marker("write_done", fresh),
     _marker("after_write", same_tensor(0)),
     _marker("write_target", same_tensor(0)),
+    _marker("is_view", fresh),
+    _marker("scatter", fresh),
+    _marker("with_gradient", alias_of(0)),
+    declare(
+        "contracts",
+        "contract_attention_mask",
+        needs={"attn_mask": same_dtype("query")},
+        gives=alias_of(0),
+        capture=capturable,
+    ),
+    declare("contracts", "contract_store", gives=fresh, writes=0, capture=_STORE_CAPTURE),
+    declare("contracts", "contract_view", gives=_view_gives, capture=_VIEW_CAPTURE),
+    declare("contracts", "contract_eager_strides", needs={0: as_in_eager}, gives=alias_of(0), capture=_FOLLOWS_EAGER),
 ]

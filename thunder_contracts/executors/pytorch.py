@@ -13,7 +13,7 @@ from thunder_contracts.contracts import Contract, declare, structural
 from thunder_contracts.executors.from_primitives import fresh_unless_viewed, written_positions
 from thunder_contracts.executors.torch_capture import CAPTURE
 from thunder_contracts.executors.vectors import ROW_MAJOR
-from thunder_contracts.layout.strides import Layout, dense_strides
+from thunder_contracts.layout.strides import always_views_as
 from thunder_contracts.requirements import (
     Requirement,
     alias_of,
@@ -37,9 +37,7 @@ def _view_needs(a: TensorProxy, shape: Sequence[Any]) -> dict[int, Requirement]:
         return _bitcast_needs(a, sizes[0])
     old = tuple(a.shape)
     new = tuple(torch.empty(old, device="meta").view(sizes).shape)
-    # A view that joins no axes works on any strides, and so on these, which leave a gap after every axis.
-    gapped = Layout(old, dense_strides(tuple(size + 1 for size in old), tuple(range(len(old)))), 1)
-    return {} if gapped.can_view_as(new) else {0: viewable_as(lambda: new)}
+    return {} if always_views_as(old, new) else {0: viewable_as(lambda: new)}
 
 
 def _bitcast_needs(src: TensorProxy, dtype: Any) -> dict[int, Requirement]:

@@ -1,10 +1,14 @@
 """ATen's flash and memory-efficient attention. Thunder picks between them as if every input were contiguous."""
 
+import math
+from dataclasses import replace
+
 from thunder.core import dtypes
 from thunder.core.proxies import TensorProxy
 
-from thunder_contracts.contracts import capturable, declare, not_capturable
+from thunder_contracts.contracts import capturable, declare, not_capturable, structural, unsupported
 from thunder_contracts.executors.vectors import POINTER, ROW_MAJOR, ROWS
+from thunder_contracts.ir.attention import switches_of
 from thunder_contracts.requirements import (
     Requirement,
     dense_in,
@@ -19,6 +23,21 @@ _EFFICIENT_CAPTURE = not_capturable(
     "it keeps dropout's seed on the host in a plain run and on the GPU in a graph, and backward cannot tell which",
     when=lambda dropout_p: dropout_p > 0,
 )
+
+
+def _mask_wraps(query: TensorProxy, key: TensorProxy, attn_mask: TensorProxy | None) -> bool:
+    """Thunder copies the mask for each head, and the kernel's offset into it has 32 bits."""
+    return attn_mask is not None and math.prod(query.shape[:3]) * key.shape[2] > 2**32
+
+
+_HUGE_MASK = replace(
+    unsupported("its offset into a mask wraps past 2**32 elements", when=_mask_wraps), evidence="pytorch#187227"
+)
+_SWITCHED_OFF = unsupported(
+    "`sdpa_kernel` has switched its kernels off",
+    when=structural(lambda bsym: not (switches_of(bsym).flash or switches_of(bsym).efficient)),
+)
+_DROPS_EVERYTHING = unsupported("it cannot drop everything", when=lambda dropout_p: dropout_p >= 1)
 
 
 def _flash_needs(query: TensorProxy) -> dict[str, Requirement]:
@@ -77,6 +96,7 @@ CONTRACTS = [
         needs=_efficient_needs,
         gives=fresh,
         capture=_EFFICIENT_CAPTURE,
+        refuses=_HUGE_MASK,
         note="The memory-efficient kernel loads 16-byte vectors, and broadcasts no axis of the mask.",
     ),
     declare(
@@ -85,6 +105,7 @@ CONTRACTS = [
         needs=_efficient_backward_needs,
         gives=fresh,
         capture=_EFFICIENT_CAPTURE,
+        refuses=_HUGE_MASK,
         note="As forward. The kernel computes the row stride of `out` rather than read it.",
     ),
 ]
@@ -99,6 +120,8 @@ CLAIMS = [
         "sdpa",
         "scaled_dot_product_attention",
         needs={"attn_mask": expanded_to(_mask_with_full_batch)},
+        considers=lambda query: query.device.type == "cuda" and query.ndim == 4,
+        declines=[_HUGE_MASK, _SWITCHED_OFF, _DROPS_EVERYTHING],
         note="Thunder claims any mask that broadcasts, and then raises unless it has four axes and the full batch.",
     )
 ]

@@ -11,6 +11,7 @@ CONTRACTS = [
         gives=fresh_unless_viewed,
         writes=written_positions,
         capture=CAPTURE_OF_PARTS,
+        reads_lazy_bits=True,
         note="Dynamo recompiles for new strides, up to its limit. Inductor chooses the outputs' layouts.",
     )
     for executor in ("torchcompile", "torchcompile_cat", "torchcompile_xentropy")

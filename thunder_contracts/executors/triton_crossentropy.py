@@ -18,3 +18,15 @@ CONTRACTS = [
         note="The kernel is given no strides: row `i` starts at `i` times the number of classes.",
     )
 ]
+
+CLAIMS = [
+    declare(
+        "triton",
+        "cross_entropy",
+        considers=lambda a, target: a.device.type == "cuda" and target.ndim == 1,
+        declines=unsupported(
+            "it would use a negative `ignore_index` as an index", when=lambda ignore_index: ignore_index < 0
+        ),
+        note="Whether a label is ignored depends on values, so every call in which one may be is declined.",
+    )
+]

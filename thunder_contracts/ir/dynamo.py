@@ -15,6 +15,9 @@ from thunder_contracts._compat import dynamo as _dynamo
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 
+NEEDS_EAGER_STRIDES = "thunder_contracts_needs_eager_strides"
+"""A key in the `meta` of a node whose result, if it leaves its subgraph, must lie as in eager."""
+
 
 def latest_subgraphs(compiled: Any, backend: ThunderCompiler) -> list[Any]:
     """Return the jitted functions that ran in the latest call of `compiled`.
@@ -54,3 +57,21 @@ def users_line(file: str, number: int) -> str | None:
 
 def _frames(node: torch.fx.Node) -> list[tuple[str, str, str]]:
     return re.findall(r'(?m)^ *File "(.*)", line (\d+), in (.*)$', node.stack_trace or "")
+
+
+def feeds_a_reader_of_strides() -> bool:
+    """Return whether a result of the subgraph being compiled goes to an operator whose answer depends on strides."""
+    if (subgraph := _dynamo.current_subgraph()) is None:
+        return False
+    results = list(subgraph.graph.nodes)[-1].all_input_nodes
+    marked = any(node.meta.get(NEEDS_EAGER_STRIDES) for node in results)
+    return marked or any(map(_reads_strides, _dynamo.calls_fed_by_current_subgraph()))
+
+
+def _reads_strides(node: torch.fx.Node) -> bool:
+    name = getattr(node.target, "__name__", str(node.target))
+    overload = getattr(node.target, "default", node.target)
+    tags = {tag.name for tag in getattr(overload, "tags", ())}
+    is_custom = getattr(overload, "namespace", "aten") != "aten"
+    tagged = is_custom and not tags.isdisjoint(("needs_exact_strides", "needs_fixed_stride_order"))
+    return tagged or name.startswith(("as_strided", "triton_kernel_wrapper"))

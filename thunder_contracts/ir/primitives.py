@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import islice
 
 from thunder.core.prims import OpTags, PrimIDs
@@ -86,3 +86,9 @@ def _computes(part: BoundSymbol, sources: list[TensorProxy]) -> bool:
     if not isinstance(primitive, PrimIDs) or primitive in _MAY_RETURN_A_VIEW:
         return False
     return OpTags.SHAPE_OP not in (part.sym.tags or ())
+
+
+def at_any_depth(bsyms: Iterable[BoundSymbol]) -> Iterator[BoundSymbol]:
+    for bsym in bsyms:
+        yield bsym
+        yield from at_any_depth(bsym.subsymbols)

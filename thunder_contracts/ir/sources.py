@@ -29,8 +29,8 @@ class Origin:
 def tag_lines(bsyms: Iterable[BoundSymbol], inherited: str | None = None) -> None:
     """Tag `bsyms` and their decompositions, before autodiff, so that `line_of` works on what becomes of them."""
     for bsym in bsyms:
-        if line := inherited or _recorded_line(bsym):
-            bsym.tags.add(Origin(line))
+        line = inherited or _recorded_line(bsym)
+        bsym.tags.add(Origin(line))
         tag_lines(bsym.subsymbols, line)
 
 

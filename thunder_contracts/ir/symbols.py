@@ -7,13 +7,15 @@ from inspect import Signature
 from typing import Any
 
 from thunder.core.prims import OpTags
-from thunder.core.proxies import Proxy, TensorProxy, variableify
+from thunder.core.proxies import Proxy, ProxyTag, TensorProxy, variableify
 from thunder.core.pytree import tree_map
 from thunder.core.symbol import BoundSymbol, Symbol
 from thunder.core.trace import TraceCtx, from_trace, tracectx
 from thunder.extend import Executor, FusionExecutor, OperatorExecutor
 
 from thunder_contracts._compat import thunder as _thunder
+from thunder_contracts.ir.proxies import tensors_in
+from thunder_contracts.ir.sources import line_of, tag_lines
 
 executor = OperatorExecutor("contracts")
 """Owns the package's symbols. It claims nothing, so it need not be in anyone's list of executors."""
@@ -29,7 +31,8 @@ def bind(
 ) -> BoundSymbol:
     """Return an executable line that calls `function`, with `why` as its comment and the source line of `at`.
 
-    A trace looks functions up by name, so each function of one kind needs a number of its own.
+    It is named `contract_<kind><number>`, and `executors/own.py` has its contract. A trace looks functions up by name,
+    so each function of one kind needs a number of its own. A line whose `output` is None is never dropped as unused.
     """
     tags = (OpTags.DONT_DCE,) if output is None else ()
     symbol = _thunder.operator(executor, f"contract_{kind}{number}", function, tags=tags)
@@ -53,6 +56,39 @@ def with_tensors(
     swaps.update((variableify(o), outputs[o.name]) for o in bsym.flat_proxy_outs if o.name in outputs)
     subsymbols = [subsymbol.from_bsym_swap_proxies(swaps) for subsymbol in bsym.subsymbols]
     return _thunder.rebound(bsym, args=args, kwargs=kwargs, output=output, subsymbols=subsymbols)
+
+
+def replaced(trace: TraceCtx, bsym: BoundSymbol, function: Callable[..., Any]) -> list[BoundSymbol]:
+    """Return the lines that `function` makes of the arguments of `bsym`, with its outputs, before claiming."""
+    with _thunder.recording(trace) as lines:
+        result = function(*bsym.args, **bsym.kwargs)
+    inherit(lines, bsym)
+    swaps = {variableify(new): old for old, new in zip(tensors_in(bsym.output), tensors_in(result))}
+    return [line.from_bsym_swap_proxies(swaps) for line in lines]
+
+
+def substituted(
+    bsyms: Sequence[BoundSymbol], lines_for: Callable[[BoundSymbol], list[BoundSymbol] | None]
+) -> list[BoundSymbol]:
+    """Return `bsyms` with other lines for each one, at any depth, for which `lines_for` has some."""
+    result = []
+    for bsym in bsyms:
+        if (lines := lines_for(bsym)) is None:
+            parts = substituted(bsym.subsymbols, lines_for)
+            same = list(map(id, parts)) == list(map(id, bsym.subsymbols))
+            lines = [bsym if same else _thunder.rebound(bsym, subsymbols=parts)]
+        result += lines
+    return result
+
+
+def inherit(lines: Sequence[BoundSymbol], bsym: BoundSymbol) -> None:
+    """Give new `lines` the source line of `bsym`, and what `no_grad` or checkpointing say of its outputs."""
+    tag_lines(lines, line_of(bsym))
+    tags = {tag for output in tensors_in(bsym.output) for tag in output.tags}
+    tags &= {ProxyTag.DETACHED_AUTOGRAD_GRAPH, ProxyTag.RECOMPUTE_IN_BACKWARD}
+    for line in lines:
+        for output in tensors_in(line.output):
+            output.tags.update(tags)
 
 
 def with_lines(trace: TraceCtx, bsyms: Iterable[BoundSymbol]) -> TraceCtx:

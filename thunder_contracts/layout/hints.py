@@ -10,6 +10,8 @@ def hint_for(need: Need, found: Layout, kind: str, producer: str, order_hint: st
     """Return advice for a tensor that has `found` and was repaired to meet `need`, or None if there is none."""
     if kind == "transfer":
         return "Create the tensor on the device that needs it, or move it there once."
+    if kind == "cast":
+        return "Create the tensor in the dtype that the operator needs, or cast it once."
     if kind != "copy":
         return None
     strides = {axis: found.strides[axis] for axis in found.stepped}

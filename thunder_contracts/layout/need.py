@@ -16,11 +16,12 @@ class UnmeetableError(Exception):
 
 @dataclass(frozen=True)
 class Repair:
-    """A view, a copy or a copy to another device, and the layout that it yields."""
+    """A view, or a copy that may change the dtype or the device, and the layout that it yields."""
 
-    kind: Literal["view", "copy", "transfer"]
+    kind: Literal["view", "copy", "cast", "transfer"]
     layout: Layout
     device: str | None = None
+    dtype: str | None = None
 
     @property
     def bytes(self) -> int:
@@ -45,6 +46,8 @@ class Need:
     """Shapes that `Tensor.view` must accept."""
     devices: frozenset[str] = frozenset()
     """The device to move to. A trace knows every tensor's device, so this is set only where it is the wrong one."""
+    dtypes: frozenset[tuple[str, int]] = frozenset()
+    """Likewise the dtype to cast to: its name in torch, and the bytes of an element."""
 
     def __and__(self, other: Need) -> Need:
         pairs = ((getattr(self, field.name), getattr(other, field.name)) for field in fields(self))
@@ -63,8 +66,13 @@ class Need:
         return closure & other == closure
 
     @property
+    def converts(self) -> bool:
+        """Whether the tensor must get another device or dtype, whatever its layout."""
+        return bool(self.devices or self.dtypes)
+
+    @property
     def reads_unstepped_strides(self) -> bool:
-        """Whether a kernel with this need may check the stride of a size-1 axis."""
+        """Whether a kernel with this need may check the stride of an axis that it never steps along: one of size 1."""
         return bool(
             self.orders or self.unit_axes or self.distinct_axes or self.sole_unit_stride or self.stride_alignment > 1
         )
@@ -163,16 +171,20 @@ def cheapest_repair(need: Need, layout: Layout, written: bool = False, later: Se
             "No fix-up is safe: the operator writes to it, and some of its elements overlap in memory. "
             "Pass a clone, or use an operator that does not write to its input."
         )
-    if need.devices:
+    if need.converts:
         if len(need.devices) > 1:
             raise UnmeetableError(f"It cannot be on each of {sorted(need.devices)}. Correct the contract.")
-        return Repair("transfer", need.copy_of(source), min(need.devices))
+        if len(need.dtypes) > 1:
+            raise UnmeetableError(f"It cannot be each of {sorted(dict(need.dtypes))}. Correct the contract.")
+        dtype, itemsize = min(need.dtypes, default=(None, source.itemsize))
+        converted = need.copy_of(replace(source, itemsize=itemsize))
+        return Repair("transfer" if need.devices else "cast", converted, min(need.devices, default=None), dtype)
     if need.is_met_by(source):
         view = replace(source, strides=need.restate(source))
         return None if view == layout else Repair("view", view)
     target = need.copy_of(source)
     for other in later:
-        if other.shapes == need.shapes and not other.devices and not other.is_met_by(source):
+        if other.shapes == need.shapes and not other.converts and not other.is_met_by(source):
             try:
                 target = (need & other).copy_of(source)
             except UnmeetableError:

@@ -97,6 +97,12 @@ def dense_strides(shape: Shape, order: Order, pitch: int = 1) -> Strides:
     return tuple(strides)
 
 
+def always_views_as(shape: Shape, new: Shape) -> bool:
+    """Return whether `Tensor.view` takes any tensor of `shape` to `new`. It then joins no axes."""
+    gapped = dense_strides(tuple(size + 1 for size in shape), tuple(range(len(shape))))
+    return Layout(shape, gapped, 1).can_view_as(new)
+
+
 def round_up(number: int, multiple: int) -> int:
     return -(-number // multiple) * multiple
 

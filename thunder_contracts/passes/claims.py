@@ -1,4 +1,4 @@
-"""Meet the contract that an executor has for one of Thunder's symbols, before it claims a call of that symbol."""
+"""Meet the needs that an executor has of one of Thunder's symbols, before it claims a call of that symbol."""
 
 from __future__ import annotations
 
@@ -28,6 +28,9 @@ def _met(bsym: BoundSymbol, trace: TraceCtx, state: TraceState) -> Iterator[Boun
         return
     claimant = _thunder.claimant(bsym, state.executors, trace)
     call = Call(bsym, claim_contracts(claimant.name).get(bsym.sym.name) if claimant else None)
+    if call.contract is None or not call.contract.needs:
+        yield bsym
+        return
     tensors = list(call.tensors)
     for demand in call.demands:
         for shape in demand.need.shapes - {static_shape(tensors[demand.slot])}:

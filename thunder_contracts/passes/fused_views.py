@@ -7,6 +7,7 @@ from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx
 from thunder.extend import FusionExecutor
 
+from thunder_contracts._compat import compilation as _compilation
 from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts.ir.symbols import with_lines
 from thunder_contracts.passes.state import TraceState
@@ -27,7 +28,7 @@ def relax_fused_views(trace: TraceCtx, state: TraceState) -> TraceCtx:
     if not any(map(is_fused_view, bsyms)):
         return trace
     writes = any(map(_thunder.is_in_place, bsyms)) or any(map(declares_writes, state.executors))
-    to_torch = writes and not _thunder.inputs_with_grad(trace)
+    to_torch = writes and not _compilation.inputs_with_grad(trace)
 
     def relaxed(bsym: BoundSymbol) -> list[BoundSymbol]:
         if not is_fused_view(bsym) or not bsym.subsymbols:

@@ -8,13 +8,14 @@ from functools import partial
 from itertools import count
 from typing import Any
 
+import torch
 from thunder.core.devices import to_device
+from thunder.core.dtypes import to_dtype, to_torch_dtype
 from thunder.core.proxies import Proxy, TensorProxy
 from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx, from_trace, tracectx
 
 from thunder_contracts.analysis import messages
-from thunder_contracts.analysis.call import Call
 from thunder_contracts.analysis.inference import Verdict
 from thunder_contracts.analysis.plan import CallPlan, Plan, Step
 from thunder_contracts.ir.liveness import free_after_last_use
@@ -46,7 +47,7 @@ def insert_fixups(trace: TraceCtx, state: TraceState) -> TraceCtx:
             ending = rewriter.bsyms.pop()
             rewriter.bsyms.append(ending.from_bsym(args=(ending.args[0], renamed(ending.args[1], rewriter.saved))))
         rewritten.bound_symbols = free_after_last_use(
-            watched(rewriter.bsyms, rewriter.consumers, state.options.verify), rewriter.touched
+            watched(rewriter.bsyms, rewriter.consumers, plan, state), rewriter.touched
         )
     return rewritten
 
@@ -63,7 +64,7 @@ class _Rewriter:
         """What backward gets in place of a saved tensor, by that tensor's name."""
         self._results: dict[Step, TensorProxy] = {}
         self._sites: dict[Step, Site] = {}
-        self.consumers: list[tuple[Call, BoundSymbol]] = []
+        self.consumers: list[tuple[CallPlan, BoundSymbol]] = []
         self._numbers = count()
 
     def add_call(self, planned: CallPlan) -> None:
@@ -85,7 +86,7 @@ class _Rewriter:
         else:
             consumer = call.bsym
             self.bsyms.append(consumer)
-        self.consumers.append((call, consumer))
+        self.consumers.append((planned, consumer))
 
     def _guard_arguments(self, planned: CallPlan) -> tuple[dict[int, Site], list[TensorProxy]]:
         """Return the site of each guarded slot, and what the operator gets in every slot."""
@@ -129,6 +130,10 @@ class _Rewriter:
             site, device = self._site(planned, demand.slot), output.device.device_str()
             function = partial(results.restore_device, site, demand.requirement, device)
             after[output.name].append(("restore_device", function, [], f"The result belongs on {device}"))
+        for output, demand in planned.cast_outputs:
+            site, dtype = self._site(planned, demand.slot), to_torch_dtype(output.dtype)
+            function = partial(results.restore_dtype, site, demand.requirement, dtype)
+            after[output.name].append(("restore_dtype", function, [], f"The result must be {dtype}"))
         outputs = [promise.output for promise in call.promises if promise.output.name in after]
         raw = {output.name: TensorProxy(like=output) for output in outputs}
 
@@ -172,8 +177,8 @@ class _Rewriter:
         call, demand = step.edge.call, step.edge.demand
         position = step.siblings.index(step)
         later = tuple(other.edge.demand.need for other in step.siblings[position + 1 :])
-        earlier = [] if demand.need.devices else step.siblings[:position]
-        spares = [self._results[other] for other in earlier if not other.edge.demand.need.devices]
+        earlier = [] if demand.need.converts else step.siblings[:position]
+        spares = [self._results[other] for other in earlier if not other.edge.demand.need.converts]
         tensor = call.tensors[demand.slot]
         self._results[step] = result = _repaired(tensor, demand.need)
         guard = make_guard(site, demand, later)
@@ -211,4 +216,5 @@ class _Rewriter:
 
 def _repaired(tensor: TensorProxy, need: Need) -> TensorProxy:
     device = to_device(min(need.devices)) if need.devices else None
-    return TensorProxy(like=tensor, shape=min(need.shapes, default=None), device=device)
+    dtype = to_dtype(getattr(torch, min(need.dtypes)[0])) if need.dtypes else None
+    return TensorProxy(like=tensor, shape=min(need.shapes, default=None), device=device, dtype=dtype)

@@ -1,4 +1,4 @@
-"""List, for the report, the calls that have no contract and those that stand in for another executor's."""
+"""List, for the report, the calls that have no contract, stand in for another executor's, or were declined."""
 
 from __future__ import annotations
 
@@ -17,4 +17,6 @@ def list_operators(trace: TraceCtx, state: TraceState) -> TraceCtx:
             state.record.uncontracted.append(entry)
         elif call.contract.rebind:
             state.record.rebinds.append(entry)
+    if plan.direction == "forward":
+        state.record.reroutes += state.reroutes.values()
     return trace

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
 
+from thunder.core.proxies import TensorProxy
 from thunder.core.symbol import BoundSymbol, Symbol
 from thunder.core.trace import TraceCtx
 from thunder.extend import Executor
@@ -13,8 +14,9 @@ from thunder.extend import Executor
 from thunder_contracts.analysis.call import Call
 from thunder_contracts.analysis.plan import Plan, plan_trace
 from thunder_contracts.contracts import Contract
+from thunder_contracts.ir.sources import Origin
 from thunder_contracts.options import Options
-from thunder_contracts.record import Record
+from thunder_contracts.record import Record, Reroute
 
 if TYPE_CHECKING:
     from thunder_contracts.cuda_graphs.pool import Pools
@@ -32,9 +34,14 @@ class TraceState:
         contract_of: The contract that covers a symbol.
         pools: The memory of the transform's CUDA graphs.
         symbolic: Whether the trace serves many sizes and numbers.
-        layouts_may_change: Whether Thunder's `CUDAGraphTransform` comes later, and so does the capturing.
+        precedes_thunders_graphs: Whether Thunder's `CUDAGraphTransform` comes later, and so does the capturing.
         record: What `explain` will read. Forward and backward have one each.
-        original: The program as it was written, if eager's strides will be wanted.
+        prologue: The trace that checks and unpacks the arguments. Before claiming, a pass may replace it.
+        epilogue: The same for the trace that builds the result. It runs after autograd has been connected.
+        reroutes: The calls that executors have declined.
+        eager_arguments: For each call that needs eager's strides, its tensors in the program as written.
+        written: The program as it was written, before any pass that changes strides.
+        original: That program as torch runs it, if eager's strides will be wanted.
         constants: The CPU tensors that have the same values on every call, by name.
         preferred_orders: The axis order that a consumer waits for, by the tensor's name.
     """
@@ -44,8 +51,13 @@ class TraceState:
     contract_of: Callable[[Symbol], Contract | None]
     pools: Pools
     symbolic: bool
-    layouts_may_change: bool
+    precedes_thunders_graphs: bool
     record: Record
+    prologue: TraceCtx | None = None
+    epilogue: TraceCtx | None = None
+    reroutes: dict[tuple[Any, ...], Reroute] = field(default_factory=dict)
+    eager_arguments: dict[Origin, list[TensorProxy]] = field(default_factory=dict)
+    written: TraceCtx | None = None
     original: Original | None = None
     constants: set[str] = field(default_factory=set)
     preferred_orders: dict[str, PreferredOrder] = field(default_factory=dict)
@@ -59,12 +71,17 @@ class TraceState:
         if self._plan is None:
             self._plan = plan_trace(
                 trace,
-                self.contract_of,
+                self.contract_of if self.options.mode != "audit" else self._without_declines,
                 symbolic=self.symbolic,
-                layouts_may_change=self.layouts_may_change,
+                layouts_may_change=self.precedes_thunders_graphs,
                 raises=self.options.mode != "audit",
             )
         return self._plan
 
     def forget_plan(self) -> None:
         self._plan = None
+
+    def _without_declines(self, symbol: Symbol) -> Contract | None:
+        """In an audit a declined call still runs. It is due a reroute, not a refusal."""
+        found = self.contract_of(symbol)
+        return replace(found, declines=()) if found and found.declines else found

@@ -24,13 +24,15 @@ def layout_of(tensor: torch.Tensor, alignment: int = 1) -> Layout:
     return Layout(tuple(tensor.shape), tensor.stride(), tensor.itemsize, math.gcd(tensor.data_ptr(), alignment))
 
 
-def allocate(layout: Layout, like: torch.Tensor, device: str | None = None) -> torch.Tensor:
+def allocate(
+    layout: Layout, like: torch.Tensor, device: str | None = None, dtype: torch.dtype | None = None
+) -> torch.Tensor:
     """Return an uninitialised tensor with `layout`. The last row is padded too, for kernels that read whole vectors."""
     vector = max(layout.alignment // layout.itemsize, 1)
     slack = vector if layout.alignment > ALLOCATOR_ALIGNMENT else 0
     if not slack and not layout.span % vector:
-        return like.new_empty_strided(layout.shape, layout.strides, device=device)
-    memory = like.new_empty(round_up(layout.span, vector) + slack, device=device)
+        return like.new_empty_strided(layout.shape, layout.strides, device=device, dtype=dtype)
+    memory = like.new_empty(round_up(layout.span, vector) + slack, device=device, dtype=dtype)
     offset = -memory.data_ptr() % layout.alignment // layout.itemsize
     return memory.as_strided_(layout.shape, layout.strides, offset)
 
@@ -39,7 +41,7 @@ def apply(repair: Repair, tensor: torch.Tensor) -> torch.Tensor:
     target = repair.layout
     if repair.kind == "view":
         return tensor.as_strided(target.shape, target.strides)
-    copy = allocate(target, tensor, repair.device)
+    copy = allocate(target, tensor, repair.device, getattr(torch, repair.dtype) if repair.dtype else None)
     fill(copy, target, tensor)
     return copy
 
@@ -50,7 +52,11 @@ def fill(target: torch.Tensor, layout: Layout, source: torch.Tensor) -> None:
     if not source.shape == shape == layout.shape:
         source = source.expand(layout.shape)
         source, target = source.as_strided(shape, source.stride()), target.as_strided(shape, layout.strides)
-    large = source.nbytes >= TUNED_COPY_BYTES and source.is_cuda and source.device == target.device
+    large = (
+        source.nbytes >= TUNED_COPY_BYTES
+        and source.is_cuda
+        and (source.device, source.dtype) == (target.device, target.dtype)
+    )
     if large and _is_plain(source) and (tiling := tile(shape, source.stride(), layout.strides, layout.itemsize)):
         _tuned_copy()(source, target, tiling)
     else:

@@ -47,7 +47,7 @@ def relink(call: Call, slots: Sequence[int], required: bool, output: Any, *pairs
             return original
         offset = output.storage_offset() - copy.storage_offset()
         view = transplant(layout_of(output), offset, layout_of(copy), layout_of(original.expand(copy.shape)))
-        if view is not None:
+        if view is not None and copy.dtype == original.dtype:
             return original.view(output.dtype).as_strided(output.shape, view[0], original.storage_offset() + view[1])
         if required:
             raise ContractError(
@@ -103,6 +103,16 @@ def restore_device(site: Site, requirement: Requirement, device: str, output: An
         return output
     site.note(replace(site.fixup(requirement, "transfer", output.nbytes, layout_of(output)), argument=RESULT))
     return output.to(device)
+
+
+def restore_dtype(site: Site, requirement: Requirement, dtype: torch.dtype, output: Any) -> Any:
+    """Return `output` in the dtype that the trace gives it, though the operator got a cast argument."""
+    site.latest = None
+    if not isinstance(output, torch.Tensor) or output.dtype == dtype:
+        return output
+    size = output.numel() * dtype.itemsize
+    site.note(replace(site.fixup(requirement, "cast", size, layout_of(output)), argument=RESULT))
+    return output.to(dtype)
 
 
 def sum_to(gradient: Any, original: Any) -> Any:

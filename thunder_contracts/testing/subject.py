@@ -66,8 +66,10 @@ class Subject:
         )
         kernel = _with_tensors(_thunder.implementation_of(self.bsym), *marked)
         devices = self.devices(call)
+        casts = {d.slot: getattr(torch, min(d.need.dtypes)[0]) for d in call.demands if d.need.dtypes}
         values = [
-            example.detach().to("cpu", memory_format=torch.contiguous_format, copy=True) for example in self.examples
+            example.detach().to("cpu", casts.get(slot), memory_format=torch.contiguous_format, copy=True)
+            for slot, example in enumerate(self.examples)
         ]
         return closing(Sandbox(self.bsym.sym.name, (kernel, values, devices, dense), any("cuda" in d for d in devices)))
 
@@ -92,7 +94,7 @@ class Subject:
         for demand in call.demands:
             layouts = [as_layout(p, example.itemsize) for p, example in zip(placements, self.examples)]
             orders = frozenset(layouts[slot].order for slot in demand.like)
-            need = replace(demand.need, devices=frozenset()) & Need(orders=orders)
+            need = replace(demand.need, devices=frozenset(), dtypes=frozenset()) & Need(orders=orders)
             try:
                 repair = cheapest_repair(need, layouts[demand.slot], demand.written)
             except UnmeetableError:

@@ -3,21 +3,12 @@
 import pytest
 import thunder
 import torch
-import torch.nn.functional as F
 from support import built
 from thunder.core import devices, dtypes, prims, rematerialization
 from thunder.core.trace import TraceCtx, tracectx
 from thunder.transforms.cudagraph import CUDAGraphTransform
-from torch.utils.checkpoint import checkpoint
 
 pytestmark = pytest.mark.versions
-
-
-def test_checkpoint_rng():
-    x = torch.ones(256, requires_grad=True)
-    out = thunder.jit(lambda x: checkpoint(lambda x: F.dropout(x, 0.5) * x, x, use_reentrant=False))(x)
-    out.sum().backward()
-    assert not torch.equal(x.grad, 2 * out)
 
 
 def test_device_rng():

@@ -2,18 +2,46 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
+
+import thunder.torch as ltorch
+from thunder.core.prims import OpTags
 from thunder.core.proxies import ProxyTag
+from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx
 
-from thunder_contracts.ir.primitives import draws, primitives
+from thunder_contracts.ir.primitives import at_any_depth, draws, primitives
+from thunder_contracts.ir.symbols import with_lines
 from thunder_contracts.passes.state import TraceState
+
+
+def inline_checkpoints(trace: TraceCtx, state: TraceState) -> TraceCtx:
+    """Restate Dynamo's checkpoints as `thunder.jit` has them: plain lines, whose inner tensors are tagged.
+
+    Thunder would recompute every line of such a block, and no other pass would see inside it.
+    """
+    return with_lines(trace, _inlined(trace.bound_symbols))
+
+
+def _inlined(bsyms: Sequence[BoundSymbol]) -> Iterator[BoundSymbol]:
+    for bsym in bsyms:
+        if bsym.sym != ltorch.checkpoint:
+            yield bsym
+            continue
+        outer = {proxy.name for proxy in (*bsym.flat_proxy_args, *bsym.flat_proxy_outs)}
+        for part in _inlined(bsym.subsymbols):
+            for output in part.flat_proxy_outs:
+                if output.name not in outer:
+                    output.tags.add(ProxyTag.RECOMPUTE_IN_BACKWARD)
+            if OpTags.CTX_MANAGER_ENTER_EXIT_OP not in (part.sym.tags or ()):
+                yield part
 
 
 def save_random_draws(trace: TraceCtx, state: TraceState) -> TraceCtx:
     """Exempt what is random from recomputation."""
     for bsym in trace.bound_symbols:
-        recomputed = [output for output in bsym.flat_proxy_outs if ProxyTag.RECOMPUTE_IN_BACKWARD in output.tags]
+        recomputed = any(ProxyTag.RECOMPUTE_IN_BACKWARD in output.tags for output in bsym.flat_proxy_outs)
         if recomputed and any(map(draws, primitives(bsym))):
-            for output in recomputed:
+            for output in (output for part in at_any_depth([bsym]) for output in part.flat_proxy_outs):
                 output.tags.discard(ProxyTag.RECOMPUTE_IN_BACKWARD)
     return trace

@@ -7,11 +7,11 @@ from __future__ import annotations
 
 from thunder.core.trace import TraceCtx
 
-from thunder_contracts._compat import thunder as _thunder
+from thunder_contracts._compat import compilation as _compilation
 from thunder_contracts.passes.state import TraceState
 
 
 def draw_on_the_device(trace: TraceCtx, state: TraceState) -> TraceCtx:
     """Have nvFuser draw from the generator in its kernels, unless the user has set that option."""
-    _thunder.default_compile_option("disable_replace_uniform", True)
+    _compilation.options().setdefault("disable_replace_uniform", True)
     return trace

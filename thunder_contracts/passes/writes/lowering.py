@@ -17,8 +17,10 @@ from thunder.extend import Executor, FusionExecutor
 from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts.analysis.call import Call
 from thunder_contracts.errors import ContractError
+from thunder_contracts.ir.gradients import Gradients, passes_gradient
 from thunder_contracts.ir.proxies import tensors_in
 from thunder_contracts.ir.sources import line_of, tag_lines
+from thunder_contracts.ir.symbols import kind_of
 from thunder_contracts.registry import contract_of, declares_writes
 
 
@@ -32,21 +34,14 @@ class Line:
 
 
 def targets_of(bsym: BoundSymbol) -> tuple[TensorProxy, ...]:
-    """Return the arguments that a user's contract says `bsym` writes to. Thunder orders its own writes itself."""
+    """Return the arguments that a store, or by a user's contract an operator, writes to."""
+    if kind_of(bsym) == "store":
+        return (bsym.args[0],)
     executor = bsym.sym.executor
     if not isinstance(executor, Executor) or not declares_writes(executor) or not (found := contract_of(bsym.sym)):
         return ()
     call = Call(bsym, found, symbolic=using_symbolic_values())
     return tuple(call.tensors[slot] for slot in sorted(call.written))
-
-
-def passes_gradient(bsym: BoundSymbol) -> Iterator[TensorProxy]:
-    """Yield the outputs through which a gradient can flow back into `bsym`."""
-    name = bsym.sym.name
-    if name != "detach" and not name.endswith("_like") and not name.startswith("new_"):
-        for output in tensors_in(bsym.output):
-            if _thunder.is_inexact(output) and ProxyTag.DETACHED_AUTOGRAD_GRAPH not in output.tags:
-                yield output
 
 
 class Lowering:
@@ -57,20 +52,18 @@ class Lowering:
         self._executors = executors
         self._suspects = list(filter(declares_writes, executors))
         self._swaps: dict[Any, Proxy] = {}
-        self.with_grad = {proxy.name for proxy in _thunder.inputs_with_grad(trace)}
-        """The tensors that depend on an input that requires a gradient."""
+        self._gradients = Gradients(trace)
 
     def lines(self, bsyms: Sequence[BoundSymbol]) -> Iterator[Line]:
         for original in bsyms:
             bsym = original.from_bsym_swap_proxies(self._swaps, skip_output=True)
             needs_grad = self.reads_grad(bsym) and (bsym.output is None or any(True for _ in passes_gradient(bsym)))
             for line in self._lower(bsym, needs_grad):
-                if self.reads_grad(line.bsym):
-                    self.with_grad.update(output.name for output in passes_gradient(line.bsym))
+                self._gradients.follow([line.bsym])
                 yield line
 
     def reads_grad(self, bsym: BoundSymbol) -> bool:
-        return any(proxy.name in self.with_grad for proxy in bsym.flat_proxy_args)
+        return self._gradients.reach(bsym.flat_proxy_args)
 
     def _lower(self, bsym: BoundSymbol, needs_grad: bool) -> Iterator[Line]:
         claimant = self._claimant(bsym)

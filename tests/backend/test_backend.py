@@ -1,0 +1,141 @@
+"""`ContractsBackend`: its keywords, its name, and what it does to a graph before Thunder splits it."""
+
+import subprocess
+import sys
+
+import pytest
+import thunder
+import torch
+import torch.nn.functional as F
+from thunder.dynamo import ThunderCompiler
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from thunder_contracts import ContractError, ContractsBackend, ContractTransform, explain
+from thunder_contracts.examples.cpu_attention import cpu_attention_ex
+from thunder_contracts.ir.attention import switches_of
+
+pytestmark = pytest.mark.versions
+
+
+@pytest.fixture(autouse=True)
+def fresh_dynamo():
+    torch._dynamo.reset()
+
+
+def splits(backend):
+    return [reason.info for info in backend.subgraph_infos for reason in info.split_reasons]
+
+
+def rotary_attention(x, w, angles):
+    q = F.linear(x, w).view(2, 8, 4, 8).transpose(1, 2)
+    with torch.autocast("cpu", enabled=False):
+        turn = (angles @ angles.t()).cos()
+    kv = q[:, :2]
+    return F.scaled_dot_product_attention(q * turn, kv * turn, kv, is_causal=True, enable_gqa=True)
+
+
+def test_attention_under_autocast_stays_in_thunder_where_the_plain_backend_gives_it_up():
+    args = torch.randn(2, 8, 32), (torch.randn(32, 32) / 8).requires_grad_(), torch.randn(8, 3) * 9
+    backend = ContractsBackend(executors=[cpu_attention_ex])
+    compiled = torch.compile(rotary_attention, backend=backend)
+    with torch.autocast("cpu", torch.bfloat16):
+        actual, expected = compiled(*args), rotary_attention(*args)
+    torch.testing.assert_close(actual, expected, atol=0.03, rtol=0.03)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(y.sum(), args[1]) for y in (actual, expected)), atol=0.5, rtol=0.05
+    )
+    assert splits(backend) == []
+    assert {edge.op for edge in explain(compiled).edges} >= {"cpu_attention", "cpu_attention_backward"}
+
+    torch._dynamo.reset()
+    plain = ThunderCompiler(executors=[cpu_attention_ex], transforms=[ContractTransform()])
+    with torch.autocast("cpu", torch.bfloat16), torch.compiler.set_stance("default"):
+        torch.compile(rotary_attention, backend=lambda gm, args: (plain(gm, args), gm.forward)[1])(*args)
+    assert any("scaled_dot_product_attention" in reason for reason in splits(plain))
+
+
+@pytest.mark.slow
+def test_a_cut_inside_a_region_without_autocast_leaves_it_off():
+    def function(x):
+        with torch.autocast("cpu", enabled=False):
+            return torch.sinc(x @ x) @ x
+
+    x = torch.randn(4, 4)
+    with torch.autocast("cpu", torch.bfloat16):
+        torch.testing.assert_close(torch.compile(function, backend=ContractsBackend())(x), function(x))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: torch.addmm(x[0], x, x),
+        lambda x: torch.addmm(x, x, x),
+        lambda x: x.sin().copy_(x[:1]),
+        lambda x: x.narrow(-1, -3, 2).swapaxes(0, 1),
+        lambda x: torch.diff(x, 2, prepend=x[:, :1]),
+        lambda x: x * x.new_ones(4) + x.new_zeros((4, 1), dtype=torch.int32),
+    ],
+)
+def test_common_nodes_cut_no_graph(function):
+    x, backend = torch.randn(4, 4, requires_grad=True), ContractsBackend()
+    actual, expected = torch.compile(function, backend=backend)(x), function(x)
+    torch.testing.assert_close(actual, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(y.square().sum(), x) for y in (actual, expected)))
+    assert splits(backend) == []
+
+
+@pytest.mark.slow
+def test_a_view_that_is_written_after_a_cut_keeps_its_gradient():
+    def function(x):
+        y = F.layer_norm(x, (4,)) * 1
+        flat = y.view(-1)
+        flat[:4].mul_(torch.sinc(x[0]))
+        return torch.sinc(y) + flat[:4]
+
+    x = torch.randn(4, 4).t().requires_grad_()
+    actual, expected = torch.compile(function, backend=ContractsBackend())(x), function(x)
+    torch.testing.assert_close(actual, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(y.sum(), x) for y in (actual, expected)))
+
+
+def test_keywords_go_to_the_transform_or_to_thunder_however_they_are_given(kernels):
+    def options(**keywords):
+        torch._dynamo.reset()
+        compiled = torch.compile(lambda x: x.sin() * 2, **keywords)
+        compiled(torch.randn(3))
+        report = explain(compiled)
+        return report.audit, bool(report.cuts)
+
+    assert options(backend="thunder_contracts") == (False, False)
+    assert options(backend="thunder_contracts", mode="reduce-overhead") == (False, True)
+    assert options(backend="thunder_contracts", options={"mode": "audit", "executors": []}) == (True, False)
+    assert options(backend=ContractsBackend(cuda_graphs=True)) == (False, True)
+    assert options(backend=ContractsBackend(), mode="reduce-overhead") == (False, True)
+    backend = ContractsBackend(cache="no caching", verify=True)
+    options(backend=backend)
+    assert (backend.thunder_options["cache"], len(backend.thunder_options["transforms"])) == ("no caching", 1)
+    with pytest.raises(ContractError, match="no mode 'fast'"):
+        ContractsBackend(mode="fast")
+    with pytest.raises(Exception, match="no mode 'max-autotune'"):
+        options(backend="thunder_contracts", mode="max-autotune")
+
+
+def test_attention_switches_inside_the_function():
+    def function(q):
+        with sdpa_kernel(SDPBackend.MATH):
+            return F.scaled_dot_product_attention(q, q, q) * 2
+
+    q = torch.randn(1, 2, 4, 8)
+    backend = ContractsBackend()
+    torch.testing.assert_close(torch.compile(function, backend=backend)(q), function(q))
+    assert torch.backends.cuda.flash_sdp_enabled()
+    assert splits(backend) == []
+    first = thunder.last_traces(backend.subgraph_infos[0].thunder_compiled_fns[0])[0]
+    assert [switches_of(b).cudnn for b in first.bound_symbols if "attention" in b.sym.name] == [False]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("first", ["", "import thunder_contracts"])
+def test_the_name_works_with_or_without_an_import(first, tmp_path):
+    code = f"{first}\nimport torch\nprint(torch.compile(lambda x: x + 1, backend='thunder_contracts')(torch.ones(1)))"
+    assert "2." in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, cwd=tmp_path).stdout

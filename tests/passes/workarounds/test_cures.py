@@ -1,0 +1,191 @@
+"""Each check passes with the transform, and fails without. Once Thunder passes one, its workaround can go."""
+
+import pytest
+import thunder
+import torch
+import torch.nn.functional as F
+from thunder.dynamo import thunderfx
+from torch import nn
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+from thunder_contracts import ContractError, ContractTransform, explain
+
+pytestmark = pytest.mark.versions
+
+
+def assert_same(compiled, function, *args, **tolerances):
+    def results(function):
+        out = function(*args)
+        leaves = [arg for arg in args if arg.requires_grad]
+        return out, torch.autograd.grad(out, leaves, torch.ones_like(out))
+
+    assert_close(results(compiled), results(function), **tolerances)
+
+
+def leaf(*shape, device):
+    return torch.randn(shape, device=device, requires_grad=True)
+
+
+def a_region_without_autocast(jit, device):
+    def function(x, w):
+        with torch.autocast(device, enabled=False):
+            return x @ w
+
+    with torch.autocast(device, torch.bfloat16):
+        actual = jit(function)(x := leaf(4, 4, device=device), w := leaf(4, 4, device=device))
+    assert_close(torch.autograd.grad(actual.sum(), w), torch.autograd.grad((x @ w).sum(), w))
+
+
+def a_call_after_autocast(jit, device):
+    compiled, x = jit(lambda x: x @ x), torch.randn(4, 4, device=device)
+    for _ in range(2):
+        with torch.autocast(device, torch.bfloat16):
+            compiled(x)
+    assert_close(compiled(x), x @ x)
+
+
+def a_loss_under_autocast(jit, device):
+    def function(x, w, labels):
+        return F.cross_entropy(F.linear(x, w), labels) * 4096
+
+    args = leaf(8, 4, device=device), leaf(5, 4, device=device), torch.arange(8, device=device) % 5
+    with torch.autocast(device, torch.float16):
+        assert_same(jit(function), function, *args, rtol=2e-2, atol=8)
+
+
+def a_reentrant_checkpoint(jit, device):
+    x = torch.ones(256, device=device, requires_grad=True)
+    out = checkpoint(jit(lambda x: F.dropout(x, 0.5)), x, use_reentrant=True)
+    out.sum().backward()
+    assert_close(x.grad, out)
+
+
+def a_checkpoint_that_drops(jit, device):
+    def function(x):
+        return checkpoint(lambda x: F.dropout(x, 0.5) * x, x, use_reentrant=False)
+
+    out = jit(function)(x := torch.ones(256, device=device, requires_grad=True))
+    assert_close(torch.autograd.grad(out.sum(), x)[0], 2 * out)
+
+
+def a_second_derivative(jit, device):
+    x = leaf(8, device=device)
+    out = jit(lambda x: x * x * x)(x).sum()
+    (gradient,) = torch.autograd.grad(out, x, create_graph=True)
+    assert_close(gradient, 3 * x * x)
+    with pytest.raises(ContractError, match="differentiated again"):
+        torch.autograd.grad(out + gradient.square().sum(), x)
+
+
+def a_row_with_no_key(jit, device):
+    mask = torch.ones(4, 4, dtype=torch.bool, device=device).tril(-1)
+    function = lambda q: F.scaled_dot_product_attention(q, q, q, mask)  # noqa: E731
+    assert_same(jit(function), function, leaf(2, 4, 6, device=device))
+
+
+def a_negative_scale_and_grouped_heads(jit, device):
+    function = lambda q, k: F.scaled_dot_product_attention(q, k, k, scale=-0.5, enable_gqa=True)  # noqa: E731
+    assert_same(
+        jit(function), function, leaf(1, 4, 5, 8, device=device), leaf(1, 2, 5, 8, device=device), atol=1e-4, rtol=1e-4
+    )
+
+
+def a_float32_mask(jit, device):
+    q, mask = torch.randn(1, 2, 16, 8, device=device).bfloat16(), leaf(1, 1, 16, 16, device=device)
+    compiled = jit(lambda q, mask: F.scaled_dot_product_attention(q, q, q, mask))
+    expected = lambda q, mask: F.scaled_dot_product_attention(*[q.float()] * 3, mask).bfloat16()  # noqa: E731
+    assert_same(compiled, expected, q, mask, atol=0.05, rtol=0.05)
+
+
+def tensor_unfold(jit, device):
+    function = lambda x: x.unfold(1, 2, 1).sin()  # noqa: E731
+    assert_same(jit(function), function, leaf(2, 4, 3, 3, device=device))
+
+
+def a_summed_loss(jit, device):
+    function = lambda x, labels: F.cross_entropy(x, labels, reduction="sum")  # noqa: E731
+    assert_same(jit(function), function, leaf(4, 3, device=device), torch.tensor([0, 2, -100, 1], device=device))
+
+
+def running_statistics(jit, device):
+    ours, eagers = (nn.InstanceNorm1d(3, track_running_stats=True, affine=True, device=device) for _ in range(2))
+    assert_same(jit(ours), eagers, leaf(2, 3, 5, device=device), atol=1e-4, rtol=1e-4)
+    assert_close(ours.state_dict(), eagers.state_dict())
+
+
+def assigned_weights(jit, device):
+    model, x = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)).to(device).eval(), torch.randn(2, 4, device=device)
+    (compiled := jit(model))(x)
+    model.load_state_dict({name: value + 1 for name, value in model.state_dict().items()}, assign=True)
+    assert_close(compiled(x), model(x))
+
+
+def a_write_between_cuts(jit, device):
+    def written(x):
+        y = torch.sinc(x) * 1
+        return torch.sinc(torch.sinc(y).mul_(x))
+
+    assert_same(jit(written), written, leaf(6, device=device))
+
+
+def fx(function, **options):
+    torch._dynamo.reset()
+    return thunderfx(function, **options)
+
+
+CHECKS = [
+    *(
+        (check, thunder.jit)
+        for check in (
+            a_region_without_autocast,
+            a_call_after_autocast,
+            a_loss_under_autocast,
+            a_reentrant_checkpoint,
+            a_checkpoint_that_drops,
+            a_second_derivative,
+            a_row_with_no_key,
+            a_negative_scale_and_grouped_heads,
+            a_float32_mask,
+            tensor_unfold,
+            a_summed_loss,
+            running_statistics,
+            assigned_weights,
+        )
+    ),
+    *(
+        (check, fx)
+        for check in (
+            a_region_without_autocast,
+            a_loss_under_autocast,
+            a_checkpoint_that_drops,
+            a_reentrant_checkpoint,
+            a_second_derivative,
+            a_write_between_cuts,
+        )
+    ),
+]
+
+
+@pytest.mark.parametrize(
+    ("device", "graphs"), [("cpu", False), *(pytest.param("cuda", g, marks=pytest.mark.gpu) for g in (False, True))]
+)
+@pytest.mark.parametrize(("check", "entry"), CHECKS)
+def test_the_transform_cures_it(check, entry, device, graphs):
+    check(lambda function: entry(function, transforms=[ContractTransform(cuda_graphs=graphs)]), device)
+
+
+@pytest.mark.parametrize(("check", "entry"), CHECKS)
+def test_thunder_still_has_the_fault(check, entry):
+    with pytest.raises((Exception, pytest.fail.Exception)):
+        check(entry, "cpu")
+
+
+def test_the_cast_of_a_mask_is_reported():
+    compiled = thunder.jit(
+        lambda q, mask: F.scaled_dot_product_attention(q, q, q, mask), transforms=[ContractTransform()]
+    )
+    compiled(torch.randn(1, 2, 16, 8).half(), torch.randn(16).expand(1, 1, 16, 16))
+    assert [(fixup.argument, fixup.kind, fixup.bytes) for fixup in explain(compiled).fixups] == [
+        ("attn_mask", "cast", 32)
+    ]

@@ -1,0 +1,80 @@
+"""A fusion that its executor cannot compile runs in torch."""
+
+import dataclasses
+import warnings
+
+import pytest
+import thunder
+import torch
+from thunder.executors.torch_compile import TorchCompileExecutor, torch_compile_ex
+
+from thunder_contracts import ContractTransform, explain, registry
+from thunder_contracts.executors import builtin_contracts
+
+pytestmark = pytest.mark.versions
+
+
+@pytest.fixture
+def failing(monkeypatch):
+    """Return a function that compiles with a fusion executor whose fusions call `fail`."""
+
+    def compile_(function, fail):
+        class Failing(TorchCompileExecutor):
+            def fuse(self, region, fusion_counter):
+                fusion = super().fuse(region, fusion_counter)
+                fusion._call_ctx = {fusion.sym.name: fail}
+                return fusion
+
+        executor = Failing("failing")
+        executor._implmap = torch_compile_ex.implmap
+        declared = dataclasses.replace(builtin_contracts("nvfuser")[None], executor="failing")
+        monkeypatch.setitem(registry._declared, ("failing", None), declared)
+        return thunder.jit(function, executors=[executor], transforms=[ContractTransform()])
+
+    return compile_
+
+
+def cannot_compile(*args):
+    raise RuntimeError("no scheduler takes this")
+
+
+def test_each_region_warns_once_is_listed_and_gives_eagers_results(failing):
+    def function(x):
+        return (x.sin() * 2).sum(0)
+
+    compiled, x = failing(function, cannot_compile), torch.randn(3, 4, requires_grad=True)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(2):
+            actual, expected = compiled(x), function(x)
+            torch.testing.assert_close(actual, expected)
+            torch.testing.assert_close(*(torch.autograd.grad(y.sum(), x) for y in (actual, expected)))
+    assert sum("runs unfused" in str(warning.message) for warning in caught) == 2
+    reroutes = explain(compiled).reroutes
+    assert [(r.executor, r.to, r.direction) for r in reroutes] == [
+        ("failing", "torch", d) for d in ("forward", "backward")
+    ]
+    assert "no scheduler takes this" in reroutes[0].reason
+
+
+@pytest.mark.filterwarnings("ignore:.*runs unfused")
+def test_a_region_that_writes_is_rerun_only_if_it_has_not_begun(failing):
+    def writes_and_fails(*args):
+        args[0].add_(1)
+        cannot_compile()
+
+    failing(lambda x: x.add_(1), cannot_compile)(x := torch.zeros(3))
+    assert x.tolist() == [1] * 3
+    with pytest.raises(RuntimeError, match="no scheduler"):
+        failing(lambda x: x.add_(1), writes_and_fails)(x)
+    assert x.tolist() == [2] * 3
+
+
+@pytest.mark.parametrize("error", [RuntimeError("CUDA error: an illegal memory access"), torch.OutOfMemoryError("no")])
+def test_an_error_of_the_device_is_never_swallowed(failing, error):
+    def fail(*args):
+        raise error
+
+    with pytest.raises(type(error)) as raised:
+        failing(lambda x: x.sin() * 2, fail)(torch.randn(3))
+    assert raised.value is error

@@ -1,0 +1,198 @@
+"""The private parts of the compilation that Thunder is running, and of what it leaves behind."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+from weakref import WeakSet
+
+import thunder
+import thunder.torch as ltorch
+import torch
+from thunder.core import compile_data, dtypes, interpreter, jit_ext, prims
+from thunder.core.codeutils import SigInfo
+from thunder.core.proxies import Proxy, TensorProxy
+from thunder.core.symbol import BoundSymbol
+from thunder.core.trace import TraceCtx, from_trace
+from thunder.extend import Executor
+
+
+def transforms_in_use() -> list[Any]:
+    return list(getattr(compile_data.get_compile_data(), "transforms", ()))
+
+
+def options() -> dict[str, Any]:
+    return compile_data.get_compile_data().compile_options
+
+
+def use_executors(executors: Sequence[Executor]) -> None:
+    """Have the current compilation use these executors, until `restore_executors`."""
+    compile_data.get_compile_data().executors_list = tuple(executors)
+
+
+def restore_executors() -> None:
+    if data := compile_data.get_compile_data():
+        use_executors([getattr(executor, "without_veto", executor) for executor in data.executors_list])
+
+
+def before_tracing(callback: Callable[[], None]) -> None:
+    """Have `callback` called in each compilation, before the user's code is traced.
+
+    A transform has no such hook. This takes the interpreter's callback for free variables, which Thunder leaves
+    unused, and which first runs for the wrapper that Thunder puts around the function.
+    """
+    started: WeakSet[Any] = WeakSet()
+
+    @jit_ext.register_general_jit_callback(interpreter.INTERPRETER_CALLBACKS.FREEVAR_CALLBACK)
+    def on_free_variable(name: str, cell: Any, **where: Any) -> Any:
+        if (context := jit_ext.get_jit_ctx()) not in started:
+            started.add(context)
+            callback()
+        return interpreter.get_cell_contents(cell)
+
+
+def executor_lookasides() -> Mapping[Callable[..., Any], Callable[..., Any]]:
+    """Return what executors trace in place of each function that they replace."""
+    return compile_data.get_compile_data().executor_lookasides
+
+
+def trace_instead(function: Callable[..., Any], replacement: Callable[..., Any]) -> None:
+    """In the tracing that has begun, call `replacement` on proxies for `function`, and note the user's line."""
+    noting = interpreter.interpreter_needs_wrap(jit_ext.record_source_loc_in_symbol_header(replacement))
+    jit_ext.get_jit_ctx()._executor_lookasides[function] = jit_ext.ensure_recursive_proxies(noting)
+
+
+def _traces() -> list[TraceCtx]:
+    return compile_data._compile_data.get()[1].last_traces
+
+
+def has_aliased_inputs() -> bool:
+    """Return whether Thunder found arguments that share memory. The answer is part of its cache's key."""
+    return bool(thunder._get_cache_info().get("alias_tensor_indices"))
+
+
+def before_alias_updates(trace: TraceCtx) -> TraceCtx:
+    """Return `trace` as it was before Thunder's pass for in-place operators, if that was the last to change it."""
+    is_fresh = "Update aliases" in str(trace.get_provenance()) and trace is _traces()[-1]
+    return _traces()[-2] if is_fresh else trace
+
+
+def calls_under_no_grad(trace: TraceCtx) -> list[BoundSymbol]:
+    """Return the operators with no output that run with gradients off. Thunder marks only outputs.
+
+    Its first trace still has the lines that switch the mode, and these operators in the same order.
+    """
+
+    def is_silent(bsym: BoundSymbol) -> bool:
+        return bsym.sym.executor is not None and not bsym.flat_proxy_outs
+
+    enabled, modes = thunder._get_cache_info()["is_grad_enabled"], []
+    for bsym in _as_written(_traces()[0].bound_symbols):
+        if bsym.sym == ltorch._set_grad_enabled_with_warning:
+            enabled = bsym.args[0]
+        elif is_silent(bsym):
+            modes.append(enabled)
+    calls = list(filter(is_silent, trace.bound_symbols))
+    if len(modes) != len(calls):
+        return []
+    return [bsym for bsym, enabled in zip(calls, modes) if not enabled]
+
+
+def _as_written(bsyms: Sequence[BoundSymbol]) -> Iterator[BoundSymbol]:
+    for bsym in bsyms:
+        yield from _as_written(bsym.subsymbols) if bsym.sym == ltorch.checkpoint else (bsym,)
+
+
+def callers_autocast() -> dict[str, torch.dtype]:
+    """Return the dtype that the caller's autocast casts to, by the type of device. It is empty if that is off."""
+    return {device: torch.get_autocast_dtype(device) for device in ("cpu", "cuda") if torch.is_autocast_enabled(device)}
+
+
+def entered(
+    state: Mapping[str, torch.dtype], device: str, dtype: Any = None, enabled: bool = True, *rest: Any
+) -> dict[str, torch.dtype]:
+    """Return what `state` becomes inside a `torch.autocast` with these arguments."""
+    device = device.partition(":")[0]
+    others = {name: its for name, its in state.items() if name != device}
+    dtype = torch.get_autocast_dtype(device) if dtype is None else dtypes.to_torch_dtype(dtype)
+    return {**others, device: dtype} if enabled else others
+
+
+def autocast_dtype(device: str) -> Any:
+    """Return the dtype of the autocast that the function being traced is in by now, or None."""
+    dtype = compile_data.get_compile_data().autocast_stack.get_dtype_for_device_if_enabled(device)
+    return None if dtype is None else dtypes.to_dtype(dtype)
+
+
+def set_autocast(state: Mapping[str, torch.dtype]) -> None:
+    """Make `state` all that Thunder knows of autocast."""
+    stack = compile_data.get_compile_data().autocast_stack
+    stack.stack.clear()
+    for device, dtype in state.items():
+        stack.push(device, dtypes.to_dtype(dtype), True)
+
+
+@contextmanager
+def autocast(state: Mapping[str, torch.dtype]) -> Iterator[None]:
+    set_autocast(state)
+    try:
+        yield
+    finally:
+        set_autocast({})
+
+
+def autocast_by_tensor() -> dict[str, dict[str, torch.dtype]]:
+    """Return the autocast state in which each tensor was made, by name, for those that were made under autocast."""
+    states, found = [callers_autocast()], {}
+    for bsym in _as_written(_traces()[0].bound_symbols):
+        if bsym.sym == ltorch.autocast_enter:
+            states.append(entered(states[-1], *bsym.args))
+        elif bsym.sym == ltorch.autocast_exit:
+            states = states[:-1] or states
+        elif states[-1]:
+            found.update((output.name, states[-1]) for output in bsym.flat_proxy_outs)
+    return found
+
+
+def inputs_with_grad(trace: TraceCtx) -> list[Proxy]:
+    """Return the inputs for which the current compilation makes a backward pass."""
+    data = compile_data.get_compile_data()
+    if data is None or data.disable_torch_autograd_support:
+        return []
+    return [arg for arg in trace.args if isinstance(arg, TensorProxy) and arg.requires_grad]
+
+
+def differentiates() -> bool:
+    """Return whether the current compilation makes a backward pass."""
+    return bool(inputs_with_grad(_traces()[0]))
+
+
+def extended(trace: TraceCtx, bsyms: Sequence[BoundSymbol], more_args: Sequence[Proxy] = ()) -> TraceCtx:
+    """Return a prologue or an epilogue with more lines before its return, and more arguments after its last."""
+    result = from_trace(trace)
+    unpacking = [prims.unpack_trivial.bind(arg, name=arg.name, output=arg) for arg in more_args]
+    result.bound_symbols = [*unpacking, *trace.bound_symbols[:-1], *bsyms, trace.bound_symbols[-1]]
+    if more_args:
+        result.args = (*trace.args, *more_args)
+        result._siginfo = SigInfo.from_name_and_args(trace.siginfo().name, result.args)
+    return result
+
+
+def snapshots_of(model: thunder.ThunderModule) -> Iterator[tuple[dict[str, Any], str, dict[str, Any], str]]:
+    """For each parameter and buffer, yield Thunder's table and its key there, then its module's table and key."""
+    for table, own in ((model._overrides_parameters, "_parameters"), (model._overrides_buffers, "_buffers")):
+        for name in table:
+            owner, _, key = name.rpartition(".")
+            yield table, name, getattr(model.get_submodule(owner), own), key
+
+
+def latest_traces(compiled: Any) -> list[TraceCtx]:
+    """Return the forward and backward traces behind the latest call of a function from `thunder.jit`.
+
+    After a cache hit, `thunder.last_backward_traces` may belong to another entry of the cache.
+    """
+    stats = thunder.compile_stats(compiled)
+    forward = stats.last_traces or []
+    entries = (entry for entry in stats.interpreter_cache if entry.computation_traces is forward)
+    return [*forward, *next((entry.backward_traces for entry in entries), stats.last_backward_traces or [])]

@@ -1,0 +1,89 @@
+"""The backend, and its name."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from importlib.metadata import entry_points
+from typing import Any
+
+import torch
+from thunder.dynamo import ThunderCompiler
+
+from thunder_contracts._compat import dynamo as _dynamo
+from thunder_contracts._compat import torch as _torch
+from thunder_contracts.backend.aliases import keep_aliases_together
+from thunder_contracts.backend.autocast import make_casts_explicit
+from thunder_contracts.backend.restate import restate_nodes
+from thunder_contracts.backend.switches import move_switches_into_calls
+from thunder_contracts.errors import ContractError
+from thunder_contracts.transform import ContractTransform
+
+NAME = "thunder_contracts"
+_TRANSFORM_KEYWORDS = frozenset(inspect.signature(ContractTransform).parameters)
+_MODES: dict[str | None, dict[str, Any]] = {None: {}, "default": {}, "reduce-overhead": {"cuda_graphs": True}}
+
+
+class ContractsBackend(ThunderCompiler):
+    """A `ThunderCompiler` with `ContractTransform` in it.
+
+    It takes the transform's keywords, and passes the rest, such as `executors` and `cache`, to Thunder. So does
+    `torch.compile`'s `options`, and its `mode="reduce-overhead"` means `cuda_graphs=True`.
+
+    Example:
+        >>> model = torch.compile(model, backend=ContractsBackend(cuda_graphs=True))
+        >>> model = torch.compile(model, backend="thunder_contracts", mode="reduce-overhead")
+    """
+
+    def __init__(self, **keywords: Any) -> None:
+        self._keywords = keywords
+        self._variants: list[tuple[dict[str, Any], dict[str, Any]]] = []
+        super().__init__(**self._thunder_options({}))
+
+    def __call__(
+        self,
+        gm: torch.fx.GraphModule,
+        sample_args: Sequence[Any],
+        *,
+        mode: str | None = None,
+        options: Mapping[str, Any] | None = None,
+    ) -> Callable[..., Any]:
+        if mode not in _MODES:
+            raise ContractError(
+                f'The backend has no mode {mode!r}. It takes "default" and "reduce-overhead". For the transform\'s '
+                'mode, pass options={"mode": "audit"}.'
+            )
+        changes = {**_MODES[mode], **(options or {})}
+        chosen = self._thunder_options(changes)
+        # Thunder appends to the list of transforms that it is given.
+        compiler = ThunderCompiler(**{**chosen, "transforms": list(chosen["transforms"])})
+        compiler.subgraph_infos = self.subgraph_infos
+        if {**self._keywords, **changes}.get("mode") == "audit":
+            return compiler(gm, sample_args)
+        had_autocast = make_casts_explicit(gm)
+        restate_nodes(gm)
+        move_switches_into_calls(gm)
+        keep_aliases_together(gm, chosen)
+        _dynamo.recompile(gm)
+        with _torch.autocast({}):
+            compiled = compiler(gm, sample_args)
+        return _torch.autocast({})(compiled) if had_autocast else compiled
+
+    def _thunder_options(self, changes: dict[str, Any]) -> dict[str, Any]:
+        """Return Thunder's options. Equal changes get one transform, so that their CUDA graphs share memory."""
+        for known, options in self._variants:
+            if known == changes:
+                return options
+        keywords = {**self._keywords, **changes}
+        transform = ContractTransform(**{name: keywords.pop(name) for name in _TRANSFORM_KEYWORDS & keywords.keys()})
+        options = {**keywords, "transforms": [transform, *(keywords.get("transforms") or ())]}
+        self._variants.append((changes, options))
+        return options
+
+
+by_name = ContractsBackend()
+"""What `backend="thunder_contracts"` stands for."""
+
+# torch refuses a name twice, and registers the entry point itself once it has loaded this module.
+if not entry_points(group="torch_dynamo_backends", name=NAME):
+    _dynamo.register_backend(NAME, by_name)
