@@ -13,12 +13,12 @@ from rich.console import Console
 from rich.markdown import Markdown
 from rich.progress import Progress
 
-from benchmarks import memory, models, planning, prices, render
+from benchmarks import graph_memory, memory, models, planning, prices, render
 from benchmarks.contenders import CONTENDERS, contenders_for
 from benchmarks.race import race
 from benchmarks.workloads import WORKLOADS
 
-PARTS = ("workloads", "models", "memory", "prices", "planning")
+PARTS = ("workloads", "models", "memory", "graphs", "prices", "planning")
 DOCS = Path(__file__).parent.parent / "docs"
 
 
@@ -50,6 +50,9 @@ def measure(options: argparse.Namespace, progress: Progress) -> Iterator[dict]:
     if "memory" in options.parts:
         found = memory.growth("cuda" if gpu else "cpu", options.calls, cuda_graphs=True, eager_strides=True)
         results["memory"] = {"calls": options.calls, **found}
+        yield results
+    if gpu and "graphs" in options.parts:
+        results["graphs"] = graph_memory.measure(options.steps)
         yield results
     if "prices" in options.parts:
         measures = [prices.host_prices, *([prices.gpu_prices, prices.device_prices] if gpu else [])]
@@ -97,6 +100,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--layers", type=positive, default=12, help="of the GPT whose first call is timed")
     parser.add_argument("--symbols", nargs="+", type=positive, default=[5_000, 15_000, 50_000], help="trace lengths")
     parser.add_argument("--calls", type=positive, default=10_000, help="with new layouts, while memory is watched")
+    parser.add_argument("--steps", type=positive, default=2_000, help="of the soak of CUDA graphs")
     parser.add_argument("--out", type=Path, default=Path("build/benchmarks"), help="folder for JSON, tables and chart")
     parser.add_argument("--publish", nargs="+", type=Path, metavar="JSON", help="put these results into docs/")
     options = parser.parse_args(argv)

@@ -39,6 +39,34 @@ def _model_row(name: str, found: dict) -> list[str]:
     ]
 
 
+def _over_time(count: int, unit: str, found: dict) -> str:
+    step = max(count // 5, 1)
+    header = f"After {unit}", *(f"{step * n:,}" for n in range(1, len(found["host_mib"]) + 1))
+    rows = ([f"{side.title()} MiB", *(f"{mib:,.1f}" for mib in found[f"{side}_mib"])] for side in ("host", "device"))
+    return _table(header, rows)
+
+
+def _graph_memory(found: dict) -> list[str]:
+    comparisons = [
+        ("A training step, against one without graphs", "step_mib", "step_without_graphs_mib"),
+        ("24 rising shapes, against the largest alone", "rising_shapes_mib", "largest_shape_mib"),
+        ("24 falling shapes, against the largest alone", "falling_shapes_mib", "largest_shape_mib"),
+    ]
+    rows = (
+        [title, f"{found[a]:,.0f}", f"{found[b]:,.0f}", f"{found[a] / found[b]:.2f}"] for title, a, b in comparisons
+    )
+    deleted, soak = ", ".join(f"{mib:,.0f}" for mib in found["deleted_models_mib"]), found["soak"]
+    return [
+        "### Memory with CUDA graphs",
+        _table(["", "Reserved MiB", "Against", "Ratio"], rows),
+        f"MiB reserved after each of six models has been trained and deleted: {deleted}.",
+        "### A soak of CUDA graphs",
+        f"Over {soak['steps']:,} steps, the largest relative difference from eager is {soak['loss_error']:.2g} in the "
+        f"loss and {soak['gradient_error']:.2g} in the gradients. Failed captures: {len(soak['failures'])}.",
+        _over_time(soak["steps"], "steps", soak),
+    ]
+
+
 def tables(results: dict) -> str:
     parts = ["Measured on " + ", ".join(f"{name} {value}" for name, value in results["machine"].items()) + "."]
     for workload in results.get("workloads", {}).values():
@@ -69,12 +97,9 @@ def tables(results: dict) -> str:
         header = "Model", "Eager", "Stock Thunder", "Contracts", "With CUDA graphs", "Bytes copied", "Graphs"
         parts += ["### Gradient errors of real models", _table(header, (_model_row(*m) for m in models.items()))]
     if memory := results.get("memory"):
-        step = max(memory["calls"] // 5, 1)
-        header = "After calls", *(f"{step * n:,}" for n in range(1, len(memory["host_mib"]) + 1))
-        rows = (
-            [f"{side.title()} MiB", *(f"{mib:,.1f}" for mib in memory[f"{side}_mib"])] for side in ("host", "device")
-        )
-        parts += ["### Memory with a new layout on every call", _table(header, rows)]
+        parts += ["### Memory with a new layout on every call", _over_time(memory["calls"], "calls", memory)]
+    if graphs := results.get("graphs"):
+        parts += _graph_memory(graphs)
     if prices := results.get("gpu_prices"):
         rows = (
             [

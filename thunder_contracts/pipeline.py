@@ -34,6 +34,7 @@ from thunder_contracts.passes.workarounds.differentiable_outputs import recount_
 from thunder_contracts.passes.workarounds.double_backward import refuse_second_derivatives
 from thunder_contracts.passes.workarounds.dropout import draw_masks_as_with_gradients
 from thunder_contracts.passes.workarounds.host_lines import keep_host_lines_uncaptured
+from thunder_contracts.passes.workarounds.indexing import sum_repeated_indices_as_torch
 from thunder_contracts.passes.workarounds.instance_norm import update_running_statistics
 from thunder_contracts.passes.workarounds.math_attention import trace_attention_as_torch, use_eagers_formula
 from thunder_contracts.passes.workarounds.source_lines import note_lines_of_replacements, tag_origins
@@ -106,6 +107,7 @@ BEFORE_CLAIMING = [
     Pass(keep_original, "Eager's strides follow from the program as it was written", when=always),
     Pass(restate_writes, "Thunder loses writes through views, and their gradients"),
     Pass(run_tensor_unfold, "Thunder takes Tensor.unfold for im2col"),
+    Pass(sum_repeated_indices_as_torch, "Thunder sums the gradient of a repeated index in half precision"),
     Pass(draw_on_the_device, "A replay cannot read the generator on the host", when=any_graphs),
     Pass(guard_switches, "torch's switches decide who runs an attention"),
     Pass(decline_symbols, "An executor may claim a call that it gets wrong", when=always),

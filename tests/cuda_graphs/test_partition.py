@@ -1,4 +1,4 @@
-"""Where traces with CUDA proxies are cut. Nothing runs here: tests/gpu replays the graphs."""
+"""Where traces with CUDA proxies are cut. Nothing runs here: the GPU tests replay the graphs."""
 
 import programs
 import pytest

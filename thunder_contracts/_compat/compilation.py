@@ -144,7 +144,8 @@ def autocast(state: Mapping[str, torch.dtype]) -> Iterator[None]:
 
 def autocast_by_tensor() -> dict[str, dict[str, torch.dtype]]:
     """Return the autocast state in which each tensor was made, by name, for those that were made under autocast."""
-    states, found = [callers_autocast()], {}
+    states = [callers_autocast()]
+    found: dict[str, dict[str, torch.dtype]] = {}
     for bsym in _as_written(_traces()[0].bound_symbols):
         if bsym.sym == ltorch.autocast_enter:
             states.append(entered(states[-1], *bsym.args))

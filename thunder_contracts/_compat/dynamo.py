@@ -99,10 +99,8 @@ def recompile(module: torch.fx.GraphModule) -> None:
 
 def fake_mode_of(graph: torch.fx.Graph) -> AbstractContextManager[Any]:
     values = (node.meta.get("example_value") for node in graph.nodes)
-    return (
-        next((value.fake_mode for value in values if isinstance(value, FakeTensor)), None)
-        or torch._guards.detect_fake_mode()
-    )
+    mode: Any = next((value.fake_mode for value in values if isinstance(value, FakeTensor)), None)
+    return mode or torch._guards.detect_fake_mode()  # type: ignore[return-value]
 
 
 def thunder_takes(node: torch.fx.Node, options: dict[str, Any]) -> bool:

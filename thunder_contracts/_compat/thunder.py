@@ -8,6 +8,7 @@ import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, lru_cache, partial, reduce
+from importlib import import_module
 from itertools import compress
 from types import SimpleNamespace
 from typing import Any
@@ -17,7 +18,7 @@ import thunder.torch as ltorch
 import torch
 from thunder.core import compile_data, dtypes, prims, update_aliases
 from thunder.core.codeutils import SigInfo
-from thunder.core.proxies import Proxy, TensorProxy
+from thunder.core.proxies import AnyProxy, Proxy, TensorProxy
 from thunder.core.symbol import BoundSymbol, BoundSymbolTag, Symbol
 from thunder.core.trace import TraceCtx, detached_trace, from_trace, get_tracectx, tracectx
 from thunder.core.transforms import _get_gradfn_and_executor, augmented_forward_impls, is_constant_for_vjp
@@ -134,12 +135,18 @@ def run_by_torch(bsym: BoundSymbol) -> BoundSymbol:
 def compile_lines(
     name: str, body: Sequence[BoundSymbol], inputs: Sequence[Proxy], outputs: Sequence[Proxy]
 ) -> tuple[Callable[..., Any], list[str]]:
-    """Return a function that runs `body` and frees tensors as it goes, and the lines of its source."""
+    """Return a function that runs `body` and frees tensors as it goes, and the lines of its source.
+
+    It pops the sequence of its inputs from a list, so that the caller need not hold them.
+    """
     trace = TraceCtx(None)
-    trace.args, trace._siginfo = inputs, SigInfo.from_name_and_args(name, inputs)
+    with tracectx(trace):
+        box = AnyProxy(None, name="boxed_inputs")
+    trace.args, trace._siginfo = [box], SigInfo.from_name_and_args(name, [box])
+    unbox = operator(pythonex.ex, "unbox", list.pop).bind(box, output=tuple(inputs))
     # Objects in the lines were named by their own trace, and this one names them anew.
     lines = [rebound(bsym, _import_ctx={}, _object_ctx={}) for bsym in body]
-    trace.bound_symbols = [*lines, prims.python_return.bind(list(outputs), output=None)]
+    trace.bound_symbols = [unbox, *lines, prims.python_return.bind(list(outputs), output=None)]
     trace = del_last_used(trace)
     function = trace.python_callable(include_decorators=False)
     return function, trace.python(include_decorators=False).splitlines()
@@ -157,7 +164,15 @@ def unfused(fusion: BoundSymbol) -> Callable[..., Any]:
         return _transform_for_operator_executor_execution(trace, [torchex.ex, pythonex.ex]).bound_symbols
 
     *lines, ending = claimed()
-    return compile_lines(f"unfused_{fusion.sym.name}", lines, fusion.args, ending.args[0])[0]
+    function, _ = compile_lines(f"unfused_{fusion.sym.name}", lines, fusion.args, ending.args[0])
+    return lambda *args: function([args])
+
+
+def evictable_kernels(bsyms: Sequence[BoundSymbol]) -> Iterator[object]:
+    """Yield what these lines last ran, out of the bounded caches of nvFuser's wrapper and Thunder's cuDNN binding."""
+    yield from (getattr(implementation_of(bsym), "last_used", None) for bsym in bsyms if bsym.sym.is_fusion)
+    if any(bsym.sym.name.startswith("cudnn_sdpa") for bsym in bsyms):
+        yield from (entry[-1] for entry in list(import_module("thunder.executors.cudnn_sdpa")._cudnnex_cache.values()))
 
 
 def _names_in(bsyms: Sequence[BoundSymbol]) -> Iterator[str]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
 from itertools import compress
 from typing import Any
 
@@ -53,8 +54,42 @@ empty_on_current_gpu = torch._C._dynamo.guards._empty_strided_cuda  # type: igno
 """Inductor's allocation, which skips the dispatcher. It takes a shape and strides, as plain tuples, and a dtype."""
 
 
-def users_of(storage: torch.UntypedStorage) -> int:
-    return torch._C._storage_Use_Count(storage._cdata)
+def user_counter(storages: Sequence[torch.UntypedStorage]) -> Callable[[], int]:
+    """Return a fast count of all that holds these storages. The caller keeps them alive."""
+    handles = [storage._cdata for storage in storages]
+    return lambda: sum(map(torch._C._storage_Use_Count, handles))
+
+
+def unowned(storage: torch.UntypedStorage, keeping: object = None) -> torch.UntypedStorage:
+    """Return a storage at the same address that owns no memory. `keeping` lives as long as any tensor on it."""
+    twin = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), storage.device, storage.nbytes())
+    twin.keeping = keeping  # type: ignore[attr-defined]
+    return twin  # type: ignore[return-value]
+
+
+keeps_saved_tensors = torch._C._autograd._get_current_graph_task_keep_graph
+"""Returns false only inside a backward pass without `retain_graph`."""
+
+_SETTINGS = """
+    _get_blas_preferred_backend _get_linalg_preferred_backend _cuda_tunableop_is_enabled _get_sm_carveout_experimental
+    _get_cublas_allow_fp16_accumulation _get_cublas_allow_fp16_reduced_precision_reduction
+    _get_cublas_allow_bf16_reduced_precision_reduction _get_cudnn_enabled _get_cudnn_benchmark _get_cudnn_deterministic
+    _get_cudnn_sdp_enabled _get_flash_sdp_enabled _get_fa3_sdp_enabled _get_mem_efficient_sdp_enabled
+    _get_math_sdp_enabled _get_math_sdp_allow_fp16_bf16_reduction _get_deterministic_algorithms
+    _get_deterministic_algorithms_warn_only _get_deterministic_fill_uninitialized_memory get_default_dtype
+    """
+_getters = [getattr(torch._C, name) for name in _SETTINGS.split() if hasattr(torch._C, name)]
+if hasattr(torch._C, "_get_sdp_priority_order"):
+    _getters.append(lambda: tuple(torch._C._get_sdp_priority_order()))
+if hasattr(torch._C, "_get_fp32_precision_getter"):  # From torch 2.9, where the older getters may raise.
+    _getters += [partial(torch._C._get_fp32_precision_getter, "cuda", op) for op in ("matmul", "conv", "rnn")]
+else:
+    _getters += [torch._C._get_cublas_allow_tf32, torch._C._get_cudnn_allow_tf32]
+
+
+def kernel_settings() -> tuple[Any, ...]:
+    """Return each of torch's global settings that decides which kernel an operator launches on a GPU."""
+    return tuple([getter() for getter in _getters])
 
 
 def layout_checker(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:

@@ -19,6 +19,7 @@ from thunder_contracts._compat import torch as _torch
 from thunder_contracts.attention import padding
 from thunder_contracts.attention.problem import Buffer, Problem, Window, row_major
 from thunder_contracts.layout.strides import round_up
+from thunder_contracts.runtime.keep_alive import keep_alive
 
 CACHED_PLANS = 256
 """How many plans each pass keeps."""
@@ -65,7 +66,7 @@ class Plan:
         with _torch.device_guard(self.device):
             stream = _torch.current_stream(self.device)
             if stream and torch.cuda.is_current_stream_capturing():  # The default stream cannot capture.
-                _captured.add(self)
+                keep_alive(self)
             made = [buffer and _torch.empty_on_current_gpu(*buffer) for buffer in self.buffers]
             addresses = [
                 0 if tensor is None else tensor.data_ptr()
@@ -80,9 +81,6 @@ class Plan:
                 _cudnn.run_graph(self.graph, pointers, workspace, _handle(self.device, stream))
         return made[:-1]
 
-
-# A CUDA graph replays a plan's kernels, so those plans must outlive the cache.
-_captured: set[Plan] = set()
 
 # A handle holds a stream, so the threads that share it take turns. They only queue work.
 _lock = threading.Lock()

@@ -49,7 +49,7 @@ def _is_view(node: fx.Node, group: list[fx.Node]) -> bool:
 
 def _take_views_at_their_uses(graph: fx.Graph, group: list[fx.Node], views: list[fx.Node]) -> None:
     for node in group:
-        if _writes(node):
+        if _writes(node) and isinstance(node.args[0], fx.Node):
             node.replace_all_uses_with(node.args[0])
 
     def taken(node: fx.Node) -> fx.Node:

@@ -55,7 +55,7 @@ def _cast_arguments(node: fx.Node, state: State) -> None:
     eligible = [arg for arg in node.all_input_nodes if _is_eligible(example(arg))]
     if not results or not eligible or not _is_eligible(results[0]) or results[0].device.type not in state:
         return
-    if _torch.is_custom_operator(node.target) and not _thunder.symbol_for(node.target):
+    if callable(node.target) and _torch.is_custom_operator(node.target) and not _thunder.symbol_for(node.target):
         node.target = _under_autocast(node.target, state)
         return
     wanted = results[0].dtype

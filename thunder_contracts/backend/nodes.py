@@ -35,7 +35,7 @@ def run(node: fx.Node) -> Any:
 def traced_before(node: fx.Node, function: Callable[..., Any], *args: Any, **kwargs: Any) -> fx.Node:
     """Put what `function` does to these nodes and values ahead of `node`, on its source line. Return the result."""
     tracer, previous = fx.proxy.GraphAppendingTracer(node.graph), node.prev
-    args, kwargs = fx.node.map_arg((args, kwargs), lambda arg: fx.Proxy(arg, tracer))
+    args, kwargs = fx.node.map_arg((args, kwargs), lambda arg: fx.Proxy(arg, tracer))  # type: ignore[arg-type, return-value]
     with node.graph.inserting_before(node):
         result = function(*args, **kwargs).node
     while (previous := previous.next) is not node:

@@ -40,21 +40,38 @@ class Copier:
 
 
 class View:
-    """How one tensor looks into another's memory."""
+    """How a tensor looks into memory, from the address `origin`. It keeps no hold on that memory."""
 
-    def __init__(self, view: Tensor, base: Tensor) -> None:
-        self._is_base = view is base
+    def __init__(self, view: Tensor, origin: int) -> None:
         self._dtype, self._shape, self._strides = view.dtype, view.shape, view.stride()
-        self._distance = view.data_ptr() - base.data_ptr()
+        self._distance = view.data_ptr() - origin
         self._is_conj, self._is_neg = view.is_conj(), view.is_neg()
+        self._is_plain = not (self._is_conj or self._is_neg)
 
-    def of(self, base: Tensor, distance: int | None = None) -> Tensor:
-        if self._is_base and distance is None:
-            return base
-        offset = base.storage_offset() * base.itemsize + (self._distance if distance is None else distance)
-        view = base.new_empty(0, dtype=self._dtype)
-        view.set_(base.untyped_storage(), offset // view.itemsize, self._shape, self._strides)
+    def on(self, storage: torch.UntypedStorage, start: int = 0) -> Tensor:
+        """Return this view of `storage`, with its origin `start` bytes in."""
+        view = torch.empty(0, dtype=self._dtype, device=storage.device)
+        view.set_(storage, (start + self._distance) // view.itemsize, self._shape, self._strides)
         return _torch.with_lazy_bits(view, conj=self._is_conj, neg=self._is_neg)
+
+    def of(self, base: Tensor) -> Tensor:
+        """Return this view of `base`. They share a version counter, so autograd sees a write to either."""
+        if self._is_plain and base.dtype is self._dtype and not (base.is_conj() or base.is_neg()):
+            offset = base.storage_offset() + self._distance // base.itemsize
+            return base.detach().as_strided(self._shape, self._strides, offset).detach()
+        view = base.detach()
+        view.data = self.on(base.untyped_storage(), base.data_ptr() - memory_of(base))
+        return view
+
+
+def moved_to(storage: torch.UntypedStorage, tensor: Tensor) -> Tensor:
+    """Return `tensor` as it lies in its own storage, but on `storage`."""
+    return View(tensor, memory_of(tensor)).on(storage)
+
+
+def unowned(tensor: Tensor) -> Tensor:
+    """Return a tensor at the same address that does not keep its memory from being freed."""
+    return moved_to(_torch.unowned(tensor.untyped_storage()), tensor)
 
 
 def extent(tensor: Tensor) -> int:
@@ -87,10 +104,10 @@ def stand_ins(args: Sequence[Any], fixed: Collection[int], alignment: int) -> li
         tensors = [args[position] for position in positions]
         start = min(tensor.data_ptr() for tensor in tensors)
         end = max(tensor.data_ptr() + extent(tensor) for tensor in tensors)
-        memory = tensors[0].new_empty(end - start + alignment, dtype=torch.uint8)
-        shift = (start - memory.data_ptr()) % alignment - start
+        # Deterministic mode fills a new tensor, and a capture would record that. It leaves a bare storage alone.
+        memory = torch.UntypedStorage(end - start + alignment, device=tensors[0].device)
         for position, tensor in zip(positions, tensors):
-            inputs[position] = View(tensor, tensor).of(memory, tensor.data_ptr() + shift)
+            inputs[position] = View(tensor, start).on(memory, (start - memory.data_ptr()) % alignment)
     return inputs
 
 
@@ -108,6 +125,7 @@ def like(tensor: Tensor, buffer: Tensor) -> Tensor:
 def whole_of(tensors: list[Tensor]) -> Tensor:
     """Return one dense tensor whose copy holds all of `tensors`, which share memory."""
     layout = layout_of(tensors[0])
-    if len(tensors) == 1 and layout.is_dense_in(layout.order) and not tensors[0].storage_offset():
+    is_lazy = tensors[0].is_conj() or tensors[0].is_neg()
+    if len(tensors) == 1 and layout.is_dense_in(layout.order) and not tensors[0].storage_offset() and not is_lazy:
         return tensors[0]
     return tensors[0].new_empty(0, dtype=torch.uint8).set_(tensors[0].untyped_storage())

@@ -59,7 +59,9 @@ def capture_graphs(trace: TraceCtx, state: TraceState) -> TraceCtx:
         inputs, made = _inputs_and_products(body)
         outputs = [proxy for proxy in made if last_reader.get(proxy.name, index) > index]
         number = next(numbers)
-        boundary = _boundary(group, inputs, outputs, aliasing, alignment, state.options.verify)
+        later = {p.name for lines in bodies[index:] for bsym in lines for p in bsym.flat_proxy_outs}
+        is_last = all(last <= index or name in later for name, last in last_reader.items())
+        boundary = _boundary(group, inputs, outputs, aliasing, alignment, state.options.verify, is_last)
         region = Region(
             f"contract_graph{number}",
             plan.direction,
@@ -95,7 +97,13 @@ def _inputs_and_products(body: list[BoundSymbol]) -> tuple[list[Proxy], list[Pro
 
 
 def _boundary(
-    group: Group, inputs: list[Proxy], outputs: list[Proxy], aliasing: Aliasing, alignment: int, verify: bool
+    group: Group,
+    inputs: list[Proxy],
+    outputs: list[Proxy],
+    aliasing: Aliasing,
+    alignment: int,
+    verify: bool,
+    is_last: bool,
 ) -> Boundary:
     # Walk back from each write to the inputs that it may reach.
     written: set[str] = set()
@@ -110,6 +118,7 @@ def _boundary(
         alignment=max(alignment, 16),
         # A further run would issue collectives that other ranks do not.
         verify=verify and not any(isinstance(a, ProcessGroup) for call in group.calls for a in call.bsym.flat_args),
+        is_last=is_last and not verify,  # The comparison reads the arguments again.
     )
 
 

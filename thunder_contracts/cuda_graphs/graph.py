@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import compress
 from typing import Any
@@ -14,17 +13,20 @@ from torch import Tensor
 from thunder_contracts._compat import torch as _torch
 from thunder_contracts.cuda_graphs.buffers import (
     Copier,
-    View,
     distinct,
     extent,
     is_resident,
     like,
     memory_of,
+    moved_to,
     overlaps,
     stand_ins,
-    whole_of,
+    unowned,
 )
 from thunder_contracts.cuda_graphs.pool import Pool
+from thunder_contracts.cuda_graphs.results import Results, Sources
+from thunder_contracts.cuda_graphs.sharing import GraphOutputs
+from thunder_contracts.runtime.keep_alive import kept_alive
 
 
 @dataclass(frozen=True)
@@ -39,16 +41,34 @@ class Boundary:
     """The widest pointer alignment that any contract asks for."""
     verify: bool
     """Whether to compare each graph's first replay with a plain run."""
+    is_last: bool
+    """Whether the trace reads nothing after the region that was made before it."""
 
 
 class Graph:
-    """Arguments in `fixed` are used where they lie, and must come at the same address again. Others are copied in."""
+    """One capture of a region.
+
+    Args:
+        function: Runs the region. It takes its arguments out of a list, so that it can free them as it goes.
+        args: Those of the call that is captured.
+        fixed: The positions of arguments that are used where they lie, and must come at the same address again. Others
+            are copied in.
+        pooled: For each fixed argument that another graph left in its pool, that graph's results.
+        boundary: What the trace says about the arguments and results.
+        pool: Where the graph's memory comes from.
+    """
 
     def __init__(
-        self, function: Callable[..., Any], args: Sequence[Any], fixed: Collection[int], boundary: Boundary, pool: Pool
+        self,
+        function: Callable[[list[Any]], Any],
+        args: Sequence[Any],
+        fixed: Collection[int],
+        pooled: Mapping[int, GraphOutputs],
+        boundary: Boundary,
+        pool: Pool,
     ) -> None:
         self.pool = pool
-        self.pooled = {position for position in fixed if memory_of(args[position]) in pool.output_addresses}
+        self.pooled = set(pooled)
         self._written = [position for position in boundary.written if is_resident(args[position])]
         self._alignment = boundary.alignment
         self._is_tensor = [isinstance(arg, Tensor) for arg in args]
@@ -59,15 +79,52 @@ class Graph:
         self._has_layouts = _torch.layout_checker(list(compress(args, self._is_tensor)))
         self._placement = self._placement_of(args)
 
-        inputs = stand_ins(args, fixed, boundary.alignment)
-        self._buffers = {p: distinct(inputs[p]) for p, arg in enumerate(args) if inputs[p] is not arg}
+        # What backward alone still holds is donated: the graph reuses that memory once it has read it.
+        masks = {outputs: [pooled.get(p) is outputs for p in range(len(args))] for outputs in set(pooled.values())}
+        self._donated = {o: masks[o] for o in pool.usage.in_use() if o in masks and boundary.is_last}
+        given_up = self._given_up(args)
+        self._donated = {o: mask for o, mask in self._donated.items() if o.users() == given_up.get(o)}
+
+        with kept_alive() as self.kept:
+            self._graph, (results, sources), spared = pool.capture(lambda: self._run(function, args, fixed))
+        self._spared = spared - self._donated.keys()
         self._fill = Copier(list(self._buffers.values()))
-        versions = [_torch.version_of(inputs[position]) for position in self._written]
-        graph, results = pool.capture(lambda: function(*inputs))
+        self._results = Results(results, sources, boundary.escaping, pool.holds, self._graph)
+        pool.usage.add(self._results.outputs)
+
+    def _run(
+        self, function: Callable[[list[Any]], Any], args: Sequence[Any], fixed: Collection[int]
+    ) -> tuple[Sequence[Any], Sources]:
+        """Run the region inside the capture. Buffers are the pool's memory too, and are free again once read."""
+        box = [self._inputs(args, fixed)]
+        sources = Sources(box[0])
+        written = {position: box[0][position] for position in self._written}
+        versions = [_torch.version_of(tensor) for tensor in written.values()]
+        results = function(box)
         # A replay tells autograd of exactly those writes that a plain run would.
-        self._announced = [p for p, old in zip(self._written, versions) if _torch.version_of(inputs[p]) != old]
-        self._results = _Results(results, inputs, boundary.escaping)
-        self.outputs = pool.add(graph, self._results.uncopied_memory())
+        self._announced = [p for p, old in zip(written, versions) if _torch.version_of(written[p]) != old]
+        return results, sources
+
+    def _inputs(self, args: Sequence[Any], fixed: Collection[int]) -> list[Any]:
+        inputs = stand_ins(args, fixed, self._alignment)
+        self._buffers = {p: distinct(unowned(inputs[p])) for p, arg in enumerate(args) if inputs[p] is not arg}
+        for outputs, mask in self._donated.items():
+            owners, outputs.owners = outputs.owners, None
+            assert owners is not None
+            for position in compress(range(len(args)), mask):
+                inputs[position] = moved_to(owners[memory_of(args[position])], args[position])
+        return inputs
+
+    def _given_up(self, args: Sequence[Any]) -> dict[GraphOutputs, int]:
+        """Count the arguments in each donated memory, unless autograd keeps them for another backward."""
+        if not self._donated or _torch.keeps_saved_tensors():
+            return {}
+        return {outputs: len(set(map(id, compress(args, mask)))) for outputs, mask in self._donated.items()}
+
+    def may_replay(self, args: Sequence[Any]) -> bool:
+        """Return whether a replay now would overwrite nothing that is still wanted."""
+        self.pool.retire_if_wasteful()
+        return not self.pool.is_retired and self.pool.usage.allows(self._spared, self._given_up(args))
 
     def fits(self, args: Sequence[Any]) -> bool:
         """Return whether a replay on `args` does what a plain run would."""
@@ -86,56 +143,11 @@ class Graph:
     def replay(self, args: Sequence[Any]) -> list[Any]:
         sources = {position: like(args[position], buffer) for position, buffer in self._buffers.items()}
         self._fill.read(list(sources.values()))
-        self.pool.replay(self.outputs)
+        self.pool.usage.hand_out(self._results.outputs)
+        self._graph.replay()
         for position in self._written:
             if position in sources:
                 sources[position].data.copy_(self._buffers[position])
         if self._announced:
             torch.autograd.graph.increment_version([args[position] for position in self._announced])
         return self._results.hand_out(args)
-
-
-class _Results:
-    """A graph's results, sorted by how a replay hands them out: as a view of an argument, in place, or as a copy."""
-
-    def __init__(self, results: Sequence[Any], inputs: Sequence[Any], escaping: frozenset[int]) -> None:
-        self._values = [None if isinstance(result, Tensor) else result for result in results]
-        self._views: list[tuple[int, int, View]] = []
-        self._dataless: dict[int, Tensor] = {}
-        sources = {memory_of(tensor): p for p, tensor in enumerate(inputs) if is_resident(tensor)}
-        identical = {id(tensor): p for p, tensor in enumerate(inputs)}
-        own: dict[int, dict[int, Tensor]] = defaultdict(dict)
-        for position, result in enumerate(results):
-            if is_resident(result) and memory_of(result) in sources:
-                source = identical.get(id(result), sources[memory_of(result)])
-                self._views.append((position, source, View(result, inputs[source])))
-            elif is_resident(result):
-                own[memory_of(result)][position] = result
-            elif isinstance(result, Tensor):
-                self._dataless[position] = result
-        copied = [tensors for tensors in own.values() if not escaping.isdisjoint(tensors)]
-        self._uncopied = {p: t for tensors in own.values() if escaping.isdisjoint(tensors) for p, t in tensors.items()}
-        self._wholes = [whole_of(list(tensors.values())) for tensors in copied]
-        self._copier = Copier(self._wholes)
-        self._parts = [
-            (position, index, View(tensor, self._wholes[index]))
-            for index, tensors in enumerate(copied)
-            for position, tensor in tensors.items()
-        ]
-
-    def uncopied_memory(self) -> list[torch.UntypedStorage]:
-        return list({memory_of(tensor): tensor.untyped_storage() for tensor in self._uncopied.values()}.values())
-
-    def hand_out(self, args: Sequence[Any]) -> list[Any]:
-        results = self._values.copy()
-        for position, tensor in self._dataless.items():
-            results[position] = tensor.clone()
-        for position, source, view in self._views:
-            results[position] = view.of(args[source])
-        for position, tensor in self._uncopied.items():
-            results[position] = tensor.detach()
-        copies = list(map(torch.empty_like, self._wholes))
-        self._copier.write(copies)
-        for position, index, part in self._parts:
-            results[position] = part.of(copies[index])
-        return results

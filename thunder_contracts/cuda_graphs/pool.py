@@ -1,130 +1,125 @@
-"""Memory that graphs share, and the one rule that makes sharing safe.
-
-A graph's scratch memory goes back to the pool when its capture ends, and a graph captured later may put its results
-there. Results are handed out without a copy. So a graph may replay only while no result of its own, or of a later
-graph, is still in use.
-"""
+"""The pools of memory that graphs share, and which of them a capture goes into."""
 
 from __future__ import annotations
 
-import gc
 import threading
-import warnings
 from collections.abc import Callable, Iterable
-from contextlib import suppress
+from itertools import count
 from typing import Any, TypeVar
-from weakref import WeakValueDictionary
+from weakref import WeakSet, WeakValueDictionary
 
 import torch
 
-from thunder_contracts._compat import torch as _torch
+from thunder_contracts.cuda_graphs.sharing import GraphOutputs, Growth, Usage
+from thunder_contracts.cuda_graphs.streams import record
 
 T = TypeVar("T")
 
-GRAPHS_PER_POOL = 512
+GRAPHS_PER_STREAM = 512
 
-# CUDA's generator serves one capture at a time.
-_capture_lock = threading.RLock()
-
-
-class GraphOutputs:
-    """The memory in which one graph leaves its results."""
-
-    def __init__(self, rank: int, graph: torch.cuda.CUDAGraph, storages: Iterable[torch.UntypedStorage]) -> None:
-        self.rank = rank
-        self.graph = graph
-        self._storages = [(storage, _torch.users_of(storage)) for storage in storages]
-
-    def is_unused(self) -> bool:
-        return all(_torch.users_of(storage) <= owners for storage, owners in self._storages)
+_lock = threading.Lock()
 
 
 class Pool:
-    """The graphs that replay on one stream. Hold `lock` from choosing a graph until its results are taken."""
+    """One of the allocator's private pools. It lives as long as one of its graphs."""
 
-    def __init__(self, device: torch.device) -> None:
-        self.lock = threading.RLock()
-        self.output_addresses: set[int] = set()
-        self._device = device
-        self._stream = torch.cuda.Stream(device)
+    def __init__(self, pools: StreamPools, is_shared: bool, reserve: int = 0) -> None:
+        self.usage = Usage()
+        self.is_shared = is_shared
+        self.is_retired = False
+        self.graphs: WeakSet[torch.cuda.CUDAGraph] = WeakSet()
+        self._pools, self._reserve = pools, reserve
         self._id = torch.cuda.graph_pool_handle()
-        self._outputs: list[GraphOutputs] = []
-        self._in_use: set[GraphOutputs] = set()
+        self._first: torch.cuda.CUDAGraph | None = None
+        """The allocator takes no capture into a pool whose graphs have all gone."""
+        self._segments: list[range] = []
+        self._growth = Growth()
+        self._takes_captures, self._is_wasteful = True, False
+
+    def is_open(self) -> bool:
+        return self._takes_captures and self.usage.can_spare()
+
+    def holds(self, address: int) -> bool:
+        return any(address in segment for segment in self._segments)
+
+    def capture(self, function: Callable[[], T]) -> tuple[torch.cuda.CUDAGraph, T, frozenset[GraphOutputs]]:
+        """Return the graph of `function`, its result, and the results of other graphs that it spares."""
+        device, spared = self._pools.device, self.usage.free_unused()
+
+        def with_reserve() -> T:
+            torch.UntypedStorage(0 if self._first else self._reserve, device=device)
+            return function()
+
+        self._takes_captures = False  # A failure leaves the allocator's view of the pool unknown.
+        graph, result = record(device, self._pools.stream, self._id, with_reserve)
+        self._takes_captures, self._first = True, self._first or graph
+        self.graphs.add(graph)
+        segments = (s for s in torch.cuda.memory_snapshot() if tuple(s["segment_pool_id"]) == self._id)
+        self._segments = [range(s["address"], s["address"] + s["total_size"]) for s in segments]
+        self._growth.note(sum(map(len, self._segments)), begins_step=not spared)
+        # One large segment is no use to an allocator that has been told not to split it.
+        self._is_wasteful = self._growth.is_wasteful and torch.cuda.memory_stats(device)["max_split_size"] < 0
+        return graph, result, spared
+
+    def retire_if_wasteful(self) -> None:
+        """Destroy every graph, between two steps. Those that are still wanted are captured again, in a new pool."""
+        if self._is_wasteful and not self.usage.free_unused():
+            self.is_retired, self._takes_captures, self._is_wasteful = True, False, False
+            self._pools.reserve = self._growth.enough
+            torch.cuda.current_stream(self._pools.device).synchronize()
+            for graph in self.graphs:
+                graph.reset()
+            self.graphs.clear()
+            torch.cuda.empty_cache()
+
+
+class StreamPools:
+    """The pools whose graphs replay on one stream. Hold `lock` from choosing a graph until its results are taken."""
+
+    def __init__(self, device: torch.device, stream: int) -> None:
+        self.lock = threading.RLock()
+        self.device, self.stream = device, stream
+        self.reserve = 0
+        """The bytes with which the next shared pool begins."""
+        self._pools: WeakValueDictionary[int, Pool] = WeakValueDictionary()
+        self._numbers = count()
 
     @property
     def is_full(self) -> bool:
-        return len(self._outputs) >= GRAPHS_PER_POOL
+        return sum(len(pool.graphs) for pool in self._pools.values()) >= GRAPHS_PER_STREAM
 
-    def add(self, graph: torch.cuda.CUDAGraph, storages: Iterable[torch.UntypedStorage]) -> GraphOutputs:
-        storages = list(storages)
-        self.output_addresses.update(storage.data_ptr() for storage in storages)
-        self._outputs.append(GraphOutputs(len(self._outputs), graph, storages))
-        return self._outputs[-1]
+    def results_in_use(self) -> dict[torch.UntypedStorage, tuple[Pool, GraphOutputs]]:
+        found = ((pool, outputs) for pool in self._pools.values() for outputs in pool.usage.in_use())
+        return {storage: (pool, outputs) for pool, outputs in found for storage in outputs.storages}
 
-    def may_replay(self, outputs: GraphOutputs) -> bool:
-        for other in [other for other in self._in_use if other.rank >= outputs.rank]:
-            if not other.is_unused():
-                return False
-            self._in_use.remove(other)
-        return True
+    def choose(self, preferred: Iterable[Pool]) -> Pool:
+        """Return one of `preferred` that takes a capture now, or else a shared pool."""
+        for pool in (*preferred, *(pool for pool in self._pools.values() if pool.is_shared)):
+            pool.retire_if_wasteful()
+            if pool.is_open():
+                return pool
+        reserve, self.reserve = self.reserve, 0
+        return self._add(Pool(self, is_shared=True, reserve=reserve))
 
-    def replay(self, outputs: GraphOutputs) -> None:
-        self._in_use.add(outputs)
-        outputs.graph.replay()
+    def apart(self) -> Pool:
+        """Return a new pool, for a graph that must replay while its twin's results are in use, and the reverse."""
+        return self._add(Pool(self, is_shared=False))
 
-    def capture(self, function: Callable[[], T]) -> tuple[torch.cuda.CUDAGraph, T]:
-        """Record `function` without running its kernels. If that raises, CUDA is left as it was found."""
-        with _capture_lock, torch.cuda.device(self._device):
-            current, collecting = torch.cuda.current_stream(), gc.isenabled()
-            torch.cuda.empty_cache()  # A capture cannot take over memory that the allocator has cached.
-            self._stream.wait_stream(current)
-            gc.disable()  # Destroying another graph would spoil this capture.
-            try:
-                with torch.cuda.stream(self._stream):
-                    return self._record(function)
-            finally:
-                if collecting:
-                    gc.enable()
-                current.wait_stream(self._stream)
-
-    def _record(self, function: Callable[[], T]) -> tuple[torch.cuda.CUDAGraph, T]:
-        graph = torch.cuda.CUDAGraph()
-        try:
-            # Other threads, such as NCCL's watchdog or a data loader, may go on using CUDA.
-            graph.capture_begin(self._id, capture_error_mode="thread_local")
-            result = function()
-            graph.capture_end()
-        except BaseException:
-            self._abandon(graph)
-            raise
-        return graph, result
-
-    def _abandon(self, graph: torch.cuda.CUDAGraph) -> None:
-        spoiled, self._id = self._id, torch.cuda.graph_pool_handle()
-        try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # That the graph is empty is no news.
-                graph.capture_end()
-        except RuntimeError:
-            with suppress(RuntimeError):
-                _torch.abandon_pool(self._device, spoiled)
-            # The generator stays in capture mode until some capture ends well.
-            scratch, blank = torch.empty(1, device=self._device), torch.cuda.CUDAGraph()
-            blank.capture_begin(capture_error_mode="thread_local")
-            scratch.zero_()
-            blank.capture_end()
+    def _add(self, pool: Pool) -> Pool:
+        self._pools[next(self._numbers)] = pool
+        return pool
 
 
 class Pools:
-    """A pool for each device and stream, kept for as long as some region uses it."""
+    """The pools of each device and stream, kept for as long as some region uses them."""
 
     def __init__(self) -> None:
-        self._pools: WeakValueDictionary[Any, Pool] = WeakValueDictionary()
+        self._pools: WeakValueDictionary[Any, StreamPools] = WeakValueDictionary()
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         """A copy of a transform starts with no graphs."""
         return Pools, ()
 
-    def get(self, device: torch.device, stream: int) -> Pool:
-        with _capture_lock:
-            return self._pools.get((device, stream)) or self._pools.setdefault((device, stream), Pool(device))
+    def get(self, device: torch.device, stream: int) -> StreamPools:
+        with _lock:
+            return self._pools.setdefault((device, stream), StreamPools(device, stream))

@@ -22,7 +22,8 @@ from thunder_contracts._compat import torch as _torch
 from thunder_contracts.analysis.plan import Direction
 from thunder_contracts.cuda_graphs.buffers import distinct, extent, is_resident, memory_of, stand_ins
 from thunder_contracts.cuda_graphs.graph import Boundary, Graph
-from thunder_contracts.cuda_graphs.pool import Pool, Pools
+from thunder_contracts.cuda_graphs.pool import Pool, Pools, StreamPools
+from thunder_contracts.cuda_graphs.sharing import GraphOutputs
 from thunder_contracts.errors import ContractError
 from thunder_contracts.ir.sources import line_of
 from thunder_contracts.record import Fixup, GraphCounts, Site
@@ -41,10 +42,10 @@ _PLAIN_VALUES = (bool, int, float, complex, type(None))
 class _Case:
     """What is known about calls with one signature."""
 
-    pool: Pool
+    pools: StreamPools
     seen: dict[int, tuple[weakref.ref[Any], int]]
     """The memory and address of each argument, at the latest call that no graph fitted."""
-    graphs: list[Graph] = field(default_factory=list)
+    graphs: weakref.WeakSet[Graph] = field(default_factory=weakref.WeakSet)
     missed_last: bool = False
 
 
@@ -63,7 +64,7 @@ class Region:
         pools: Pools,
     ) -> None:
         self.counts = GraphCounts(name, direction, len(body))
-        self._captures, self._failed = 0, False
+        self._failed = False
         self._body = body
         self._function, self._lines = _thunder.compile_lines(name, body, inputs, outputs)
         self._boundary = boundary
@@ -73,38 +74,44 @@ class Region:
         self._cases: dict[object, _Case] = {}
         self._graphs: dict[object, list[tuple[_Case, Graph]]] = {}
         """By the stream on which they replay, and the settings under which they were captured."""
-        self._fixups: dict[Graph, list[Fixup | None]] = {}
+        self._fixups: weakref.WeakKeyDictionary[Graph, list[Fixup | None]] = weakref.WeakKeyDictionary()
+        """What the report shows after a replay of each graph."""
 
     def __call__(self, *args: Any) -> Any:
         # Inside the caller's own capture, plain kernels are what gets recorded.
         if torch.cuda.is_current_stream_capturing():
-            return self._function(*args)
+            return self._function([args])
         stream = _torch.current_stream(self._device.index)
-        # A graph keeps the kernels that these settings chose.
-        precisions = torch.backends.cuda.matmul.fp32_precision, torch.backends.cudnn.conv.fp32_precision  # type: ignore[attr-defined]
-        context = stream, precisions, torch.are_deterministic_algorithms_enabled()
+        context = stream, _torch.kernel_settings()
         fitting = 0
         for case, graph in self._graphs.get(context, ()):
             if graph.fits(args):
-                fitting += 1
-                with graph.pool.lock:
-                    if graph.pool.may_replay(graph.outputs):
+                with case.pools.lock:
+                    if graph.may_replay(args):
                         return self._replay(case, graph, args)
-        has_room = fitting < COPIES_PER_GRAPH and self._captures < GRAPHS_PER_REGION
+                fitting += not graph.pool.is_retired
+        has_room = fitting < COPIES_PER_GRAPH and self._forget_retired() < GRAPHS_PER_REGION
         if has_room and not self._failed and (key := _key(context, args)):
             if (known := self._cases.get(key)) is None:
-                results = self._function(*args)
+                results = self._function([args])
                 self._remember(key, _Case(self._pools.get(self._device, stream), _identities(args)))
                 return results
-            with known.pool.lock:
-                if new := self._graph_for(known, args):
+            with known.pools.lock:
+                if new := self._graph_for(known, args, is_copy=fitting > 0):
                     expected = self._rehearse(args) if self._boundary.verify else None
                     results = self._replay(known, new, args)
                     if expected is not None:
                         self._compare([*results, *args], expected)
                     self._graphs.setdefault(context, []).append((known, new))
                     return results
-        return self._function(*args)
+        return self._function([args])
+
+    def _forget_retired(self) -> int:
+        """Return how many graphs are left."""
+        for context, entries in list(self._graphs.items()):
+            if any(graph.pool.is_retired for _, graph in entries):
+                self._graphs[context] = [(case, graph) for case, graph in entries if not graph.pool.is_retired]
+        return sum(map(len, list(self._graphs.values())))
 
     def _replay(self, case: _Case, graph: Graph, args: Sequence[Any]) -> list[Any]:
         case.missed_last = False
@@ -120,7 +127,7 @@ class Region:
             if copy is not arg:
                 distinct(copy).copy_(distinct(arg))
         with torch.random.fork_rng([self._device]):
-            return [*self._function(*copies), *copies]
+            return [*self._function([copies]), *copies]
 
     def _compare(self, actual: Sequence[Any], expected: Sequence[Any]) -> None:
         for position, (found, wanted) in enumerate(zip(actual, expected)):
@@ -144,16 +151,16 @@ class Region:
             self._cases = {key: case for key, case in list(self._cases.items()) if case.graphs}
         self._cases[key] = case
 
-    def _graph_for(self, case: _Case, args: Sequence[Any]) -> Graph | None:
+    def _graph_for(self, case: _Case, args: Sequence[Any], is_copy: bool) -> Graph | None:
         """Capture a graph for a case that has been warmed up, if one is worth having."""
-        pool = case.pool
         before, case.seen = case.seen, _identities(args)
         missed_before, case.missed_last = case.missed_last, True
-        if pool.is_full:
+        if case.pools.is_full:
             return None
-        pooled = {position for position in case.seen if memory_of(args[position]) in pool.output_addresses}
+        in_use = case.pools.results_in_use()
+        pooled = {p: in_use[storage] for p in case.seen if (storage := args[p].untyped_storage()) in in_use}
         # A forward that ran plainly for once is not worth a backward graph that copies in all that it saved.
-        if not missed_before and any(graph.pooled - pooled for graph in case.graphs):
+        if not missed_before and any(graph.pooled - pooled.keys() for graph in case.graphs):
             return None
         moved = {
             memory_of(args[p]) for p, now in case.seen.items() if p not in pooled and not _same(before.get(p), now)
@@ -161,19 +168,23 @@ class Region:
         # A buffer keeps its tensor's strides, so a thin slice of something huge would need as much again.
         if any(extent(args[p]) > 8 * args[p].nbytes + 2**24 for p in case.seen if memory_of(args[p]) in moved):
             return None
-        return self._capture(case, args, [position for position in case.seen if memory_of(args[position]) not in moved])
+        fixed = [position for position in case.seen if memory_of(args[position]) not in moved]
+        pool = case.pools.apart() if is_copy else case.pools.choose(pool for pool, _ in pooled.values())
+        return self._capture(case, args, fixed, {p: outputs for p, (_, outputs) in pooled.items()}, pool)
 
-    def _capture(self, case: _Case, args: Sequence[Any], fixed: list[int]) -> Graph | None:
+    def _capture(
+        self, case: _Case, args: Sequence[Any], fixed: list[int], pooled: dict[int, GraphOutputs], pool: Pool
+    ) -> Graph | None:
         try:
-            graph = Graph(self._function, args, fixed, self._boundary, case.pool)
+            graph = Graph(self._function, args, fixed, pooled, self._boundary, pool)
         except Exception as error:
             cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
             failure = f"{self._culprit(error)} ({cause})"
         else:
-            self._captures += 1
-            self.counts.captures = self._captures
+            graph.kept.update(_thunder.evictable_kernels(self._body))
+            self.counts.captures += 1
             self._fixups[graph] = [site.latest for site in self._sites]
-            case.graphs.append(graph)
+            case.graphs.add(graph)
             return graph
         self._fail(failure)
         torch.cuda.empty_cache()

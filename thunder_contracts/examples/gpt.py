@@ -46,7 +46,7 @@ class Block(nn.Module):
 
 
 class GPT(nn.Module):
-    """Maps tokens and their targets to the loss."""
+    """Maps tokens and their targets, of any length up to `length`, to the loss."""
 
     def __init__(
         self, *, vocabulary: int, length: int, width: int, heads: int, layers: int, interleaved: bool = False
@@ -59,5 +59,7 @@ class GPT(nn.Module):
         self.head = nn.Linear(width, vocabulary, bias=False)
 
     def forward(self, tokens: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-        logits = self.head(self.norm(self.blocks(self.tokens(tokens) + self.positions)))
+        # Thunder can differentiate this for a symbolic length, but not a slice.
+        positions = F.embedding(torch.arange(tokens.size(1), device=tokens.device), self.positions)
+        logits = self.head(self.norm(self.blocks(self.tokens(tokens) + positions)))
         return F.cross_entropy(logits.flatten(0, 1), targets.flatten())

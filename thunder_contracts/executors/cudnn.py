@@ -38,7 +38,7 @@ CONTRACTS = [
         },
         gives=fresh,
         declines=(*limits.OF_EVERY_BINDING, *limits.OF_BACKWARD_WITHOUT_LENGTHS),
-        capture=_CAPTURE,
+        capture=(_CAPTURE, limits.REPLAY_OF_BACKWARD),
         order_hint=_HINT,
         note="As forward; `grad_out`, `out` and the statistics are described as row-major too.",
     ),

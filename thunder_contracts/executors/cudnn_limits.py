@@ -16,7 +16,7 @@ from thunder.core.symbol import BoundSymbol
 
 from thunder_contracts._compat import compilation as _compilation
 from thunder_contracts._compat import thunder as _thunder
-from thunder_contracts.contracts import Refusal, structural, unsupported
+from thunder_contracts.contracts import Refusal, not_capturable, structural, unsupported
 from thunder_contracts.ir.attention import switches_of
 
 _TORCH = "torch's `sdp_utils.cpp`"
@@ -100,3 +100,16 @@ OF_BACKWARD_WITHOUT_LENGTHS = (
     ),
 )
 """The strided binding cures these, by telling cuDNN each sequence's length."""
+
+
+@structural
+def _replay_may_fault(bsym: BoundSymbol) -> bool:
+    windows = bsym.kwargs.get("windows")
+    keys = (windows[1][0] if windows else _thunder.shape_of(bsym.args[2]))[2]
+    return cudnn_is("<9.15.1") and not (type(keys) is int and keys % 128 == 0)
+
+
+REPLAY_OF_BACKWARD = not_capturable(
+    "before cuDNN 9.15.1, a replay can fault unless the keys are a multiple of 128", when=_replay_may_fault
+)
+"""For the backward of either binding. The source is cuDNN's release notes."""

@@ -6,6 +6,7 @@ from thunder.core import dtypes
 from thunder.core.proxies import TensorProxy
 
 from thunder_contracts.contracts import capturable, declare
+from thunder_contracts.executors.cudnn_limits import REPLAY_OF_BACKWARD
 from thunder_contracts.executors.vectors import POINTER, ROW_MAJOR, ROWS
 from thunder_contracts.requirements import NOTHING, Requirement, expanded_to, fresh, unit_stride
 
@@ -50,7 +51,13 @@ CONTRACTS = [
         gives=(fresh & ROWS, fresh),
         **_ATTENTION,
     ),
-    declare("strided_cudnn", "strided_cudnn_sdpa_bwd", needs=_backward_needs, gives=fresh, **_ATTENTION),
+    declare(
+        "strided_cudnn",
+        "strided_cudnn_sdpa_bwd",
+        needs=_backward_needs,
+        gives=fresh,
+        **{**_ATTENTION, "capture": REPLAY_OF_BACKWARD},
+    ),
     declare(
         "strided_cudnn",
         "strided_cudnn_rng",

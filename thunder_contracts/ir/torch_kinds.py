@@ -29,6 +29,9 @@ _shape_depends_on_values = _names(
 )
 _copies_from_host = _names("as_tensor asarray new_tensor pin_memory tensor tensor_from_sequence")
 _seeds_on_host = _names("get_and_update_rng_state_impl ops.rngprims.philox_rand")
+_runs_cached_plan = _names(
+    "fft fft2 fftn hfft hfft2 hfftn ifft ifft2 ifftn ihfft ihfft2 ihfftn irfft irfft2 irfftn rfft rfft2 rfftn stft"
+)
 _indexes = _names("__getitem__ getitem copy_with_setitem copy_with_setitem_impl index_put setitem")
 
 
@@ -58,6 +61,11 @@ def _fills_from_tensor(bsym: BoundSymbol) -> bool:
     return bsym.sym.name in ("masked_fill", "index_fill") and isinstance(bsym.args[-1], TensorProxy)
 
 
+def _checks_on_request(bsym: BoundSymbol) -> bool:
+    """The `_ex` routines of `torch.linalg` read their status if asked to, and `searchsorted` checks a sorter."""
+    return bool(bsym.kwargs.get("check_errors")) or bsym.kwargs.get("sorter") is not None
+
+
 def _is_sparse_gradient(bsym: BoundSymbol) -> bool:
     return bsym.sym.name.endswith("embedding_backward") and bool(bsym.args[-1])
 
@@ -71,11 +79,13 @@ HOST_USES: dict[str, list[Callable[[BoundSymbol], bool]]] = {
     "it waits for the GPU, to read a value": [
         _reads_values,
         _checks_values,
+        _checks_on_request,
         _reads_index,
         _fills_from_tensor,
         _returns_unknown_number,
     ],
     "the shape of its result depends on values": [_shape_depends_on_values, _has_mask, _is_sparse_gradient],
+    "its cuFFT plan may leave torch's cache before a replay": [_runs_cached_plan],
     "it copies Python values to the GPU": [_copies_from_host, _has_python_index],
 }
 

@@ -189,3 +189,20 @@ def test_the_cast_of_a_mask_is_reported():
     assert [(fixup.argument, fixup.kind, fixup.bytes) for fixup in explain(compiled).fixups] == [
         ("attn_mask", "cast", 32)
     ]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "pick", [lambda t, i: t[i], lambda t, i: t.t()[:, i.view(200, 200)], lambda t, i: t[i, i // 16]]
+)
+def test_the_gradient_of_a_repeated_index_is_as_exact_as_eagers(pick):
+    table, index = leaf(64, 4, device="cuda").bfloat16(), torch.randint(64, (40_000,), device="cuda")
+    seed = torch.randn_like(pick(table, index))
+
+    def gradient(function, table):
+        return torch.autograd.grad(function(table, index), table, seed.to(table.dtype))[0].double()
+
+    exact = gradient(pick, table.double())
+    runners = thunder.jit(pick, transforms=[ContractTransform()]), pick, thunder.jit(pick)
+    ours, eagers, thunders = ((gradient(runner, table) - exact).norm() for runner in runners)
+    assert ours <= 1.5 * eagers < thunders

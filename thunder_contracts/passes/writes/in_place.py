@@ -129,7 +129,7 @@ class _Rewriter:
             node = self._memory.nodes.get(tensor.name)
             is_real = bool(node and node.root.is_real)
             if node and node.view:
-                if is_real:
+                if is_real and node.base:
                     view, like = node.view, {"shape": tuple(tensor.shape), "dtype": tensor.dtype}
                     picked = view.name, view.index, *tree_map(self._read, view.arguments)
                     self._real[node] = self._emit(operators.view, self._real[node.base], *picked, **like)

@@ -1,0 +1,96 @@
+"""Find torch's operators that wait for the GPU although their contract lets a graph capture them.
+
+    python tests/cuda_graphs/host_reads.py [PART PARTS]
+
+Each of torch's OpInfo samples runs in eager under `torch.cuda.set_sync_debug_mode`. One that waits is then jitted with
+graphs, and called until it would be captured. Samples that Thunder cannot trace are counted and passed over.
+"""
+
+import sys
+import warnings
+from collections import Counter
+from itertools import islice
+
+import thunder
+import torch
+from torch.utils._pytree import tree_flatten, tree_unflatten
+
+from thunder_contracts import ContractTransform, explain
+
+SAMPLES = 40
+JITTED = 3
+
+
+def waits(function, tensors):
+    function(*tensors)  # A first call may set a library up.
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        function(*tensors)
+    except RuntimeError as error:
+        return "synchronizing" in str(error)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    return False
+
+
+def as_function(op, sample):
+    """Return a function of the sample's tensors alone, and those tensors."""
+    leaves, tree = tree_flatten(((sample.input, *sample.args), sample.kwargs))
+    places = [index for index, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
+    names = [f"t{index}" if index in places else f"leaves[{index}]" for index in range(len(leaves))]
+    args, kwargs = tree_unflatten([type("Name", (), {"__repr__": lambda _, n=name: n})() for name in names], tree)
+    source = f"lambda {', '.join(names[index] for index in places)}: op(*{args!r}, **{kwargs!r})"
+    return eval(source, {"op": op, "leaves": leaves, "torch": torch}), [leaves[index] for index in places]
+
+
+def with_backward(function):
+    def both(*tensors):
+        outputs = [t for t in tree_flatten(function(*tensors))[0] if isinstance(t, torch.Tensor) and t.requires_grad]
+        if outputs:
+            leaves = [tensor for tensor in tensors if tensor.requires_grad]
+            torch.autograd.grad(outputs, leaves, [torch.ones_like(t) for t in outputs], allow_unused=True)
+
+    return both
+
+
+def failures_of(function, tensors):
+    compiled = thunder.jit(function, executors=[], transforms=[ContractTransform(cuda_graphs=True)])
+    for _ in range(2):
+        with_backward(compiled)(*tensors)
+    return [graph.failure for graph in explain(compiled).graphs if graph.failure]
+
+
+def survey(part=0, parts=1):
+    """Return the failed captures by operator, and counts of what was tried."""
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    found, tally = {}, Counter()
+    for info in op_db[part::parts]:
+        dtype = next(
+            (d for d in (torch.float32, torch.int64, torch.cfloat) if d in info.supported_dtypes("cuda")), None
+        )
+        if dtype is None or info.name.startswith(("jiterator", "sparse")):
+            continue
+        tally["operators"] += 1
+        trains, kinds = info.supports_autograd and dtype is not torch.int64, Counter()
+        for sample in islice(info.sample_inputs("cuda", dtype, requires_grad=trains), SAMPLES):
+            function, tensors = as_function(info.op, sample)
+            kind = len(sample.args), *sample.kwargs, *(tensor.ndim == 0 for tensor in tensors)
+            tally["samples"] += 1
+            try:
+                if kinds[kind] < JITTED and all(t.numel() for t in tensors) and waits(with_backward(function), tensors):
+                    kinds[kind] += 1
+                    failures = failures_of(function, tensors)
+                    tally["that wait and were jitted"] += 1
+                    found.update((info.full_name, failure) for failure in failures)
+            except Exception:
+                kinds[kind] = JITTED
+                tally["that raised"] += 1
+    return found, tally
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    found, tally = survey(*map(int, sys.argv[1:]))
+    print(dict(tally), *(f"{name}: {failure}" for name, failure in found.items()), sep="\n")
+    sys.exit(bool(found))
