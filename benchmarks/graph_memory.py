@@ -1,6 +1,5 @@
 """What CUDA graphs reserve, and a soak beside other code. Each needs a GPU, and runs in a process of its own."""
 
-import copy
 import gc
 import multiprocessing
 import queue
@@ -77,7 +76,9 @@ def _load(batches: queue.Queue, steps: int, pause: threading.Lock) -> None:
     )
     for step in range(steps):
         starts = torch.randint(256, (16, 1), generator=generator)
-        tokens = (starts + 3 * torch.arange(rng.choice([64, 128, 192]) + 1)) % 256
+        tokens = (
+            starts + torch.randint(1, 4, (16, rng.choice([64, 128, 192]) + 1), generator=generator).cumsum(1)
+        ) % 256
         with pause, torch.cuda.stream(streams[step % 32]):
             batch = tokens.pin_memory().cuda(non_blocking=True) + 0, torch.cuda.current_stream().record_event()
         batches.put(batch)
@@ -86,34 +87,36 @@ def _load(batches: queue.Queue, steps: int, pause: threading.Lock) -> None:
 def soak(steps: int) -> dict:
     """Train and evaluate a GPT on three lengths, beside a loader thread and a reduce-overhead model.
 
-    At every step, eager computes the loss and gradients of the same weights.
+    At every step, the loss and gradients are compared with float32 eager's on the same weights. So are eager's own
+    under autocast.
     """
     torch.manual_seed(0)
     model = GPT(vocabulary=256, length=192, width=256, heads=4, layers=1).cuda()
-    twin = copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
     compiled, optimizer = _jit(model), torch.optim.AdamW(model.parameters(), lr=3e-5)
     other, batches = torch.compile(lambda x: (x @ x.mT).tanh(), mode="reduce-overhead", dynamic=False), queue.Queue(4)
-    found = {"steps": steps, "loss_error": 0.0, "gradient_error": 0.0, "host_mib": [], "device_mib": []}
+    found = {"steps": steps, "errors": {}, "host_mib": [], "device_mib": []}
     pause = threading.Lock()
     threading.Thread(target=_load, args=(batches, steps, pause), daemon=True).start()
 
-    def results(runner: Callable, tokens: torch.Tensor, trains: bool) -> list[torch.Tensor]:
-        with torch.set_grad_enabled(trains), torch.autocast("cuda", torch.bfloat16):
+    def results(runner: Callable, tokens: torch.Tensor, trains: bool, autocast: bool = True) -> dict[str, torch.Tensor]:
+        with torch.set_grad_enabled(trains), torch.autocast("cuda", torch.bfloat16, autocast):
             loss = runner(tokens[:, :-1], tokens[:, 1:])
-        return [loss.detach(), *(torch.autograd.grad(loss, list(model.parameters())) if trains else ())]
+        if not trains:
+            return {"loss": loss}
+        model.zero_grad()
+        loss.backward()
+        return {"loss": loss.detach(), "gradients": torch.cat([p.grad.flatten() for p in model.parameters()])}
 
     for step in range(1, steps + 1):
         (tokens, ready), trains = batches.get(), step % 5 != 0
         ready.synchronize()
-        (loss, *gradients), (eagers, *expected) = (results(runner, tokens, trains) for runner in (compiled, twin))
-        errors = {"loss_error": (loss - eagers).abs() / eagers}
+        exact = results(model, tokens, trains, autocast=False)
+        for side, runner in (("eager's", model), ("our", compiled)):
+            for name, value in results(runner, tokens, trains).items():
+                error = ((value - exact[name]).norm() / exact[name].norm()).nan_to_num(1e9).item()
+                found["errors"][f"{side} {name}"] = max(error, found["errors"].get(f"{side} {name}", 0))
         if trains:
-            ours, theirs = (torch.cat([g.flatten() for g in side]) for side in (gradients, expected))
-            errors["gradient_error"] = (ours - theirs).norm() / theirs.norm()
-            for parameter, gradient in zip(model.parameters(), gradients):
-                parameter.grad = gradient
             optimizer.step()
-        found.update({name: max(found[name], error.nan_to_num(1e9).item()) for name, error in errors.items()})
         if step % 20 == 0:
             x = torch.randn(64 + 32 * (step > steps // 10), 64, device="cuda")
             with pause:  # Inductor's own capture stream may be one of the loader's.

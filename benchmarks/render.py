@@ -56,13 +56,14 @@ def _graph_memory(found: dict) -> list[str]:
         [title, f"{found[a]:,.0f}", f"{found[b]:,.0f}", f"{found[a] / found[b]:.2f}"] for title, a, b in comparisons
     )
     deleted, soak = ", ".join(f"{mib:,.0f}" for mib in found["deleted_models_mib"]), found["soak"]
+    errors = ", ".join(f"{name} {error:.2g}" for name, error in soak["errors"].items())
     return [
         "### Memory with CUDA graphs",
         _table(["", "Reserved MiB", "Against", "Ratio"], rows),
         f"MiB reserved after each of six models has been trained and deleted: {deleted}.",
         "### A soak of CUDA graphs",
-        f"Over {soak['steps']:,} steps, the largest relative difference from eager is {soak['loss_error']:.2g} in the "
-        f"loss and {soak['gradient_error']:.2g} in the gradients. Failed captures: {len(soak['failures'])}.",
+        f"Over {soak['steps']:,} steps, the largest relative errors against float32 are: {errors}. "
+        f"Failed captures: {len(soak['failures'])}.",
         _over_time(soak["steps"], "steps", soak),
     ]
 

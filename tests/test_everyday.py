@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers
 from support import relative_error
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from thunder_contracts import ContractsBackend, explain
 from thunder_contracts.examples.cpu_attention import cpu_attention_ex
@@ -25,6 +26,11 @@ def fresh_dynamo():
     torch._dynamo.reset()
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         yield
+
+
+def without_cudnn():
+    """Eager's own cuDNN attention gives NaN gradients on these left-padded batches."""
+    return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
 
 
 def backend_for(setup):
@@ -77,7 +83,9 @@ def assert_trains(model, batches, setup, autocast=None, pick=lambda output: outp
         return {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
 
     expected = gradients(exact, exact, torch.float32, None)
-    theirs, actual = gradients(eager, eager, dtype, autocast), gradients(ours, compiled, dtype, autocast)
+    with without_cudnn():
+        theirs = gradients(eager, eager, dtype, autocast)
+    actual = gradients(ours, compiled, dtype, autocast)
     assert actual.keys() == expected.keys()
     largest = max(gradient.norm() for gradient in expected.values())
     for name, gradient in expected.items():
@@ -132,7 +140,9 @@ def test_llama_in_the_trainer(setup, tmp_path):
             [(new.cpu() - old).flatten() for new, old in zip(model.parameters(), base.parameters())]
         )
 
-    (model, actual), (_, eagers), (_, expected) = update(backend_for(setup)), update(), update(bf16=False)
+    with without_cudnn():
+        (_, eagers), (_, expected) = update(), update(bf16=False)
+    model, actual = update(backend_for(setup))
     assert relative_error(actual, expected) <= 3 * relative_error(eagers, expected)
     assert checks_attention(checked(model, setup))
 

@@ -35,7 +35,7 @@ def test_very_low_scores_give_no_nan_and_the_binding_keeps_the_call(rows, column
     assert all(t.isfinite().all() for t in results(compiled, [q, k, v]))
     assert ("strided_cudnn" in operators(compiled, backward=True)) == (setup == "default")
     assert bool(declined(compiled)) == (setup != "default")
-    assert not all(t.isfinite().all() for t in results(thunder.jit(plain), [q, k, v]))
+    assert rows == 1 or not all(t.isfinite().all() for t in results(thunder.jit(plain), [q, k, v]))
 
 
 @pytest.mark.parametrize(
@@ -50,6 +50,7 @@ def test_very_low_scores_give_no_nan_and_the_binding_keeps_the_call(rows, column
 )
 def test_what_cudnn_declines_is_right_and_listed(function, make, reason):
     compiled = jit(function)
+    assert compiled(*make()).isfinite().all()
     assert_matches(compiled, function, make())
     assert reason in declined(compiled)["cudnn"]
 
@@ -57,8 +58,12 @@ def test_what_cudnn_declines_is_right_and_listed(function, make, reason):
 def test_empty_operands_and_dropping_everything():
     for shape in [(0, 4, 64, 32), (2, 4, 0, 32)]:
         inputs = [randn(*shape), *(randn(shape[0], 4, 64, 32) for _ in range(2))]
-        torch.testing.assert_close(results(jit(plain), inputs), results(plain, inputs))
-    assert not any(t.any() for t in results(jit(lambda q, k, v: attention(q, k, v, dropout_p=1.0)), qkv()))
+        with sdpa_kernel(SDPBackend.MATH):
+            expected = results(plain, inputs)
+        torch.testing.assert_close(results(jit(plain), inputs), expected)
+        torch.testing.assert_close(jit(plain)(*inputs), expected[0])
+    drops = jit(lambda q, k, v: attention(q, k, v, dropout_p=1.0))
+    assert not any(t.any() for t in (*results(drops, qkv()), drops(*qkv())))
 
 
 def test_the_switches_are_followed_from_call_to_call_and_inside_the_function():

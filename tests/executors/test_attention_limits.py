@@ -43,6 +43,13 @@ def test_cudnn_declines(call, expected):
     assert expected in reason("cudnn", **call)
 
 
+@pytest.mark.parametrize("executor", ["sdpa", "torch"])
+@pytest.mark.parametrize("call", [{"query": (65536, 1, 16, 64)}, {"dropout_p": 1.0}, {"scale": 0.0}])
+def test_what_no_fused_kernel_takes_is_left_to_matrix_products(executor, call):
+    assert reason(executor, **call)
+    assert reason(executor) is None
+
+
 @pytest.mark.parametrize("length", [64, 192, 576])
 def test_common_lengths_stay_with_cudnn_unless_it_is_switched_off(length):
     assert reason("cudnn", (2, 4, length, 64), is_causal=True) is None

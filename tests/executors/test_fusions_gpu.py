@@ -57,7 +57,7 @@ def test_in_place_updates_on_every_layout(function):
 def test_a_fused_write_into_overlap_is_refused():
     x = randn(1, 32).expand(8, 32)
     before = x.clone()
-    with pytest.raises(ContractError, match=r"nvFusion0.*test_fusions\.py.*overlap"):
+    with pytest.raises(ContractError, match=r"nvFusion0.*test_fusions_gpu\.py.*overlap"):
         jit(lambda x: x.relu_())(x)
     assert torch.equal(x, before)
 

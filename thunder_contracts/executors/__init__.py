@@ -24,7 +24,7 @@ EXECUTORS = {
     "python": "python",
     "sdpa": "sdpa",
     "strided_cudnn": "strided_cudnn",
-    "torch": "pytorch collectives",
+    "torch": "pytorch collectives sdpa",
     "torchcompile": "torchcompile",
     "torchcompile_cat": "torchcompile",
     "torchcompile_xentropy": "torchcompile",

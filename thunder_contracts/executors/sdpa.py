@@ -37,7 +37,16 @@ _SWITCHED_OFF = unsupported(
     "`sdpa_kernel` has switched its kernels off",
     when=structural(lambda bsym: not (switches_of(bsym).flash or switches_of(bsym).efficient)),
 )
-_DROPS_EVERYTHING = unsupported("it cannot drop everything", when=lambda dropout_p: dropout_p >= 1)
+_OF_EVERY_KERNEL = [
+    unsupported("it cannot drop everything", when=lambda dropout_p: dropout_p >= 1),
+    unsupported("it gives NaN for a scale of 0", when=lambda scale: scale == 0),
+    unsupported("it launches at most 65,535 sequences or heads", when=lambda query: max(query.shape[:2]) > 65535),
+    unsupported("an operand is empty", when=lambda query, key: 0 in (*query.shape, *key.shape)),
+]
+
+
+def _may_be_fused(query: TensorProxy) -> bool:
+    return query.device.type == "cuda" and query.ndim == 4
 
 
 def _flash_needs(query: TensorProxy) -> dict[str, Requirement]:
@@ -120,8 +129,15 @@ CLAIMS = [
         "sdpa",
         "scaled_dot_product_attention",
         needs={"attn_mask": expanded_to(_mask_with_full_batch)},
-        considers=lambda query: query.device.type == "cuda" and query.ndim == 4,
-        declines=[_HUGE_MASK, _SWITCHED_OFF, _DROPS_EVERYTHING],
+        considers=_may_be_fused,
+        declines=[_HUGE_MASK, _SWITCHED_OFF, *_OF_EVERY_KERNEL],
         note="Thunder claims any mask that broadcasts, and then raises unless it has four axes and the full batch.",
-    )
+    ),
+    declare(
+        "torch",
+        "scaled_dot_product_attention",
+        considers=_may_be_fused,
+        declines=_OF_EVERY_KERNEL,
+        note="torch would pick one of the same kernels, or cuDNN. A declined call runs as matrix products.",
+    ),
 ]

@@ -27,11 +27,12 @@ _checks_values = _names(
 _shape_depends_on_values = _names(
     "argwhere bincount combinations masked_scatter masked_select nonzero to_sparse unique unique_consecutive"
 )
-_copies_from_host = _names("as_tensor asarray new_tensor pin_memory tensor tensor_from_sequence")
+_copies_from_host = _names("as_tensor asarray new_tensor pin_memory tensor tensor_from_sequence unravel_index")
 _seeds_on_host = _names("get_and_update_rng_state_impl ops.rngprims.philox_rand")
 _runs_cached_plan = _names(
     "fft fft2 fftn hfft hfft2 hfftn ifft ifft2 ifftn ihfft ihfft2 ihfftn irfft irfft2 irfftn rfft rfft2 rfftn stft"
 )
+_is_norm = _names("norm")
 _indexes = _names("__getitem__ getitem copy_with_setitem copy_with_setitem_impl index_put setitem")
 
 
@@ -66,6 +67,17 @@ def _checks_on_request(bsym: BoundSymbol) -> bool:
     return bool(bsym.kwargs.get("check_errors")) or bsym.kwargs.get("sorter") is not None
 
 
+def _backward_reads_values(bsym: BoundSymbol) -> bool:
+    return bsym.sym.name in ("cumprod_vjp", "index_fill_vjp", "trace_vjp")
+
+
+def _is_spectral_norm(bsym: BoundSymbol) -> bool:
+    """Some orders of a matrix's norm take its singular values."""
+    orders = (*bsym.args[1:2], *map(bsym.kwargs.get, ("p", "ord"))) if _is_norm(bsym) else ()
+    spectral = ("nuc", 2, -2) if getattr(bsym.sym.module, "__name__", "") == "torch.linalg" else ("nuc",)
+    return any(isinstance(order, (str, int, float)) and order in spectral for order in orders)
+
+
 def _is_sparse_gradient(bsym: BoundSymbol) -> bool:
     return bsym.sym.name.endswith("embedding_backward") and bool(bsym.args[-1])
 
@@ -80,6 +92,8 @@ HOST_USES: dict[str, list[Callable[[BoundSymbol], bool]]] = {
         _reads_values,
         _checks_values,
         _checks_on_request,
+        _backward_reads_values,
+        _is_spectral_norm,
         _reads_index,
         _fills_from_tensor,
         _returns_unknown_number,

@@ -94,7 +94,7 @@ def a_negative_scale_and_grouped_heads(jit, device):
 def a_float32_mask(jit, device):
     q, mask = torch.randn(1, 2, 16, 8, device=device).bfloat16(), leaf(1, 1, 16, 16, device=device)
     compiled = jit(lambda q, mask: F.scaled_dot_product_attention(q, q, q, mask))
-    expected = lambda q, mask: F.scaled_dot_product_attention(*[q.float()] * 3, mask).bfloat16()  # noqa: E731
+    expected = lambda q, mask: ((q.float() @ q.float().mT / 8**0.5 + mask).softmax(-1) @ q.float()).bfloat16()  # noqa: E731
     assert_same(compiled, expected, q, mask, atol=0.05, rtol=0.05)
 
 
