@@ -39,6 +39,7 @@ from thunder_contracts.passes.workarounds.instance_norm import update_running_st
 from thunder_contracts.passes.workarounds.math_attention import trace_attention_as_torch, use_eagers_formula
 from thunder_contracts.passes.workarounds.source_lines import note_lines_of_replacements, tag_origins
 from thunder_contracts.passes.workarounds.summed_loss import supply_total_weight
+from thunder_contracts.passes.workarounds.symbolic_checkers import keep_checkers_out_of_the_trace
 from thunder_contracts.passes.workarounds.unfold import run_tensor_unfold
 from thunder_contracts.passes.writes.check_order import check_order
 from thunder_contracts.passes.writes.in_place import restate_writes, undo_alias_updates
@@ -110,6 +111,7 @@ BEFORE_CLAIMING = [
     Pass(sum_repeated_indices_as_torch, "Thunder sums the gradient of a repeated index in half precision"),
     Pass(draw_on_the_device, "A replay cannot read the generator on the host", when=any_graphs),
     Pass(guard_switches, "torch's switches decide who runs an attention"),
+    Pass(keep_checkers_out_of_the_trace, "With symbolic sizes, a checker leaves lines that cannot run"),
     Pass(decline_symbols, "An executor may claim a call that it gets wrong", when=always),
     Pass(rebind_attention, "cuDNN needs no copy if it is told the true strides", when=rebinding),
     Pass(decline_operators, "A contract may send its call to the next executor", when=always),

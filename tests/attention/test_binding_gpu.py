@@ -188,11 +188,25 @@ def test_both_passes_use_one_dropout_mask(checkpointed):
     assert max(map(relative_error, [weights, *actual], expected)) < TOLERANCE
 
 
-def test_what_it_cannot_take_goes_to_thunders_binding_with_fixups():
+def test_what_it_does_not_take_goes_to_thunders_binding_with_fixups():
     def function(q, k, v):
         return attention(q, k, v).transpose(1, 2).contiguous()
 
-    compiled = thunder.jit(function, executors=["cudnn"], cache="symbolic values", transforms=[ContractTransform()])
+    compiled = jit(function, "cudnn, no rebind")
     assert_matches(compiled, function, qkv())
     assert " cudnn_sdpa_bwd" in operators(compiled, backward=True)
     assert [fixup.argument for fixup in explain(compiled).fixups] == ["grad_out"]
+
+
+@pytest.mark.parametrize("mask", [None, "bool", "bias"])
+def test_one_symbolic_trace_serves_other_lengths_and_those_that_cudnn_declines(mask):
+    def function(q, k, v, mask=None):
+        return attention(q, k, v, mask).transpose(1, 2).contiguous()
+
+    compiled = thunder.jit(function, executors=["cudnn"], cache="symbolic values", transforms=[ContractTransform()])
+    for rows, columns in [(128, 128), (64, 192), (77, 50), (1, 64), (16, 1)]:
+        masks = {None: [], "bool": [randn(B, 1, rows, columns) > -1], "bias": [randn(B, 1, 1, columns)]}
+        assert_matches(compiled, function, [qkv(rows)[0], *qkv(columns)[1:], *masks[mask]], case=(rows, columns))
+        assert explain(compiled).bytes_copied == 0 or mask == "bias"
+    assert "strided_cudnn_sdpa_bwd" in operators(compiled, backward=True)
+    assert thunder.cache_misses(compiled) == 1

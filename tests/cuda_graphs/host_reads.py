@@ -7,18 +7,28 @@ graphs, and called until it would be captured. Samples that Thunder cannot trace
 """
 
 import sys
+import time
 import warnings
 from collections import Counter
 from itertools import islice
 
 import thunder
 import torch
+from thunder.core.symbol import BoundSymbol, Symbol
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from thunder_contracts import ContractTransform, explain
+from thunder_contracts.ir.torch_kinds import HOST_USES
 
 SAMPLES = 40
 JITTED = 3
+
+
+def is_never_captured(name):
+    """Return whether the contract keeps an operator out of graphs by its name alone."""
+    symbol = Symbol(name.rpartition(".")[2])
+    call = BoundSymbol(symbol, args=(None, ()), kwargs={}, output=None)
+    return any(test(call) for tests in HOST_USES.values() for test in tests)
 
 
 def waits(function, tensors):
@@ -69,8 +79,9 @@ def survey(part=0, parts=1):
         dtype = next(
             (d for d in (torch.float32, torch.int64, torch.cfloat) if d in info.supported_dtypes("cuda")), None
         )
-        if dtype is None or info.name.startswith(("jiterator", "sparse")):
+        if dtype is None or info.name.startswith(("jiterator", "sparse")) or is_never_captured(info.name):
             continue
+        print(info.full_name, time.process_time(), time.monotonic(), file=sys.stderr, flush=True)
         tally["operators"] += 1
         trains, kinds = info.supports_autograd and dtype is not torch.int64, Counter()
         for sample in islice(info.sample_inputs("cuda", dtype, requires_grad=trains), SAMPLES):

@@ -268,9 +268,17 @@ def has_grad_rule(bsym: BoundSymbol) -> bool:
 
 
 def with_veto(executor: Executor, veto: Callable[[BoundSymbol], bool]) -> Executor:
-    """Return a copy of `executor` that claims no call for which `veto` is true. That is asked before its checker."""
+    """Return a copy of `executor` that claims no call for which `veto` is true. That is asked before its checker.
+
+    Neither adds a line to the current trace.
+    """
     copied = copy.copy(executor)
-    copied.can_execute = lambda bsym: bsym.sym.id in executor.implmap and not veto(bsym) and executor.can_execute(bsym)
+
+    def can_execute(bsym: BoundSymbol) -> bool:
+        with recording(get_tracectx() or TraceCtx()):
+            return bsym.sym.id in executor.implmap and not veto(bsym) and executor.can_execute(bsym)
+
+    copied.can_execute = can_execute
     copied.without_veto = getattr(executor, "without_veto", executor)
     return copied
 

@@ -43,7 +43,8 @@ def _forward_meta(
     orders: Any,
     windows: Any,
 ) -> tuple[TensorProxy, TensorProxy]:
-    rows, width = (windows[0][0][:3], windows[2][0][3]) if windows else (query.shape[:3], value.shape[3])
+    queries, values = (windows[0][0], windows[2][0]) if windows else (query.shape, value.shape)
+    rows, width = queries[:3], values[3]
     return TensorProxy(like=query, shape=(*rows, width)), TensorProxy(
         like=query, shape=(*rows, 1), dtype=dtypes.float32
     )

@@ -29,7 +29,8 @@ _HALF = 2
 class Patterns:
     """Questions about the tensors of one list of bound symbols."""
 
-    def __init__(self, bsyms: Sequence[BoundSymbol], may_write: Callable[[BoundSymbol], bool]) -> None:
+    def __init__(self, bsyms: Sequence[BoundSymbol], may_write: Callable[[BoundSymbol], bool], symbolic: bool) -> None:
+        self._symbolic = symbolic
         self._writes = [position for position, bsym in enumerate(bsyms) if may_write(bsym)]
         self._positions = {t.name: position for position, bsym in enumerate(bsyms) for t in tensors_in(bsym.output)}
         self._producers = {tensor.name: bsym for bsym in bsyms for tensor in tensors_in(bsym.output)}
@@ -66,7 +67,7 @@ class Patterns:
         origins = [[(operand, []), *self._origins(operand)][-1] for operand in operands]
         source = origins[0][0]
         producer = self._producers.get(source.name)
-        if producer is None or any(other.name != source.name for other, _ in origins):
+        if self._symbolic or producer is None or any(other.name != source.name for other, _ in origins):
             return None
         # Only these are known to be row-major, which spares a copy.
         if not any(part.sym.id in (PrimIDs.LINEAR, PrimIDs.MATMUL) for part in primitives(producer)):
@@ -95,7 +96,8 @@ class Patterns:
     def _origins(self, tensor: TensorProxy) -> Iterator[tuple[TensorProxy, list[BoundSymbol]]]:
         """Yield each tensor from which views alone lead to `tensor`, nearest first, and the primitives on the way."""
         steps: list[BoundSymbol] = []
-        while (bsym := self._producers.get(tensor.name)) and (own := _path(bsym, tensor)):
+        # Views are followed with the sizes that were traced, which say nothing of others.
+        while not self._symbolic and (bsym := self._producers.get(tensor.name)) and (own := _path(bsym, tensor)):
             source = bsym.flat_proxy_args[0]
             if ProxyTag.DETACHED_AUTOGRAD_GRAPH in tensor.tags - source.tags:
                 return  # A view taken under `no_grad` stops the gradient, so it must not be skipped.

@@ -17,6 +17,7 @@ import torch
 from thunder_contracts._compat import cudnn as _cudnn
 from thunder_contracts._compat import torch as _torch
 from thunder_contracts.attention import padding
+from thunder_contracts.attention.declined import InTorch, reason_against
 from thunder_contracts.attention.problem import Buffer, Problem, Window, row_major
 from thunder_contracts.layout.strides import round_up
 from thunder_contracts.runtime.keep_alive import keep_alive
@@ -99,8 +100,10 @@ def _handle(device: int, stream: int) -> Any:
 
 
 @lru_cache(maxsize=CACHED_PLANS)
-def forward_plan(problem: Problem) -> Plan:
+def forward_plan(problem: Problem) -> Plan | InTorch:
     """Return the plan that takes the tensors up to `Place.RNG`."""
+    if reason := reason_against(problem):
+        return InTorch(problem, reason)
     with _lock, torch.cuda.device(problem.device):
         graph = _Graph(problem, with_bias_gradient=False)
         out, stats = graph.cudnn.sdpa(**graph.common_arguments(), generate_stats=problem.extra)
@@ -111,8 +114,10 @@ def forward_plan(problem: Problem) -> Plan:
 
 
 @lru_cache(maxsize=CACHED_PLANS)
-def backward_plan(problem: Problem) -> Plan:
+def backward_plan(problem: Problem) -> Plan | InTorch:
     """Return the plan that takes the tensors up to `Place.GRAD_OUT`."""
+    if reason := reason_against(problem):
+        return InTorch(problem, reason)
     with _lock, torch.cuda.device(problem.device):
         graph = _Graph(problem, with_bias_gradient=problem.extra, with_lengths=problem.needs_lengths())
         arguments = graph.common_arguments()

@@ -24,17 +24,17 @@ from thunder_contracts.registry import declares_writes
 def rebind_attention(trace: TraceCtx, state: TraceState) -> TraceCtx:
     """Return `trace` with the strided binding for each attention that Thunder would give to cuDNN."""
     executors = state.executors
-    if state.symbolic or all(executor.name != "cudnn" for executor in executors):
+    if all(executor.name != "cudnn" for executor in executors):
         return trace
 
     def goes_to_cudnn(bsym: BoundSymbol) -> bool:
         return getattr(_thunder.claimant(bsym, executors, trace), "name", None) == "cudnn"
 
-    return rebind_where(trace, goes_to_cudnn, executors)
+    return rebind_where(trace, goes_to_cudnn, executors, state.symbolic)
 
 
 def rebind_where(
-    trace: TraceCtx, chosen: Callable[[BoundSymbol], bool], executors: Sequence[Executor] = ()
+    trace: TraceCtx, chosen: Callable[[BoundSymbol], bool], executors: Sequence[Executor] = (), symbolic: bool = False
 ) -> TraceCtx:
     """Return `trace` with the strided binding for each `chosen` attention that it can take."""
     rebound, draws = from_trace(trace), count()
@@ -49,7 +49,7 @@ def rebind_where(
         )
 
     bsyms = trace.bound_symbols
-    patterns = Patterns(bsyms, may_write)
+    patterns = Patterns(bsyms, may_write, symbolic)
     for position, bsym in enumerate(bsyms):
         if bsym.sym == ltorch.scaled_dot_product_attention and _can_take(bsym) and chosen(bsym):
             rebound.bound_symbols += _rebound(rebound, bsym, patterns, len(bsyms) if saves else position, next(draws))
@@ -62,10 +62,13 @@ def _can_take(bsym: BoundSymbol) -> bool:
     query, key, value, mask, *numbers = bsym.args
     tensors = list(tensors_in(bsym.args))
     return (
-        not any(isinstance(number, Proxy) for number in (*numbers, *bsym.kwargs.values()))
+        not any(isinstance(number, Proxy) for number in numbers)
         and all(type(t) is TensorProxy and t.device == query.device and 0 not in static_shape(t) for t in tensors)
         and query.dtype in (dtypes.float16, dtypes.bfloat16)
-        and all((t.dtype, t.ndim, static_shape(t)[0]) == (query.dtype, 4, query.shape[0]) for t in (query, key, value))
+        and all(
+            (t.dtype, t.ndim, static_shape(t)[0]) == (query.dtype, 4, static_shape(query)[0])
+            for t in (query, key, value)
+        )
         and (mask is None or 2 <= mask.ndim <= 4)
     )
 
@@ -73,7 +76,7 @@ def _can_take(bsym: BoundSymbol) -> bool:
 def _rebound(trace: TraceCtx, bsym: BoundSymbol, patterns: Patterns, last_read: int, draw: int) -> list[BoundSymbol]:
     query, key, value, mask, dropout_p, is_causal = bsym.args
     fewer = [patterns.ungrouped(tensor, last_read) for tensor in (key, value)]
-    if fewer[0].shape[1] == fewer[1].shape[1]:
+    if static_shape(fewer[0])[1] == static_shape(fewer[1])[1]:
         key, value = fewer
     operands, windows = [query, key, value], ()
     if packed := patterns.packed(operands):

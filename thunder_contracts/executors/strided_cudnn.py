@@ -5,12 +5,23 @@ from typing import Any
 from thunder.core import dtypes
 from thunder.core.proxies import TensorProxy
 
-from thunder_contracts.contracts import capturable, declare
+from thunder_contracts._compat import thunder as _thunder
+from thunder_contracts.contracts import capturable, declare, structural
 from thunder_contracts.executors.cudnn_limits import REPLAY_OF_BACKWARD
 from thunder_contracts.executors.vectors import POINTER, ROW_MAJOR, ROWS
 from thunder_contracts.requirements import NOTHING, Requirement, expanded_to, fresh, unit_stride
 
 
+def _mask_shape(
+    query: TensorProxy, key: TensorProxy, attn_mask: TensorProxy, windows: Any, mask_grad: bool = False
+) -> tuple[int, ...]:
+    """cuDNN sums the mask's gradient over batch and heads, but over neither rows nor columns."""
+    queries, keys = (windows[0][0], windows[1][0]) if windows else map(_thunder.shape_of, (query, key))
+    *leading, rows, _ = _thunder.shape_of(attn_mask)
+    return *leading, queries[2] if mask_grad else rows, keys[2]
+
+
+@structural
 def _needs(
     query: TensorProxy, key: TensorProxy, attn_mask: TensorProxy | None, windows: Any, mask_grad: bool = False
 ) -> dict[str, Requirement]:
@@ -18,16 +29,13 @@ def _needs(
     needs = {"query key value": ROW_MAJOR if windows else ROWS, "rng": ROW_MAJOR}
     if attn_mask is not None:
         needs["attn_mask"] = NOTHING if attn_mask.dtype is dtypes.bool8 else unit_stride(-1) & POINTER
-        rows, columns = (
-            shape[2] for shape in ((windows[0][0], windows[1][0]) if windows else (query.shape, key.shape))
-        )
-        # cuDNN sums the mask's gradient over batch and heads, but over neither rows nor columns.
-        shape = (*attn_mask.shape[:-2], rows if mask_grad else attn_mask.shape[-2], columns)
-        if shape != tuple(attn_mask.shape):
-            needs["attn_mask"] &= expanded_to(lambda: shape)
+        wanted, given = _mask_shape(query, key, attn_mask, windows, mask_grad), _thunder.shape_of(attn_mask)
+        if any(type(size) is not int for size in (*wanted, *given)) or wanted != given:
+            needs["attn_mask"] &= expanded_to(_mask_shape)
     return needs
 
 
+@structural
 def _backward_needs(
     query: TensorProxy, key: TensorProxy, attn_mask: TensorProxy | None, windows: Any, mask_grad: bool
 ) -> dict[str, Requirement]:

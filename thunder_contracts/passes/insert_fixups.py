@@ -125,7 +125,7 @@ class _Rewriter:
             after[link.output.name].append(("relink", function, pairs, "A view of a copy becomes one of the original"))
         for output, slot in planned.reductions:
             reason = f"The gradient takes the shape that `{call.labels[slot]}` had before it was expanded"
-            after[output.name].append(("sum_to", results.sum_to, [call.tensors[slot]], reason))
+            after[output.name].append(("sum_to", results.sum_to, [call.tensors[slot], repaired[slot]], reason))
         for output, demand in planned.moved_outputs:
             site, device = self._site(planned, demand.slot), output.device.device_str()
             function = partial(results.restore_device, site, demand.requirement, device)

@@ -115,8 +115,8 @@ def restore_dtype(site: Site, requirement: Requirement, dtype: torch.dtype, outp
     return output.to(dtype)
 
 
-def sum_to(gradient: Any, original: Any) -> Any:
+def sum_to(gradient: Any, original: Any, expanded: Any) -> Any:
     """Undo, on a gradient, the expansion of the tensor that it belongs to."""
-    if gradient is None or original is None or gradient.shape == original.shape:
+    if gradient is None or original is None or not original.shape != expanded.shape == gradient.shape:
         return gradient
     return gradient.sum_to_size(original.shape)

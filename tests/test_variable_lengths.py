@@ -1,0 +1,61 @@
+"""One compilation for many lengths, with `cache="symbolic values"`."""
+
+import copy
+
+import pytest
+import thunder
+import torch
+from support import relative_error
+from thunder.dynamo import ThunderCompiler
+
+from thunder_contracts import ContractsBackend, ContractTransform, explain
+from thunder_contracts.attention.declined import InTorch, reason_against
+from thunder_contracts.attention.problem import Problem
+from thunder_contracts.examples.cpu_attention import cpu_attention_ex
+from thunder_contracts.examples.gpt import GPT, Attention
+
+
+@pytest.mark.parametrize("entry", ["jit", "backend"])
+@pytest.mark.parametrize(
+    "device", [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)]
+)
+def test_twenty_lengths_through_the_gpt_take_one_compilation_or_two(entry, device):
+    torch._dynamo.reset()
+    dtype, executors = (torch.bfloat16, None) if device == "cuda" else (torch.float32, [cpu_attention_ex])
+    model = GPT(vocabulary=64, length=256, width=128, heads=2, layers=1).to(device, dtype)
+    exact, options = copy.deepcopy(model).float(), {"executors": executors, "cache": "symbolic values"}
+    backend = ContractsBackend(**options)
+    if entry == "jit":
+        compiled = thunder.jit(model, transforms=[ContractTransform()], **options)
+    else:
+        compiled = torch.compile(model, backend=backend)
+    for length in range(256, 16, -12):
+        tokens = torch.randint(64, (3, length), device=device)
+        ours, eagers, expected = (
+            torch.cat([g.flatten() for g in torch.autograd.grad(runner(tokens, tokens), list(owner.parameters()))])
+            for runner, owner in ((compiled, model), (model, model), (exact, exact))
+        )
+        assert relative_error(ours, expected) <= max(3 * relative_error(eagers, expected), 1e-4), length
+        report = explain(compiled)
+        assert (report.bytes_copied, len(report.rebinds)) == (0, 2 * (device == "cuda"))
+    assert (thunder.cache_misses(compiled) if entry == "jit" else len(backend.subgraph_infos)) <= 2
+
+
+def test_thunder_alone_still_fails_on_a_checker_that_reads_a_symbolic_size():
+    torch._dynamo.reset()
+    backend = ThunderCompiler(executors=[cpu_attention_ex], cache="symbolic values")
+    compiled = torch.compile(Attention(16, 2), backend=backend)
+    compiled(torch.randn(2, 8, 16))
+    with pytest.raises(UnboundLocalError):
+        compiled(torch.randn(2, 12, 16)).sum().backward()
+
+
+def test_a_size_that_cudnn_declines_runs_in_torch():
+    q, k, v, gradient = (torch.randn(2, 2, length, 8, requires_grad=True) for length in (5, 1, 1, 5))
+    operands = tuple((t.shape, t.stride(), 0) for t in (q, k, v))
+    problem = Problem(0, torch.float32, operands, None, None, 0.0, False, None, (None,), True)
+    plan, expected = InTorch(problem, reason_against(problem)), v.expand(q.shape)
+    assert "single key" in reason_against(problem)
+    out, stats = plan.run(q, k, v, None, None)
+    actual = plan.run(q, k, v, None, None, out, stats, gradient)
+    torch.testing.assert_close([out, *actual[2:]], [expected, *torch.autograd.grad(expected, v, gradient), None])
