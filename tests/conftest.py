@@ -6,11 +6,13 @@ from support import Kernels
 
 
 def pytest_collection_modifyitems(items):
-    missing = [name for name in ("cudnn", "nvfuser_direct") if importlib.util.find_spec(name) is None]
-    reason = "needs a CUDA device" if not torch.cuda.is_available() else missing and f"needs the modules {missing}"
+    lacks = {
+        "gpu": "a CUDA device" if not torch.cuda.is_available() else not importlib.util.find_spec("cudnn") and "cuDNN",
+        "nvfuser": not importlib.util.find_spec("nvfuser_direct") and "nvFuser",
+    }
     for item in items:
-        if reason and item.get_closest_marker("gpu"):
-            item.add_marker(pytest.mark.skip(reason=reason))
+        for lacking in [what for marker, what in lacks.items() if what and item.get_closest_marker(marker)][:1]:
+            item.add_marker(pytest.mark.skip(reason=f"needs {lacking}"))
 
 
 @pytest.fixture(autouse=True)

@@ -14,7 +14,15 @@ from packaging.requirements import InvalidRequirement
 from packaging.requirements import Requirement as PackageRequirement
 
 from thunder_contracts.errors import ContractError, suggest
-from thunder_contracts.requirements import DEVICE_WORDS, NOTHING, OUTPUT_WORDS, SHAPE_WORDS, Requirement, as_requirement
+from thunder_contracts.requirements import (
+    DEVICE_WORDS,
+    NOTHING,
+    OUTPUT_WORDS,
+    PARTNER_WORDS,
+    SHAPE_WORDS,
+    Requirement,
+    as_requirement,
+)
 
 Key = str | int
 """An argument's name or position, or "*" for every tensor."""
@@ -91,6 +99,10 @@ class Contract:
     refuses: tuple[Refusal, ...] = ()
     versions: str | None = None
     declines: tuple[Refusal, ...] = ()
+    destroys: Writes | Clause = ()
+    never_copy: Writes = ()
+    source: tuple[str, str] | None = field(default=None, compare=False)
+    """Of a draft: the lines that import or define the operator, and the expression for it."""
     builtin: bool = field(default=False, compare=False)
     """Whether this package declares it. Thunder itself keeps the writes of such operators in order."""
     rebind: bool = False
@@ -98,21 +110,30 @@ class Contract:
     order_hint: str | None = None
     """What the report advises where a need of an axis order takes a copy, in place of its general advice."""
     considers: Clause | None = None
-    """In a contract for one of Thunder's symbols: the calls that the executor would look at. None is all."""
+    """The calls that the contract speaks of; for one of Thunder's symbols, those that the executor would look at."""
     reads_lazy_bits: bool = False
     """Whether the operator goes through torch's dispatcher, which resolves a conjugate or negative view itself."""
     may_not_compile: bool = False
     """Of a fusion: whether to run its parts in torch, if it raises before it has done anything."""
 
     def __str__(self) -> str:
-        """Return the call of `contract` that declares this, where a function does not stand in the way."""
+        """Return the call that declares this, where a function does not stand in the way. A draft's has its imports."""
         needs = self.needs if callable(self.needs) else dict(self.grouped_needs())
         gives = tuple(g if g.terms else None for g in self.gives) if isinstance(self.gives, tuple) else self.gives
         capture = ["capturable" if c == capturable else f"not_capturable({c.reason!r})" for c in self.capture]
-        keywords = {"needs": needs, "gives": gives, "writes": self.writes, "versions": self.versions, "note": self.note}
+        keywords = {"needs": needs, "gives": gives}
+        keywords |= {name: getattr(self, name) for name in ("writes", "destroys", "never_copy", "versions", "note")}
         lines = [f"{name}={value!r}" for name, value in keywords.items() if value not in ({}, (), "", None, NOTHING)]
-        lines = [self.operator or self.executor, *lines, *(f"capture={entry}" for entry in capture[:1])]
-        return "contract(\n" + "".join(f"    {line},\n" for line in lines) + ")"
+        setup, name = self.source or (None, self.operator or self.executor)
+        call = (
+            "contract(\n"
+            + "".join(f"    {line},\n" for line in (name, *lines, *(f"capture={c}" for c in capture[:1])))
+            + ")"
+        )
+        words = {term.word for each in self._requirements() for option in each.options() for term in option.terms}
+        names = ", ".join(sorted({"contract", *words, *(entry.partition("(")[0] for entry in capture[:1])}))
+        imports = "import torch\n" * ("torch." in call + (setup or "")) + f"from thunder_contracts import {names}\n"
+        return call if setup is None else f"{imports}{setup}\n{call}"
 
     def grouped_needs(self) -> list[tuple[Key, Requirement]]:
         """Return needs that are not a function, with the names that share a requirement joined by spaces."""
@@ -145,7 +166,7 @@ class Contract:
 
     def clauses(self) -> Iterator[Clause]:
         """Yield the functions that make this contract depend on the call."""
-        yield from (part for part in (self.needs, self.gives, self.writes) if callable(part))
+        yield from (part for part in (self.needs, self.gives, self.writes, self.destroys) if callable(part))
         yield from (capture.when for capture in self.capture if capture.when)
         for refusal in (*self.refuses, *self.declines):
             yield from filter(None, (refusal.when, refusal.if_values))
@@ -178,11 +199,11 @@ class Contract:
     def _keys(self) -> Iterator[Key]:
         if not callable(self.needs):
             yield from (key for key, _ in self.needs)
-        if not callable(self.writes):
-            yield from self.writes
+        for keys in (self.writes, self.destroys, self.never_copy):
+            yield from () if callable(keys) else keys
         for requirement in self._requirements():
-            for word in ("dense_like", "alias_of", "same_device", "same_dtype"):
-                yield from requirement.args_of(word)
+            for option in requirement.options():
+                yield from (key for word in (*PARTNER_WORDS, "same_device") for key in option.args_of(word))
         for clause in self.clauses():
             for parameter in parameters_of(clause):
                 if parameter.kind in _NAMED and parameter.default is parameter.empty and parameter.name != "bsym":
@@ -204,6 +225,8 @@ def declare(
     capture: Any = None,
     refuses: Any = None,
     declines: Any = None,
+    destroys: Any = None,
+    never_copy: Any = None,
     versions: str | None = None,
     note: str = "",
     **builtin_fields: Any,
@@ -246,6 +269,8 @@ def declare(
         _parse_refusals(refuses, "refuses", subject),
         versions,
         declined,
+        destroys if callable(destroys) else parse_writes(destroys, subject),
+        parse_writes(never_copy, subject),
         **builtin_fields,
     )
 
@@ -304,7 +329,7 @@ def _parse_keys(keys: object, subject: str) -> tuple[Key, ...]:
 
 
 def _without(requirement: Requirement, words: Sequence[str], place: str, home: str) -> Requirement:
-    for word in filter(requirement.has, words):
+    for word in (word for option in requirement.options() for word in words if option.has(word)):
         raise ContractError(f"{place} has `{word}`, which belongs in `{home}`.")
     return requirement
 

@@ -8,9 +8,10 @@ To see the trace after each pass, set the logger `thunder_contracts` to debug le
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
+from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx, TraceProvenance
 
 from thunder_contracts.attention.output_orders import set_output_orders
@@ -19,32 +20,40 @@ from thunder_contracts.attention.switches import guard_switches
 from thunder_contracts.cuda_graphs.capture import capture_graphs
 from thunder_contracts.eager_strides.follow import follow_eager
 from thunder_contracts.eager_strides.original import keep_original, prepare_original
+from thunder_contracts.ir.sources import line_of
 from thunder_contracts.passes.claims import meet_claims
 from thunder_contracts.passes.fused_views import relax_fused_views
 from thunder_contracts.passes.insert_fixups import insert_fixups
+from thunder_contracts.passes.library_operators import enforce_inside_backward, trace_library_operators
 from thunder_contracts.passes.list_operators import list_operators
 from thunder_contracts.passes.placement import place_tensors
 from thunder_contracts.passes.producer_layouts import order_fusion_outputs
 from thunder_contracts.passes.reroute import decline_operators, decline_symbols
 from thunder_contracts.passes.state import TraceState
-from thunder_contracts.passes.workarounds.autocast import cast_as_torch, end_autocast, forget_earlier_autocast
-from thunder_contracts.passes.workarounds.checkpoint_rng import inline_checkpoints, save_random_draws
+from thunder_contracts.passes.workarounds.autocast import (
+    cast_as_torch,
+    end_autocast,
+    forget_earlier_autocast,
+    miscast_lines,
+)
+from thunder_contracts.passes.workarounds.checkpoint_rng import inline_checkpoints, recomputed_draws, save_random_draws
 from thunder_contracts.passes.workarounds.device_rng import draw_on_the_device
 from thunder_contracts.passes.workarounds.differentiable_outputs import recount_outputs
 from thunder_contracts.passes.workarounds.double_backward import refuse_second_derivatives
 from thunder_contracts.passes.workarounds.dropout import draw_masks_as_with_gradients
 from thunder_contracts.passes.workarounds.host_lines import keep_host_lines_uncaptured
-from thunder_contracts.passes.workarounds.indexing import sum_repeated_indices_as_torch
-from thunder_contracts.passes.workarounds.instance_norm import update_running_statistics
+from thunder_contracts.passes.workarounds.indexing import differentiated_takes, sum_repeated_indices_as_torch
+from thunder_contracts.passes.workarounds.instance_norm import norms_with_statistics, update_running_statistics
 from thunder_contracts.passes.workarounds.math_attention import trace_attention_as_torch, use_eagers_formula
 from thunder_contracts.passes.workarounds.source_lines import note_lines_of_replacements, tag_origins
 from thunder_contracts.passes.workarounds.summed_loss import supply_total_weight
 from thunder_contracts.passes.workarounds.symbolic_checkers import keep_checkers_out_of_the_trace
-from thunder_contracts.passes.workarounds.unfold import run_tensor_unfold
+from thunder_contracts.passes.workarounds.unfold import run_tensor_unfold, unfolds
 from thunder_contracts.passes.writes.check_order import check_order
-from thunder_contracts.passes.writes.in_place import restate_writes, undo_alias_updates
+from thunder_contracts.passes.writes.in_place import restate_writes, undo_alias_updates, writes_seen_through_views
 from thunder_contracts.passes.writes.protect import protect_writers
 from thunder_contracts.passes.writes.unshare import unshare_targets
+from thunder_contracts.record import Workaround
 
 logger = logging.getLogger("thunder_contracts")
 
@@ -83,16 +92,19 @@ class Pass:
         reason: Why the pass exists. It heads the trace that the pass returns.
         when: Whether to run it. By default it runs in every mode but audit.
         replans: Whether a change that it makes outdates the plan. The next pass to ask then gets a new one.
+        due: Yields the lines on which Thunder alone would differ from eager, for the report. An audit asks it too.
     """
 
     run: Callable[[TraceCtx, TraceState], TraceCtx]
     reason: str
     when: Callable[[TraceState], bool] = repairing
     replans: bool = False
+    due: Callable[[TraceCtx, TraceState], Iterable[BoundSymbol]] | None = None
 
 
 BEFORE_TRACING = [
     (note_lines_of_replacements, True),
+    (trace_library_operators, True),
     (forget_earlier_autocast, False),
     (trace_attention_as_torch, False),
 ]
@@ -103,12 +115,16 @@ BEFORE_CLAIMING = [
     Pass(undo_alias_updates, "Thunder's renaming takes inputs that share memory for one tensor"),
     Pass(tag_origins, "Thunder's passes drop source lines, but hand tags on", when=always),
     Pass(inline_checkpoints, "The other passes must see inside a checkpoint"),
-    Pass(cast_as_torch, "Thunder's autocast covers fewer operators than torch's"),
-    Pass(update_running_statistics, "Thunder's instance norm updates a copy"),
+    Pass(cast_as_torch, "Thunder's autocast covers fewer operators than torch's", due=miscast_lines),
+    Pass(update_running_statistics, "Thunder's instance norm updates a copy", due=norms_with_statistics),
     Pass(keep_original, "Eager's strides follow from the program as it was written", when=always),
-    Pass(restate_writes, "Thunder loses writes through views, and their gradients"),
-    Pass(run_tensor_unfold, "Thunder takes Tensor.unfold for im2col"),
-    Pass(sum_repeated_indices_as_torch, "Thunder sums the gradient of a repeated index in half precision"),
+    Pass(restate_writes, "Thunder loses writes through views, and their gradients", due=writes_seen_through_views),
+    Pass(run_tensor_unfold, "Thunder takes Tensor.unfold for im2col", due=unfolds),
+    Pass(
+        sum_repeated_indices_as_torch,
+        "Thunder sums the gradient of a repeated index in half precision",
+        due=differentiated_takes,
+    ),
     Pass(draw_on_the_device, "A replay cannot read the generator on the host", when=any_graphs),
     Pass(guard_switches, "torch's switches decide who runs an attention"),
     Pass(keep_checkers_out_of_the_trace, "With symbolic sizes, a checker leaves lines that cannot run"),
@@ -118,7 +134,7 @@ BEFORE_CLAIMING = [
     Pass(meet_claims, "An executor may claim a call that it then cannot trace"),
     Pass(use_eagers_formula, "Thunder's own attention gives NaN for a row with no key"),
     Pass(draw_masks_as_with_gradients, "One seed must give one dropout mask, with gradients and without"),
-    Pass(save_random_draws, "Checkpointing must not draw again"),
+    Pass(save_random_draws, "Checkpointing must not draw again", due=recomputed_draws),
     Pass(relax_fused_views, "A view inside a fusion cannot be guarded"),
     Pass(recount_outputs, "Thunder may miscount the outputs of a subgraph"),
     Pass(refuse_second_derivatives, "Thunder drops them silently"),
@@ -130,6 +146,7 @@ BEFORE_CLAIMING = [
 AFTER_FUSION = [
     Pass(unshare_targets, "Thunder may have merged a tensor that is written with an equal one", replans=True),
     Pass(supply_total_weight, "The backward of a summed loss fails without it", replans=True),
+    Pass(enforce_inside_backward, "A custom operator's backward may call others", when=always, replans=True),
     Pass(list_operators, "The report names what is unchecked or rebound", when=always),
     Pass(place_tensors, "A tensor built on the right device needs no transfer", replans=True),
     Pass(order_fusion_outputs, "A fusion can write the order that its consumer needs", replans=True),
@@ -145,6 +162,8 @@ AFTER_FUSION = [
 
 def run_passes(passes: Sequence[Pass], trace: TraceCtx, state: TraceState) -> TraceCtx:
     for step in passes:
+        for bsym in step.due(trace, state) if step.due else ():
+            state.workarounds.append(Workaround(bsym.sym.name, step.reason, line_of(bsym)))
         if not step.when(state):
             continue
         result = step.run(trace, state)

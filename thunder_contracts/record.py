@@ -1,11 +1,14 @@
-"""What the fix-ups of a trace did on its latest run. Nothing here holds a tensor."""
+"""What the fix-ups of a trace did, on its latest run and in all. Nothing here holds a tensor."""
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import astuple, dataclass, field, replace
-from typing import Literal
+from typing import Any, Literal
 
+from thunder_contracts._compat import torch as _torch
 from thunder_contracts.analysis.call import Call
 from thunder_contracts.analysis.plan import Direction
 from thunder_contracts.errors import ContractError
@@ -56,11 +59,21 @@ class Fixup:
     hint: str | None = None
 
 
+@dataclass(frozen=True)
+class Total(Fixup):
+    """One repair over every call: it ran `count` times, and wrote `bytes` in all. The layout is the latest."""
+
+    count: int = 0
+
+
+_counting = threading.Lock()
+
+
 @dataclass(eq=False, slots=True)
 class Site:
     """One place in a trace where one tensor may be repaired.
 
-    Every thread overwrites `latest` and `seen`. They are for the report, and no decision may read them.
+    Every thread writes `latest`, `seen` and `totals`. They are for the report, and no decision may read them.
     """
 
     call: Call
@@ -71,6 +84,20 @@ class Site:
     latest: Fixup | None = None
     seen: tuple[Sequence[int], Sequence[int]] | None = None
     """The sizes and strides of the latest tensor."""
+    totals: dict[str, tuple[Fixup, int, int]] = field(default_factory=dict)
+    """By kind: the latest fix-up, how often one ran, and their bytes."""
+
+    def tally(self, fixup: Fixup | None) -> None:
+        """Record that `fixup` ran, or that none did."""
+        self.latest = fixup
+        if fixup:
+            with _counting:
+                _, count, size = self.totals.get(fixup.kind, (fixup, 0, 0))
+                self.totals[fixup.kind] = fixup, count + 1, size + fixup.bytes
+
+    def profiled(self, kind: str) -> AbstractContextManager[Any]:
+        """Return a context that names a repair in torch's profiler."""
+        return _torch.profiled(f"contracts: {kind} of {self.call.labels[self.slot]} for {self.call.bsym.sym.name}")
 
     def fixup(self, requirement: Requirement, kind: str, size: int, found: Layout, need: Need | None = None) -> Fixup:
         call = self.call
@@ -92,13 +119,14 @@ class Site:
                 f"{self.call} {_cause(fixup)}. That takes a {fixup.kind} of {fixup.bytes:,} bytes, which strict mode "
                 f"forbids. {advice}"
             )
+        self.tally(fixup)
         return self.mode != "audit"
 
     def refuse(self, error: ContractError, found: Layout) -> None:
         """Raise `error`, or in audit mode record that it was due."""
         if self.mode != "audit":
             raise error from None
-        self.latest = replace(self.fixup(NOTHING, "refusal", 0, found), hint=str(error))
+        self.tally(replace(self.fixup(NOTHING, "refusal", 0, found), hint=str(error)))
 
 
 def _cause(fixup: Fixup) -> str:
@@ -173,6 +201,15 @@ class Reroute:
 
 
 @dataclass(frozen=True)
+class Workaround:
+    """A call on which Thunder alone would differ from eager, whatever the layouts."""
+
+    op: str
+    reason: str
+    source: str | None
+
+
+@dataclass(frozen=True)
 class Cut:
     """An operator that runs outside the CUDA graphs, and why."""
 
@@ -203,6 +240,7 @@ class Record:
     uncontracted: list[Operator] = field(default_factory=list)
     rebinds: list[Operator] = field(default_factory=list)
     reroutes: list[Reroute] = field(default_factory=list)
+    workarounds: list[Workaround] = field(default_factory=list)
     sites: list[Site] = field(default_factory=list)
     sites_by_symbol: dict[str, list[Site]] = field(default_factory=dict)
     cuts: list[Cut] = field(default_factory=list)

@@ -2,33 +2,45 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from functools import cache
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial
 from importlib.metadata import entry_points
+from typing import Any
 
+import thunder.torch as ltorch
 from thunder.core.symbol import Symbol
 from thunder.extend import Executor
+from thunder.torch import register_function
 
+from thunder_contracts._compat import compilation as _compilation
+from thunder_contracts._compat import dynamo as _dynamo
 from thunder_contracts._compat import thunder as _thunder
-from thunder_contracts.contracts import Capture, Clause, Contract, Key, Refusal, declare
+from thunder_contracts._compat import torch as _torch
+from thunder_contracts.contracts import Capture, Clause, Contract, Key, Refusal, declare, structural
 from thunder_contracts.errors import ContractError
 from thunder_contracts.executors import builtin_contracts
+from thunder_contracts.ir import library
+from thunder_contracts.ir.proxies import tensors_in
 from thunder_contracts.ir.symbols import signatures_of
 from thunder_contracts.requirements import Requirement
+from thunder_contracts.schemas import library_contract, needs_by_tags
 
 # Thunder's symbols compare by name alone, so the executor is part of the key.
 _declared: dict[tuple[str, str | None], Contract] = {}
 # Contracts of executors that had no operator yet, against which to check their argument names.
 _unchecked: set[Contract] = set()
+_library_operators: set[Any] = set()
 
 
 def contract(
-    op: Symbol | Executor,
+    op: Any,
     /,
     *,
     needs: Mapping[Key, Requirement] | Mapping[str, Requirement] | Mapping[int, Requirement] | Clause | None = None,
     gives: Requirement | Sequence[Requirement | None] | Clause | None = None,
     writes: Key | Sequence[Key] | Clause | None = None,
+    destroys: Key | Sequence[Key] | Clause | None = None,
+    never_copy: Key | Sequence[Key] | None = None,
     capture: Capture | None = None,
     refuses: Refusal | Sequence[Refusal] | None = None,
     declines: Refusal | Sequence[Refusal] | None = None,
@@ -38,14 +50,17 @@ def contract(
     """Declare what an operator needs of its arguments and promises of its outputs.
 
     The contract replaces any earlier one for `op`, and applies to traces that are compiled afterwards.
-    `needs`, `gives` and `writes` may each be a function, which receives by name the arguments that it asks for,
-    or `bsym`.
+    `needs`, `gives`, `writes` and `destroys` may each be a function, which receives by name the arguments that it asks
+    for, or `bsym`.
 
     Args:
-        op: A symbol from `register_operator`, or an executor, for all its operators that have no contract of their own.
+        op: A symbol from `register_operator`; a `torch.library` operator; or an executor, for all its operators that
+            have no contract of their own.
         needs: Requirements by argument. A key is one or more names, a position, or "*" for every tensor.
         gives: What holds of every output, or a tuple with one entry for each.
         writes: The arguments that the operator changes.
+        destroys: The arguments that it uses as scratch. One that is still needed, or is the caller's, is copied first.
+        never_copy: The arguments for which a copy is worse than an error.
         capture: `capturable` or `not_capturable(...)`. Left out, the operator is never put into a CUDA graph.
         refuses: `unsupported(...)`, or a list of them, for calls that must raise.
         declines: The same, for calls that the next executor should get. It is decided when compiling.
@@ -55,6 +70,8 @@ def contract(
     Raises:
         ContractError: If the contract is malformed or names an argument that does not exist.
     """
+    overload = _torch.overload_of(op)
+    op = library.symbol_of(overload) if overload else op
     if isinstance(op, Executor):
         executor, operator, signatures = op, None, signatures_of(op)
     elif isinstance(op, Symbol) and isinstance(op.executor, Executor):
@@ -62,14 +79,15 @@ def contract(
     else:
         raise ContractError(
             f"A contract is for an executor or one of its operators, and {op!r} is neither. "
-            "Pass the symbol that `register_operator` returned."
+            "Pass the symbol that `register_operator` returned, or one overload of a `torch.library` operator."
         )
-    declared = declare(
-        str(executor.name),
-        operator,
+    declaring = partial(library_contract, overload) if overload else partial(declare, str(executor.name), operator)
+    declared = declaring(
         needs=needs,
         gives=gives,
         writes=writes,
+        destroys=destroys,
+        never_copy=never_copy,
         capture=capture,
         refuses=refuses,
         declines=declines,
@@ -83,7 +101,44 @@ def contract(
     else:
         _unchecked.add(declared)
     _declared[declared.executor, operator] = declared
+    if overload:
+        _library_operators.add(overload)
+        for function in (
+            overload,
+            *[overload.overloadpacket] * (_torch.overload_of(overload.overloadpacket) is overload),
+        ):
+            if not _thunder.symbol_for(function):
+                register_function(function, _for_thunders_table(op))
     return declared
+
+
+def declare_from_schema(op: Any) -> None:
+    """Give a `torch.library` operator that has no contract what its schema and tags say. That may check nothing."""
+    found = library_contract(op, considers=structural(lambda: bool(needs_by_tags(op))))
+    _declared.setdefault((found.executor, found.operator), found)
+
+
+def library_operators() -> list[Any]:
+    """Return the `torch.library` operators that have a contract."""
+    return list(_library_operators)
+
+
+def _for_thunders_table(symbol: Symbol) -> Callable[..., Any]:
+    """Thunder's splitter keeps an operator only if it is in that table. Without the transform, it still gives it up."""
+
+    def traced(*args: Any, **kwargs: Any) -> Any:
+        splitting = _dynamo.transforms_of_splitter()
+        if not any(getattr(t, "keeps_contracts", False) for t in (*splitting, *_compilation.transforms_in_use())):
+            raise NotImplementedError(f"Thunder can run {symbol.name} only with ContractTransform.")
+        if not splitting:
+            return symbol(*args, **kwargs)
+        # The splitter differentiates by an older transform than `thunder.jit`, so it gets only something to try.
+        symbol.meta(*args, **kwargs)
+        return next(
+            (ltorch.clone(tensor) for tensor in tensors_in((args, kwargs)) if _thunder.is_inexact(tensor)), None
+        )
+
+    return traced
 
 
 @cache

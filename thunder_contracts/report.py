@@ -2,35 +2,48 @@
 
 from __future__ import annotations
 
-import io
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+import html
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-import thunder
-from rich import box
-from rich.console import Console, RenderableType
-from rich.table import Table
 from rich.text import Text
 from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx, TraceTag, from_trace
 
 from thunder_contracts._compat import compilation as _compilation
-from thunder_contracts._compat import dynamo as _dynamo
 from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts.errors import ContractError
-from thunder_contracts.ir.dynamo import latest_subgraphs
 from thunder_contracts.ir.symbols import kind_of
-from thunder_contracts.record import CheckedEdge, Cut, Fixup, GraphCounts, Operator, Record, RecordedEdge, Reroute
+from thunder_contracts.record import (
+    CheckedEdge,
+    Cut,
+    Fixup,
+    GraphCounts,
+    Operator,
+    Record,
+    RecordedEdge,
+    Reroute,
+    Total,
+    Workaround,
+)
+from thunder_contracts.reporting.outside import Outside, outside_of
+from thunder_contracts.reporting.parts import Compilation, parts_of
+from thunder_contracts.reporting.text import layout_text, lines_of
+from thunder_contracts.reporting.verdict import Verdict, judge
 
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """The latest forward and backward of a compiled function.
+    """What was checked and repaired in a compiled function: over every call, and in its latest forward and backward.
 
     Attributes:
-        fixups: The repairs that ran, or in audit mode were due. Guards that passed are not among them.
+        verdict: Over every call: "affected", "unchecked", "repaired" or "clean".
+        totals: Each fix-up since compiling, with how often it ran and its bytes.
+        outside: What Dynamo ran in Inductor or eagerly.
+        workarounds: The calls, in any compilation, on which Thunder alone would differ from eager.
+        compilations: How often each compiled part was compiled.
+        fixups: The repairs of the latest call, or in audit mode those due. Guards that passed are not among them.
         edges: Each tensor on its way to an operator that asks something of it.
         uncontracted: Calls of operators that have no contract, and so are not checked.
         rebinds: Calls of operators that stand in for an executor's own.
@@ -47,6 +60,13 @@ class Report:
     cuts: list[Cut]
     audit: bool
     reroutes: list[Reroute]
+    verdict: Verdict
+    totals: list[Total]
+    outside: list[Outside]
+    workarounds: list[Workaround]
+    compilations: list[Compilation]
+    _sentence: str = field(repr=False)
+    _all_reroutes: list[Reroute] = field(repr=False)
     _traces: list[TraceCtx] = field(repr=False)
     _notes: dict[RecordedEdge, CheckedEdge] = field(repr=False)
 
@@ -60,9 +80,9 @@ class Report:
         def plain(row: Any) -> dict[str, Any]:
             return {name: list(value) if isinstance(value, tuple) else value for name, value in asdict(row).items()}
 
-        lists = ("fixups", "edges", "uncontracted", "rebinds", "reroutes", "graphs", "cuts")
-        data = {name: list(map(plain, getattr(self, name))) for name in lists}
-        return {**data, "bytes_copied": self.bytes_copied, "audit": self.audit}
+        members = {name: value for name, value in vars(self).items() if not name.startswith("_")}
+        data = {name: list(map(plain, value)) if isinstance(value, list) else value for name, value in members.items()}
+        return {**data, "bytes_copied": self.bytes_copied}
 
     def trace(self, direction: str = "forward") -> str:
         """Return each subgraph's final trace of that pass, with each contracted edge's layout above its consumer."""
@@ -74,7 +94,7 @@ class Report:
 
         def annotated(bsym: BoundSymbol) -> BoundSymbol:
             edges = [edge for recorded, edge in self._notes.items() if recorded.consumer in bsym.tags]
-            lines = [bsym.header, *(f"{e.argument}: {_layout(e.shape, e.strides)} ({e.verdict})" for e in edges)]
+            lines = [bsym.header, *(f"{e.argument}: {layout_text(e.shape, e.strides)} ({e.verdict})" for e in edges)]
             parts = list(map(annotated, bsym.subsymbols)) if kind_of(bsym) == "graph" else ()
             return _thunder.rebound(bsym, header="\n".join(filter(None, lines)), subsymbols=parts)
 
@@ -85,107 +105,79 @@ class Report:
 
         return "\n\n".join(text(trace) for trace, its in zip(self._traces, passes) if its == direction)
 
-    def __rich_console__(self, console: Console, options: Any) -> Iterator[RenderableType]:
-        fixups = [
-            (
-                f.direction,
-                f.op,
-                f.argument,
-                f.producer,
-                f.requirement,
-                _layout(f.shape, f.strides),
-                f.kind,
-                f"{f.bytes:,}",
-                f.source,
-            )
-            for f in self.fixups
-        ]
-        yield from _table(
-            ("pass", "operator", "argument", "made by", "needs", "had", "fix-up", "bytes", "source"), fixups
-        )
-        for op, argument, hint in dict.fromkeys((f.op, f.argument, f.hint) for f in self.fixups if f.hint):
-            yield Text(f"Hint for `{argument}` of {op}: {hint}")
-        verdicts = Counter(edge.verdict for edge in self.edges)
-        counted = "Audit: nothing was changed. Fix-ups due" if self.audit else "Fix-ups"
-        yield Text(
-            f"{counted}: {len(self.fixups)}, {self.bytes_copied:,} bytes. "
-            f"Edges: {verdicts['proven']} proven, {verdicts['guarded']} guarded, {verdicts['broken']} broken."
-        )
-        for title, calls in (("rebound to", self.rebinds), ("no contract for", self.uncontracted)):
-            yield from _table(
-                ("pass", title, "executor", "source"), [(c.direction, c.op, c.executor, c.source) for c in calls]
-            )
-        reroutes = [(r.direction, r.op, r.executor, r.to, r.reason, r.source) for r in self.reroutes]
-        yield from _table(("pass", "operator", "declined by", "runs in", "because", "source"), reroutes)
-        graphs = [(g.direction, g.name, g.operators, g.captures, g.replays, g.failure) for g in self.graphs]
-        yield from _table(("pass", "CUDA graph", "operators", "captures", "replays", "failed at"), graphs)
-        cuts = [(cut.direction, cut.op, cut.reason, cut.source) for cut in self.cuts]
-        yield from _table(("pass", "operator", "not captured because", "source"), cuts)
-
-    def _rendered(self) -> Console:
-        console = Console(file=io.StringIO(), width=10_000, record=True, force_jupyter=False)
-        console.print(self)
-        return console
-
     def __str__(self) -> str:
-        return "\n".join(line.rstrip() for line in self._rendered().export_text().strip().splitlines())
+        return "\n".join(lines_of(self, self._sentence, self._all_reroutes))
 
     __repr__ = __str__
 
+    def __rich__(self) -> Text:
+        return Text(str(self))
+
     def _repr_html_(self) -> str:
-        return self._rendered().export_html(inline_styles=True, code_format='<pre style="overflow-x:auto">{code}</pre>')
-
-
-def _layout(shape: Sequence[int] | None, strides: Sequence[int] | None) -> str:
-    return f"{shape or ''} strides {strides}" if strides is not None else "strides not seen"
-
-
-def _table(header: Sequence[str], rows: Iterable[tuple[object, ...]]) -> Iterator[RenderableType]:
-    """Yield a table, if there are rows. Equal rows, as repeated layers make, fold into one."""
-    table = Table(*header, "times", box=box.SIMPLE, pad_edge=False)
-    for column in table.columns:
-        column.overflow = "fold"
-    for row, times in Counter(rows).items():
-        table.add_row(*(Text("" if cell is None else str(cell)) for cell in (*row, times)))
-    if table.rows:
-        yield table
+        return f'<pre style="overflow-x:auto">{html.escape(str(self))}</pre>'
 
 
 def explain(compiled: Any) -> Report:
-    """Return what `ContractTransform` checked and repaired in the latest forward and backward of `compiled`.
+    """Return what `ContractTransform` checked and repaired in `compiled`.
 
     Args:
-        compiled: A result of `thunder.jit`, `thunder.compile`, `thunderfx` or `torch.compile`, or a `ThunderCompiler`.
+        compiled: A result of `thunder.jit`, `thunder.compile`, `thunderfx` or `torch.compile`; a `ThunderCompiler`; or
+            a model whose blocks or `forward` are such results.
 
     Raises:
         ContractError: If `compiled` is none of these, lacks the transform, or has not been called.
     """
     usage = "Compile with `thunder.jit(model, transforms=[ContractTransform()])`, call the result, and pass it here."
-    if thunder.compile_stats(compiled) is not None:
-        functions, has_run = [compiled], thunder.compile_stats(compiled).last_traces is not None
-    elif backend := _dynamo.backend_of(compiled):
-        functions, has_run = latest_subgraphs(compiled, backend), bool(backend.subgraph_infos)
-    else:
+    if not (parts := list(parts_of(compiled))):
         raise ContractError(f"explain got a {type(compiled).__name__} that Thunder has not compiled. {usage}")
-    if not has_run:
+    if not (parts := [part for part in parts if part.has_run]):
         raise ContractError(
             "This function has not run yet, or gave Thunder no graph. Call it once, with ContractTransform, then "
             "explain it."
         )
-    traces = (trace for function in functions for trace in _compilation.latest_traces(function))
-    found = {tag: trace for trace in traces for tag in trace.tags if isinstance(tag, Record)}
-    if functions and not found:
+    latest = [function for part in parts for function in part.latest]
+    found = _records_in(trace for function in latest for trace in _compilation.latest_traces(function))
+    if latest and not found:
         raise ContractError(f"This function has not run with ContractTransform. {usage}")
+    by_part = [
+        _records_in(t for f in part.functions for ts in _compilation.all_traces(f) for t in ts) for part in parts
+    ]
+    ever = list(dict.fromkeys(record for records in (*by_part, found) for record in records))
+    outside = list(dict.fromkeys(entry for part in parts for entry in outside_of(part.graphs)))
+    stock = (part for part, records in zip(parts, by_part) if part.functions and not records)
+    outside += [
+        Outside(part.name, "thunder", "it was compiled without ContractTransform", None, True) for part in stock
+    ]
+    custom = [Operator(entry.op, entry.runs_in, "forward", entry.source) for entry in outside if entry.is_custom]
+    totals = _totals(ever)
+    verdict, sentence = judge(ever, totals, outside, custom)
     notes = {edge: edge.checked() for record in found for edge in record.edges}
     return Report(
         fixups=[site.latest for record in found for site in record.sites if site.latest],
         edges=list(notes.values()),
-        uncontracted=[call for record in found for call in record.uncontracted],
+        uncontracted=[*(call for record in found for call in record.uncontracted), *custom],
         rebinds=[call for record in found for call in record.rebinds],
         graphs=[replace(counts) for record in found for counts in record.graphs],
         cuts=[cut for record in found for cut in record.cuts],
         audit=any(record.mode == "audit" for record in found),
         reroutes=[reroute for record in found for reroute in record.reroutes],
+        verdict=verdict,
+        totals=totals,
+        outside=outside,
+        workarounds=list(dict.fromkeys(entry for record in ever for entry in record.workarounds)),
+        compilations=[part.compilation() for part in parts],
+        _sentence=sentence,
+        _all_reroutes=[reroute for record in ever for reroute in record.reroutes],
         _traces=list(found.values()),
         _notes=notes,
     )
+
+
+def _records_in(traces: Iterable[TraceCtx]) -> dict[Record, TraceCtx]:
+    """Return each record, with the last trace that has it."""
+    return {tag: trace for trace in traces for tag in trace.tags if isinstance(tag, Record)}
+
+
+def _totals(records: Iterable[Record]) -> list[Total]:
+    tallies = (tally for record in records for site in record.sites for tally in list(site.totals.values()))
+    return [Total(**{**vars(fixup), "bytes": size}, count=count) for fixup, count, size in tallies]

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import reduce
+from itertools import product
+from operator import and_
 from typing import Any
 
 import torch
@@ -22,6 +25,8 @@ class Term:
     args: tuple[Any, ...] = ()
 
     def __repr__(self) -> str:
+        if self.word == "either":
+            return " | ".join(map(repr, self.args))
         if not self.args and self.word not in map(_show, _FUNCTIONS):
             return self.word
         if self.word == "aligned":
@@ -31,7 +36,7 @@ class Term:
 
 @dataclass(frozen=True)
 class Requirement:
-    """What must hold, or is promised, of a tensor. `a & b` is both."""
+    """What must hold, or is promised, of a tensor. `a & b` is both, and `a | b` is either."""
 
     terms: tuple[Term, ...] = ()
 
@@ -41,12 +46,34 @@ class Requirement:
     def __rand__(self, other: Requirement) -> Requirement:
         return as_requirement(other, "The left side of `&`") & self
 
+    def __or__(self, other: Requirement) -> Requirement:
+        sides = self, as_requirement(other, "The right side of `|`")
+        for word in {term.word for side in sides for term in side.terms} & {*_WORDS_WITHOUT_RULE, *PARTNER_WORDS}:
+            if word not in DEVICE_WORDS:
+                raise ContractError(
+                    f"`|` chooses between layouts and devices of one tensor, so it cannot hold `{word}`. Join that "
+                    "with `&`, or make `needs` a function that chooses."
+                )
+        options = dict.fromkeys(option for side in sides for option in side.options())
+        return (
+            NOTHING if NOTHING in options else next(iter(options)) if len(options) == 1 else _word("either", *options)
+        )
+
+    def __ror__(self, other: Requirement) -> Requirement:
+        return as_requirement(other, "The left side of `|`") | self
+
     def __bool__(self) -> bool:
         # `a and b` would quietly drop `a`.
-        raise ContractError("Requirements have no truth value. Join them with `&`, not `and` or `or`.")
+        raise ContractError("Requirements have no truth value. Join them with `&` or `|`, not `and` or `or`.")
 
     def __repr__(self) -> str:
-        return " & ".join(map(repr, self.terms)) or "nothing"
+        bracket = len(self.terms) > 1
+        return " & ".join(f"({t!r})" if bracket and t.word == "either" else repr(t) for t in self.terms) or "nothing"
+
+    def options(self) -> list[Requirement]:
+        """Return requirements without `|`, of which any one will do."""
+        choices = (term.args if term.word == "either" else [Requirement((term,))] for term in self.terms)
+        return [reduce(and_, choice, NOTHING) for choice in product(*choices)]
 
     def args_of(self, word: str) -> list[Any]:
         """Return the arguments of every term with that word."""
@@ -66,7 +93,9 @@ class Requirement:
         views = frozenset(tuple(evaluate(shape_of)) for shape_of in self.args_of("viewable_as"))
         need = Need(shapes=shapes, views=views)
         for term in self.terms:
-            if term.word not in _WORDS_WITHOUT_RULE:
+            if term.word == "either":
+                need &= Need(choices=frozenset({tuple(option.resolve(ndim, evaluate) for option in term.args)}))
+            elif term.word not in _WORDS_WITHOUT_RULE:
                 need &= _LAYOUT_RULES[term.word](ndim, *term.args)
         return need
 
@@ -86,6 +115,9 @@ dense = _word("dense")
 non_overlapping = _word("non_overlapping")
 """No two indices share an address."""
 
+pinned = _word("pinned")
+"""In page-locked host memory."""
+
 fresh = _word("fresh")
 """Of an output: it is new memory, shared with no argument."""
 
@@ -101,6 +133,29 @@ def dense_in(*order: int) -> Requirement:
 def dense_like(other: str | int) -> Requirement:
     """Dense, with the axes in the order that the argument `other` has when the kernel gets it."""
     return _word("dense_like", _check_reference("dense_like", other))
+
+
+def same_strides(other: str | int) -> Requirement:
+    """With the strides that the argument `other` has when the kernel gets it."""
+    return _word("same_strides", _check_reference("same_strides", other))
+
+
+def disjoint_from(other: str | int) -> Requirement:
+    """Sharing no element with the argument `other`."""
+    return _word("disjoint_from", _check_reference("disjoint_from", other))
+
+
+def flattenable(start: int = 0, end: int = -1) -> Requirement:
+    """The axes from `start` to `end`, which is included, can be viewed as one."""
+    _check_axes("flattenable", (start, end))
+    return _word("flattenable", start, end)
+
+
+def indexable_with(dtype: torch.dtype) -> Requirement:
+    """Every element's offset from the first fits the integer type `dtype`."""
+    if not isinstance(dtype, torch.dtype) or dtype.is_floating_point or dtype.is_complex or dtype is torch.bool:
+        raise ContractError(f"indexable_with takes an integer type such as torch.int32, not {dtype!r}.")
+    return _word("indexable_with", dtype)
 
 
 def unit_stride(dim: int) -> Requirement:
@@ -171,19 +226,36 @@ as_in_eager = _word("as_in_eager")
 resolved = _word("resolved")
 """Not a lazily conjugated or negated view. Every kernel needs this without saying so."""
 
+expendable = _word("expendable")
+"""Nothing else will read its memory. What an operator `destroys` needs this."""
+
 as_on_meta = _word("as_on_meta")
 """Of an output: where the operator returns a view of a meta tensor, it returns that view of a real one."""
 
 OUTPUT_WORDS = ("fresh", "alias_of", "same_tensor", "as_on_meta")
 SHAPE_WORDS = ("expanded_to", "viewable_as")
 DEVICE_WORDS = ("same_device", "on_device")
-_WORDS_WITHOUT_RULE = (*OUTPUT_WORDS, *SHAPE_WORDS, *DEVICE_WORDS, "same_dtype", "as_in_eager")
+PARTNER_WORDS = ("dense_like", "same_strides", "disjoint_from", "alias_of", "same_dtype")
+"""With `same_device`, the words that name another argument."""
+_WORDS_WITHOUT_RULE = (
+    *OUTPUT_WORDS,
+    *SHAPE_WORDS,
+    *DEVICE_WORDS,
+    "same_dtype",
+    "same_strides",
+    "disjoint_from",
+    "as_in_eager",
+)
 
 # What the package exports, for messages to offer.
-_CONSTANTS = ("contiguous", "dense", "non_overlapping", "fresh")
+_CONSTANTS = ("contiguous", "dense", "non_overlapping", "pinned", "fresh")
 _FUNCTIONS = (
     dense_in,
     dense_like,
+    same_strides,
+    disjoint_from,
+    flattenable,
+    indexable_with,
     unit_stride,
     aligned,
     no_broadcast,
@@ -240,6 +312,17 @@ def _order(ndim: int, axes: Sequence[int]) -> tuple[int, ...]:
     return order
 
 
+def _run(ndim: int, start: int, end: int) -> frozenset[tuple[int, int]]:
+    """A run may be empty, so that `flattenable(0, -2)` holds of a vector."""
+    first, last = (axis + ndim if axis < 0 else axis for axis in (start, end))
+    if first > last and (start < 0) == (end < 0):
+        raise UnmeetableError(f"Axis {start} comes after axis {end}. Correct the contract.")
+    if first >= last >= first - 1 and (first <= ndim and last >= -1):
+        return frozenset()
+    _axes(ndim, (start, end))
+    return frozenset({(first, last)})
+
+
 _LAYOUT_RULES: dict[str, Callable[..., Need]] = {
     "contiguous": lambda ndim: Need(orders=frozenset({tuple(range(ndim))})),
     "dense": lambda ndim: Need(dense=True),
@@ -249,5 +332,9 @@ _LAYOUT_RULES: dict[str, Callable[..., Need]] = {
     "sole_unit_stride": lambda ndim: Need(sole_unit_stride=True),
     "aligned": lambda ndim, n, strides: Need(pointer_alignment=n, stride_alignment=n if strides else 1),
     "no_broadcast": lambda ndim, *dims: Need(distinct_axes=frozenset(_axes(ndim, dims) or range(ndim))),
+    "flattenable": lambda ndim, start, end: Need(runs=_run(ndim, start, end)),
+    "indexable_with": lambda ndim, dtype: Need(offset_limits=frozenset({torch.iinfo(dtype).max})),
+    "pinned": lambda ndim: Need(pinned=True),
+    "expendable": lambda ndim: Need(non_overlapping=True),
     "non_overlapping": lambda ndim: Need(non_overlapping=True),
 }

@@ -22,7 +22,7 @@ from thunder_contracts.errors import ContractError
 from thunder_contracts.options import Options
 from thunder_contracts.passes.state import TraceState
 from thunder_contracts.passes.workarounds.stale_parameters import follow_parameters
-from thunder_contracts.pipeline import AFTER_FUSION, BEFORE_CLAIMING, BEFORE_TRACING, run_passes
+from thunder_contracts.pipeline import AFTER_FUSION, BEFORE_CLAIMING, BEFORE_TRACING, rebinding, run_passes
 from thunder_contracts.record import Mode, Record
 from thunder_contracts.registry import contract_of, load_plugins
 from thunder_contracts.versions import check_executors
@@ -49,6 +49,9 @@ class ContractTransform(Transform):
     Example:
         >>> model = thunder.jit(model, transforms=[ContractTransform()])
     """
+
+    keeps_contracts = True
+    """The stages below this one know the transform by this."""
 
     def __init__(
         self,
@@ -79,8 +82,8 @@ class ContractTransform(Transform):
         if _tag_of(computation_trace, TraceState):
             return prologue_trace, computation_trace, epilogue_trace
         load_plugins()
-        check_executors(computation_trace, executors_list)
         state = replace(self._new_state(executors_list), prologue=prologue_trace, epilogue=epilogue_trace)
+        check_executors(computation_trace, executors_list, rebinding(state))
         trace = run_passes(BEFORE_CLAIMING, computation_trace, state)
         trace.tags.add(state)
         return state.prologue, trace, state.epilogue
@@ -134,6 +137,7 @@ def _tag_of(trace: TraceCtx, kind: type[T]) -> T | None:
 def _before_tracing() -> None:
     transform = next((t for t in _compilation.transforms_in_use() if isinstance(t, ContractTransform)), None)
     if transform:
+        load_plugins()
         _compilation.restore_executors()  # The last compilation may have raised before it could.
         for run, in_audit in BEFORE_TRACING:
             if in_audit or transform._options_in_force().mode != "audit":

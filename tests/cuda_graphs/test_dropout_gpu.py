@@ -29,7 +29,7 @@ def with_a_mask(x):
 @pytest.mark.parametrize(
     ("function", "setup", "kernel"),
     [
-        (elementwise, "default", "nvFusion"),
+        pytest.param(elementwise, "default", "nvFusion", marks=pytest.mark.nvfuser),
         (elementwise, "torch", "uniform"),
         (attended, "cudnn", "strided_cudnn"),
         (attended, "sdpa", "sdpafx"),

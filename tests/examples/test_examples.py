@@ -49,6 +49,8 @@ def test_the_main_job_prints_errors_and_fixups(capsys):
     printed = capsys.readouterr().out
     assert "Thunder with contracts" in printed
     assert "unit_stride(-1)" in printed
+    assert "come from an example executor" in printed
+    assert printed.splitlines()[-1].startswith("This run was repaired")
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/usage.md", "docs/cuda-graphs.md"])

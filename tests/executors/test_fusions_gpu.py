@@ -6,7 +6,7 @@ from support import layouts
 
 from thunder_contracts import ContractError, explain
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.nvfuser]
 
 
 def memory_of(x):

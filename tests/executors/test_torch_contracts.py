@@ -14,8 +14,7 @@ from thunder_contracts.analysis.call import Call
 from thunder_contracts.analysis.conditions import not_captured_because
 from thunder_contracts.executors import builtin_contracts
 from thunder_contracts.registry import contract_of
-from thunder_contracts.testing import check_contract, subject
-from thunder_contracts.testing.sandbox import Sandbox
+from thunder_contracts.testing import check_contract, sandbox
 
 pytestmark = pytest.mark.versions
 
@@ -93,7 +92,7 @@ def test_it_fails_without_its_need(monkeypatch, name, argument, device):
 @on_each_device
 def test_a_custom_operator_defined_here(monkeypatch, device):
     # On the CPU too, send it to a new interpreter as for a GPU.
-    monkeypatch.setattr(subject, "Sandbox", lambda name, setup, on_gpu: Sandbox(name, setup, True))
+    monkeypatch.setattr(sandbox, "_uses_cuda", lambda example: True)
     if not hasattr(torch.Tag, "needs_contiguous_strides"):
         pytest.skip("this torch has no tags for custom operators")
     options = {"mutates_args": (), "schema": "(Tensor x) -> Tensor", "tags": (torch.Tag.needs_contiguous_strides,)}
@@ -137,7 +136,7 @@ def fusion_as_operator(kernels, function, executor, x):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("executor", ["nvfuser", "torchcompile"])
+@pytest.mark.parametrize("executor", [pytest.param("nvfuser", marks=pytest.mark.nvfuser), "torchcompile"])
 @pytest.mark.parametrize("function", [lambda x: (x * 2).sin(), lambda x: x.relu_()], ids=["pure", "in place"])
 def test_a_fusion_keeps_its_executors_contract(kernels, executor, function):
     x = torch.randn((4, 32) if executor == "nvfuser" else 32, device="cuda")
@@ -145,6 +144,7 @@ def test_a_fusion_keeps_its_executors_contract(kernels, executor, function):
 
 
 @pytest.mark.gpu
+@pytest.mark.nvfuser
 def test_nvfusers_in_place_update_needs_a_dense_target(kernels, monkeypatch):
     x = torch.randn(4, 32, device="cuda")
     assert_needed(monkeypatch, fusion_as_operator(kernels, lambda x: x.relu_(), "nvfuser", x), "x", x)

@@ -58,6 +58,7 @@ def test_more_than_two_to_the_31_elements(view):
 @pytest.mark.parametrize(
     "produce", [lambda x: x.sin() * 2, lambda x: (x * 2).transpose(0, 2), lambda x: x - x.mean(-1, keepdim=True)]
 )
+@pytest.mark.nvfuser
 def test_nvfuser_writes_the_layout_that_is_needed_with_no_further_kernel(kernels, need, produce):
     op = kernels.add(lambda x: x, needs={"x": need})
     x = embed(randn(32, 64, 128, dtype=torch.float32), (0, 2, 1))

@@ -173,7 +173,8 @@ def test_a_draft_is_the_weakest_contract_and_its_source_declares_it(kernels, ker
     symbol, tensors = kernels.add(kernel, meta=meta).symbol, torch.randn(count, 3, 4, 8)
     draft = draft_contract(symbol, *tensors)
     assert (dict(draft.needs), draft.writes, contract_of(symbol)) == (needs, writes, None)
-    assert eval(str(draft), {**vars(thunder_contracts), symbol.name: symbol}) == draft
+    exec(str(draft), {symbol.name: symbol})
+    assert contract_of(symbol) == draft
     check_contract(symbol, *tensors)
 
 

@@ -197,3 +197,9 @@ def latest_traces(compiled: Any) -> list[TraceCtx]:
     forward = stats.last_traces or []
     entries = (entry for entry in stats.interpreter_cache if entry.computation_traces is forward)
     return [*forward, *next((entry.backward_traces for entry in entries), stats.last_backward_traces or [])]
+
+
+def all_traces(compiled: Any) -> list[list[TraceCtx]]:
+    """Return the traces of each compilation of a function from `thunder.jit`, forward's and then backward's."""
+    entries = thunder.compile_stats(compiled).interpreter_cache
+    return [[*entry.computation_traces, *entry.backward_traces] for entry in entries] or [latest_traces(compiled)]

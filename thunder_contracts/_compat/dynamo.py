@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import operator
+import re
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from itertools import islice
@@ -129,3 +130,39 @@ def keep_fallback_in_thunder(node: torch.fx.Node) -> None:
 def current_subgraph() -> torch.fx.GraphModule | None:
     function = getattr(compile_data.get_compile_data(), "fn", None)
     return function if isinstance(function, torch.fx.GraphModule) else None
+
+
+def transforms_of_splitter() -> list[Any]:
+    """Return the transforms of the backend whose splitter is trying a node, which hands them to no one."""
+    frame = inspect.currentframe()
+    while frame and frame.f_code is not utils.try_execute_thunder_symbol.__code__:
+        frame = frame.f_back
+    return list(frame.f_locals.get("thunder_options", {}).get("transforms") or ()) if frame else []
+
+
+def nodes_in_inductor(info: Any) -> Iterator[tuple[torch.fx.Node, str | None]]:
+    """Yield each call that the splitter kept from Thunder, with its reason if it gave one."""
+    reasons = {
+        match[1]: match[2] for r in info.split_reasons if (match := re.search(r"name: (\w+) and target: (.*)", r.info))
+    }
+    for part, compiled in info.submodule_to_compiled_functions.items():
+        modules = part.modules() if compiled.compiler is utils.CompilerType.TORCH_INDUCTOR else ()
+        for node in (
+            node for module in modules if isinstance(module, torch.fx.GraphModule) for node in module.graph.nodes
+        ):
+            if node.op in ("call_function", "call_method") and node.target is not operator.getitem:
+                yield node, reasons.get(node.name)
+
+
+def graph_break_after(module: torch.fx.GraphModule) -> tuple[str, str | None] | None:
+    """Return why Dynamo ended this graph early, and the user's line."""
+    why = getattr(module, "compile_subgraph_reason", None)
+    if why is None or not why.graph_break:
+        return None
+    return why.reason.strip().splitlines()[0], next(
+        (f"{f.filename}:{f.lineno}" for f in reversed(why.user_stack)), None
+    )
+
+
+def recompile_limit() -> int:
+    return torch._dynamo.config.recompile_limit

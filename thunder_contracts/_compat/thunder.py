@@ -21,7 +21,7 @@ from thunder.core.codeutils import SigInfo
 from thunder.core.proxies import AnyProxy, Proxy, TensorProxy
 from thunder.core.symbol import BoundSymbol, BoundSymbolTag, Symbol
 from thunder.core.trace import TraceCtx, detached_trace, from_trace, get_tracectx, tracectx
-from thunder.core.transforms import _get_gradfn_and_executor, augmented_forward_impls, is_constant_for_vjp
+from thunder.core.transforms import _get_gradfn_and_executor, _grad_fn_map, augmented_forward_impls, is_constant_for_vjp
 from thunder.executors import pythonex, torchex
 from thunder.executors.passes import _transform_for_operator_executor_execution, _update_fusion_call_ctx, del_last_used
 from thunder.extend import Executor, FusionExecutor
@@ -57,6 +57,13 @@ def implementation_of(bsym: BoundSymbol) -> Callable[..., Any]:
     if bsym._call_ctx:
         return bsym._call_ctx[bsym.sym.name]
     return reduce(getattr, bsym.sym.name.split("."), bsym.sym.module)
+
+
+def function_of(operator: Symbol) -> Callable[..., Any]:
+    """Return the function that an executor's operator was registered with."""
+    bsym = BoundSymbol(operator, args=(), kwargs={}, output=None)
+    operator._bind_postprocess(bsym)
+    return implementation_of(bsym)
 
 
 def rebound(bsym: BoundSymbol, **changes: Any) -> BoundSymbol:
@@ -267,6 +274,12 @@ def has_grad_rule(bsym: BoundSymbol) -> bool:
         return _get_gradfn_and_executor(bsym)[0] is not None
 
 
+def has_own_grad_rule(operator: Symbol) -> bool:
+    """Return whether an executor's operator can be differentiated when a program calls it by name."""
+    rule = getattr(operator.executor.implmap.get(operator.id), "grad_transform", None)
+    return bool(rule) or operator.id in _grad_fn_map or operator.id in augmented_forward_impls
+
+
 def with_veto(executor: Executor, veto: Callable[[BoundSymbol], bool]) -> Executor:
     """Return a copy of `executor` that claims no call for which `veto` is true. That is asked before its checker.
 
@@ -314,3 +327,14 @@ def scratch_trace(bsym: BoundSymbol) -> Iterator[list[BoundSymbol]]:
     trace.names.update(proxy.name for proxy in bsym.flat_proxy_args)
     with recording(trace) as recorded:
         yield recorded
+
+
+class _TorchTyped(TensorProxy):
+    dtype = property(lambda self: dtypes.to_torch_dtype(self._dtype))
+
+
+def with_torch_dtype(tensor: TensorProxy) -> TensorProxy:
+    """Return a twin of a proxy whose `dtype` is torch's. It is for reading, not for a trace."""
+    twin: Any = object.__new__(_TorchTyped)
+    vars(twin).update(vars(tensor))
+    return twin

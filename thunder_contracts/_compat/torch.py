@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
@@ -170,3 +171,40 @@ def allow_writes_to_function_output(tensor: torch.Tensor) -> None:
     autograd = torch._C._autograd
     if tensor._base is not None and autograd._get_creation_meta(tensor) == autograd.CreationMeta.IN_CUSTOM_FUNCTION:
         autograd._set_creation_meta(tensor, autograd.CreationMeta.DEFAULT)
+
+
+def overload_of(value: object) -> torch._ops.OpOverload | None:
+    """Return the overload that a custom operator, its packet or its definition stands for, if there is just one."""
+    if isinstance(value, CustomOpDef):
+        return value._opoverload
+    if isinstance(value, torch._ops.OpOverloadPacket) and len(value.overloads()) == 1:
+        value = getattr(value, value.overloads()[0])
+    return value if isinstance(value, torch._ops.OpOverload) and is_custom_operator(value) else None
+
+
+def signature_of(op: torch._ops.OpOverload) -> inspect.Signature:
+    def parameter(argument: Any) -> inspect.Parameter:
+        kind = inspect.Parameter.KEYWORD_ONLY if argument.kwarg_only else inspect.Parameter.POSITIONAL_OR_KEYWORD
+        default = argument.default_value if argument.has_default_value() else inspect.Parameter.empty
+        return inspect.Parameter(argument.name, kind, default=default)
+
+    return inspect.Signature(list(map(parameter, op._schema.arguments)))
+
+
+def written_by(op: torch._ops.OpOverload) -> tuple[str, ...]:
+    return tuple(arg.name for arg in op._schema.arguments if arg.alias_info and arg.alias_info.is_write)
+
+
+def has_one_kernel(op: Any) -> bool:
+    """Return whether a `custom_op` runs the function that defined it, on every device."""
+    return len(OPDEFS[op.name()]._backend_fns) <= 1
+
+
+def returns_views(op: torch._ops.OpOverload) -> bool:
+    return any(result.alias_info for result in op._schema.returns)
+
+
+OPERATOR_CALLS = torch._ops.OpOverload.__call__, torch._ops.OpOverloadPacket.__call__, CustomOpDef.__call__
+
+profiled = torch._C._profiler._RecordFunctionFast
+"""`record_function`, at next to no cost while no profiler runs."""

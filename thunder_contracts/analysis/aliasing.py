@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from thunder.core.proxies import Proxy, TensorProxy
@@ -17,6 +18,7 @@ class _Memory:
     last_use: int
     saved: list[TensorProxy] = field(default_factory=list)
     last_write: int = -1
+    is_saved_input: bool = False
     merged_into: _Memory | None = None
 
     def find(self) -> _Memory:
@@ -32,6 +34,7 @@ class _Memory:
             root.last_use = max(root.last_use, other.last_use)
             root.last_write = max(root.last_write, other.last_write)
             root.saved += other.saved
+            root.is_saved_input |= other.is_saved_input
             other.merged_into = root
 
 
@@ -45,6 +48,8 @@ class Use:
     """Different for two arguments of a call only if they share no memory."""
     seen_later: bool
     """Whether its memory can be read after the call, other than through the call's outputs."""
+    is_saved_input: bool = False
+    """Whether forward saved that memory, so that another backward would read it too."""
 
 
 class Aliasing:
@@ -55,10 +60,17 @@ class Aliasing:
         returned: The tensors that the trace returns as its results.
         saved: Those that it saves for backward.
         to_user: Whether the user's code gets the results, and may write to them.
+        private: For the analysis of scratch memory: the inputs that nobody else holds. Equal keys may share memory.
     """
 
     def __init__(
-        self, calls: Sequence[Call], returned: Sequence[TensorProxy], saved: Sequence[TensorProxy], *, to_user: bool
+        self,
+        calls: Sequence[Call],
+        returned: Sequence[TensorProxy],
+        saved: Sequence[TensorProxy],
+        *,
+        to_user: bool,
+        private: Mapping[str, object] | None = None,
     ) -> None:
         self._identity: dict[str, TensorProxy] = {}
         self._base: dict[str, str] = {}
@@ -69,6 +81,11 @@ class Aliasing:
         self._saved: dict[str, list[TensorProxy]] = {}
         for tensor in saved:
             self._saved.setdefault(self._same(tensor), []).append(tensor)
+        self._reuses_scratch = private is not None
+        groups: dict[object, _Memory] = defaultdict(lambda: _Memory(last_use=-1))
+        for name, key in (private or {}).items():
+            self._memory[name] = _Memory(last_use.get(name, -1), is_saved_input=True)
+            groups[key].absorb(self._memory[name])
         self.uses = [self._visit(index, call, last_use) for index, call in enumerate(calls)]
         self._outside.find().saved += (tensor for tensors in self._saved.values() for tensor in tensors)
         self._may_escape = {tensor.name for tensor in returned if to_user}
@@ -95,6 +112,10 @@ class Aliasing:
         """Return the saved tensors that may share memory with `tensor`, if they alone keep it alive after a call."""
         memory = self.memory(tensor)
         return memory.saved if memory.last_use <= index and memory.last_write < 0 else []
+
+    def is_private(self, tensor: TensorProxy) -> bool:
+        """Return whether the trace made a tensor's memory, and the caller gets none of it."""
+        return self.memory(tensor).last_use < len(self.uses)
 
     def may_escape(self, tensor: TensorProxy) -> bool:
         """Return whether the user may get `tensor` or a view of it."""
@@ -130,7 +151,12 @@ class Aliasing:
     def _visit(self, index: int, call: Call, last_use: dict[str, int]) -> list[Use]:
         memories = [self.memory(tensor) for tensor in call.tensors]
         uses = [
-            Use((self._same(tensor), memory.last_write), memory, memory.last_use > index or bool(memory.saved))
+            Use(
+                (self._same(tensor), memory.last_write),
+                memory,
+                memory.last_use > index or bool(memory.saved),
+                memory.is_saved_input,
+            )
             for tensor, memory in zip(call.tensors, memories)
         ]
         for slot in call.written:
@@ -140,7 +166,9 @@ class Aliasing:
         for promise in call.promises:
             name = self._same(promise.output)
             memory = _Memory(last_use.get(name, -1), self._saved.pop(name, []))
-            for shared in [memories[slot] for slot in promise.aliases] or [new if promise.fresh else self._outside]:
+            # What a call destroys is its own by then, so a result that lies there is as good as new.
+            sources = [new if self._reuses_scratch and s in call.destroyed else memories[s] for s in promise.aliases]
+            for shared in sources or [new if promise.fresh else self._outside]:
                 shared.absorb(memory)
             self._memory[promise.output.name] = memory
         return uses

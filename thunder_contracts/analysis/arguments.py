@@ -13,6 +13,7 @@ from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import detached_trace
 
 from thunder_contracts._compat import thunder as _thunder
+from thunder_contracts.analysis.dtype_clauses import speaks_of_torch_dtypes
 from thunder_contracts.contracts import Clause, Key, parameters_of
 from thunder_contracts.errors import ContractError
 from thunder_contracts.ir.proxies import static_shape, static_value, tensors_in
@@ -46,19 +47,37 @@ class Arguments:
                 labels[slot] = name if isinstance(value, TensorProxy) else f"{name}[{index}]"
         return [labels[slot] for slot in range(len(self.tensors))]
 
+    @property
+    def names(self) -> list[str]:
+        return list(self._by_name)
+
     def slots(self, key: Key) -> tuple[int, ...]:
         return tuple(range(len(self.tensors))) if key == "*" else self._slots_by_key.get(key, ())
+
+    def partner(self, slot: int, key: Key) -> tuple[int, ...]:
+        """Return the one other slot that `key` means to `slot`, if any. Lists of equal length go element by element."""
+        others = self.slots(key)
+        own = next(slots for slots in map(self.slots, self._by_name) if slot in slots)
+        chosen = (others[own.index(slot)],) if len(own) == len(others) and own != others else others[:1]
+        return tuple(other for other in chosen if other != slot)
 
     def evaluate(self, clause: Clause) -> Any:
         """Return what one of a contract's functions says of this call, given tensors as proxies."""
         asked = self._asked_by(clause)
-        return self._run(clause, {n: v if n == "bsym" else tree_map(static_value, v) for n, v in asked.items()})
+        shown = _with_torch_dtype if speaks_of_torch_dtypes(clause) else static_value
+        return self._run(clause, {n: v if n == "bsym" else tree_map(shown, v) for n, v in asked.items()})
 
     def evaluate_on(self, clause: Clause, values: Sequence[Any]) -> Any:
         """Return what it says when it is given real `values`, one for each of `variables`."""
         real = {proxy.name: value for proxy, value in zip(self.variables, values)}
         asked = {name: value for name, value in self._asked_by(clause).items() if name != "bsym"}
         return self._run(clause, tree_map(lambda leaf: real[leaf.name] if isinstance(leaf, Proxy) else leaf, asked))
+
+    def asked_with(self, clause: Clause, tensors: Sequence[Any]) -> dict[str, Any]:
+        """Return the arguments that it asks for, with one of `tensors` in each slot."""
+        given = {proxy.name: tensor for proxy, tensor in zip(self.tensors, tensors)}
+        asked = {name: value for name, value in self._asked_by(clause).items() if name != "bsym"}
+        return tree_map(lambda leaf: given[leaf.name] if isinstance(leaf, TensorProxy) else leaf, asked)
 
     @cached_property
     def vary(self) -> bool:
@@ -134,3 +153,9 @@ class Arguments:
                 # An executor's contract may ask for an argument that only some of its operators have.
                 asked[parameter.name] = self._by_name.get(parameter.name)
         return asked
+
+
+def _with_torch_dtype(value: Any) -> Any:
+    return (
+        _thunder.with_torch_dtype(value) if isinstance(value, TensorProxy) else _thunder.to_torch(static_value(value))
+    )

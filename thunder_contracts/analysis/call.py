@@ -15,7 +15,7 @@ from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts.analysis.arguments import Arguments
 from thunder_contracts.analysis.demands import Demand, demands_of
 from thunder_contracts.analysis.promises import Promise, promises_of
-from thunder_contracts.contracts import Contract, Needs, parse_gives, parse_needs, parse_writes
+from thunder_contracts.contracts import Clause, Contract, Needs, Writes, parse_gives, parse_needs, parse_writes
 from thunder_contracts.errors import ContractError
 from thunder_contracts.ir.sources import line_of, located
 from thunder_contracts.ir.symbols import kind_of, signatures_of
@@ -48,17 +48,39 @@ class Call:
     @cached_property
     def written(self) -> frozenset[int]:
         """The slots that the call may change. With no contract, that is all of them."""
-        if self.contract is None or self.arguments.reads_varying(self.contract.writes):
+        return frozenset(range(len(self.tensors))) if self.contract is None else self._slots(self.contract.writes)
+
+    @cached_property
+    def destroyed(self) -> frozenset[int]:
+        """The slots that the call uses as scratch, and does not also write to on purpose."""
+        return self._slots(self.contract.destroys) - self.written if self.contract else frozenset()
+
+    @property
+    def changed(self) -> frozenset[int]:
+        return self.written | self.destroyed
+
+    @cached_property
+    def never_copied(self) -> frozenset[int]:
+        return self._slots(self.contract.never_copy) if self.contract else frozenset()
+
+    def _slots(self, keys: Writes | Clause) -> frozenset[int]:
+        assert self.contract is not None
+        if self.arguments.reads_varying(keys):
             return frozenset(range(len(self.tensors)))
-        writes = self.contract.writes
-        if callable(writes):
-            writes = parse_writes(self.arguments.evaluate(writes), self.contract.title)
-            self._check(writes=writes)
-        return frozenset(slot for key in writes for slot in self.arguments.slots(key))
+        if callable(keys):
+            keys = parse_writes(self.arguments.evaluate(keys), self.contract.title)
+            self._check(writes=keys)
+        return frozenset(slot for key in keys for slot in self.arguments.slots(key))
 
     @cached_property
     def demands(self) -> list[Demand]:
-        return [] if self.contract is None else demands_of(self.arguments, self._needs, self.written)
+        if self.contract is None:
+            return []
+        return demands_of(self.arguments, self._needs, self.written, self.destroyed, self.never_copied)
+
+    @cached_property
+    def widest_alignment(self) -> int:
+        return max([demand.need.widest_alignment for demand in self.demands], default=1)
 
     @cached_property
     def promises(self) -> list[Promise]:
@@ -88,7 +110,12 @@ class Call:
         if self.contract is None or not self.arguments.vary:
             return False
         refusals = (*self.contract.refuses, *self.contract.declines)
-        parts = (self.contract.needs, self.contract.writes, *(refusal.when for refusal in refusals))
+        parts = (
+            self.contract.needs,
+            self.contract.writes,
+            self.contract.destroys,
+            *(refusal.when for refusal in refusals),
+        )
         if any(map(self.arguments.reads_varying, parts)):
             return True
         shapes = (shape_of for _, need in self._needs for word in SHAPE_WORDS for shape_of in need.args_of(word))

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
+from operator import or_
+from typing import Any
 
 import torch
 from thunder.core.dtypes import to_torch_dtype
@@ -15,7 +18,15 @@ from thunder_contracts.analysis.devices import device_for
 from thunder_contracts.contracts import Needs
 from thunder_contracts.ir.proxies import static_value
 from thunder_contracts.layout.need import Need, UnmeetableError
-from thunder_contracts.requirements import DEVICE_WORDS, NOTHING, Requirement, ShapeOf
+from thunder_contracts.requirements import (
+    DEVICE_WORDS,
+    NOTHING,
+    Requirement,
+    ShapeOf,
+    disjoint_from,
+    expendable,
+    same_strides,
+)
 
 
 @dataclass(frozen=True)
@@ -28,20 +39,45 @@ class Demand:
     written: bool
     like: tuple[int, ...] = ()
     """The slots whose axis order it must follow."""
+    matches: tuple[int, ...] = ()
+    """The slots whose strides it must have."""
+    apart: tuple[int, ...] = ()
+    """The slots with which it must share no element."""
+    destroyed: bool = False
 
     @property
     def may_copy(self) -> bool:
-        return replace(self.need, shapes=frozenset()) != Need()
+        linked = self.matches or self.apart
+        return not self.need.never_copy and bool(linked or replace(self.need, shapes=frozenset()) != Need())
 
 
-def demands_of(arguments: Arguments, needs: Needs, written: Collection[int]) -> list[Demand]:
+def demands_of(
+    arguments: Arguments, needs: Needs, written: Collection[int], destroyed: Collection[int], uncopied: Collection[int]
+) -> list[Demand]:
     """Return what is asked of each tensor, each after those whose order it follows."""
     asked = dict.fromkeys(sorted(written), NOTHING)
     for key, requirement in needs:
         if requirement.terms:
             for slot in arguments.slots(key):
-                asked[slot] = asked.get(slot, NOTHING) & requirement
-    waiting = [_demand(arguments, slot, asked, slot in written) for slot in sorted(asked)]
+                asked[slot] = asked.get(slot, NOTHING) & _in_reach(arguments, slot, requirement)
+    asked.update({slot: asked.get(slot, NOTHING) & expendable for slot in destroyed})
+    matches, apart = defaultdict(set), defaultdict(set)
+    for slot, requirement in asked.items():
+        for other in (other for key in requirement.args_of("same_strides") for other in arguments.partner(slot, key)):
+            matches[slot].add(other)
+            matches[other].add(slot)
+        for other in {other for key in requirement.args_of("disjoint_from") for other in arguments.slots(key)} - {slot}:
+            apart[slot].add(other)
+            apart[other].add(slot)
+    for word, links in ((same_strides, matches), (disjoint_from, apart)):  # Either of a pair may be the one to copy.
+        for slot in (slot for slot in links if not asked.get(slot, NOTHING).has(word.__name__)):
+            asked[slot] = asked.get(slot, NOTHING) & word(arguments.labels[min(links[slot])])
+    waiting = []
+    for slot in sorted(asked):
+        demand = _demand(arguments, slot, asked, slot in written)
+        linked: Any = {"matches": tuple(sorted(matches[slot])), "apart": tuple(sorted(apart[slot]))}
+        need = replace(demand.need, never_copy=slot in uncopied)
+        waiting.append(replace(demand, need=need, destroyed=slot in destroyed, **linked))
     ordered = []
     while waiting:
         unsettled = {demand.slot for demand in waiting}
@@ -50,12 +86,24 @@ def demands_of(arguments: Arguments, needs: Needs, written: Collection[int]) -> 
     return ordered
 
 
+def _in_reach(arguments: Arguments, slot: int, requirement: Requirement) -> Requirement:
+    """Settle each choice that turns on a device, which the trace knows: stay if allowed, else take the first."""
+    options = requirement.options()
+    if not any(option.has(word) for option in options for word in (*DEVICE_WORDS, "pinned")):
+        return requirement
+    devices = [tensor.device.device_str() for tensor in arguments.tensors]
+    reachable = [o for o in options if device_for(slot, {slot: o}, devices, arguments.slots) == devices[slot]]
+    if len(reachable) < 2:
+        return (reachable or options)[0]
+    return reduce(or_, (Requirement(tuple(t for t in o.terms if t.word not in DEVICE_WORDS)) for o in reachable))
+
+
 def _demand(arguments: Arguments, slot: int, asked: dict[int, Requirement], written: bool) -> Demand:
     requirement = asked[slot]
-    like = tuple(s for key in requirement.args_of("dense_like") for s in arguments.slots(key)[:1] if s != slot)
+    like = tuple(s for key in requirement.args_of("dense_like") for s in arguments.partner(slot, key))
     try:
         need = requirement.resolve(arguments.tensors[slot].ndim, partial(_shape, arguments))
-        if any(map(requirement.has, DEVICE_WORDS)):
+        if any(map(requirement.has, (*DEVICE_WORDS, "pinned"))):
             devices = [tensor.device.device_str() for tensor in arguments.tensors]
             target = device_for(slot, asked, devices, arguments.slots)
             need = replace(need, devices=frozenset({target} - {devices[slot]}))

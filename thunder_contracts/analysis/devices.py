@@ -31,7 +31,9 @@ def device_for(
             other for key in requirement.args_of("same_device") for other in slots_of(key)[:1] if other != current
         ]
         linked += [other for other in others if other not in linked]
-        wanted += requirement.args_of("on_device") or ([] if others else [devices[current]])
+        wanted += [*requirement.args_of("on_device"), *["cpu"] * requirement.has("pinned")] or (
+            [] if others else [devices[current]]
+        )
     # Arguments that only follow each other meet away from the CPU.
     wanted = wanted or [min((devices[other] for other in sorted(linked)), key=lambda device: device == "cpu")]
     nearby = [devices[other] for other in reversed(linked)]

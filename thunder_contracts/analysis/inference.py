@@ -42,9 +42,11 @@ class Facts:
         if need.shapes - {shape}:
             return Verdict.UNKNOWN if shape is None else Verdict.BROKEN
         need = replace(need, shapes=frozenset())
-        if self.layout and not need.is_met_by(replace(self.layout, alignment=need.pointer_alignment)):
+        if self.layout and not need.is_met_by(replace(self.layout, alignment=need.widest_alignment)):
             return Verdict.BROKEN
         if need.reads_unstepped_strides and (shape is None or min(shape, default=2) < 2):
+            return Verdict.UNKNOWN
+        if any(option.pinned for option in need.options()) and not self.holds.pinned:
             return Verdict.UNKNOWN
         met = self.holds.implies(need) or (self.layout and need.is_met_by(self.layout))
         return Verdict.PROVEN if met else Verdict.UNKNOWN
@@ -77,9 +79,16 @@ class Inference:
             elif promise.same_tensor and promise.aliases[0] not in replaced:
                 facts = self.facts(call.tensors[promise.aliases[0]])
             else:
-                view = views[position] if views else None
+                view = views[position] if views else self._with_strides_of(call, promise, replaced)
                 facts = Facts(call.bsym.sym.name, promise.need, view or _promised_layout(call, promise))
             self._facts[promise.output.name] = facts
+
+    def _with_strides_of(self, call: Call, promise: Promise, replaced: Collection[int]) -> Layout | None:
+        for slot in set(promise.strides_of).difference(replaced):
+            source, output = self.facts(call.tensors[slot]).layout, row_major(promise.output)
+            if source and source.shape == output.shape:
+                return replace(output, strides=source.strides, alignment=promise.need.pointer_alignment)
+        return None
 
     def _views(self, call: Call) -> list[Layout | None]:
         """Run a view operator on a meta tensor, so that the stride rules are torch's own."""
@@ -105,7 +114,7 @@ def row_major(tensor: TensorProxy) -> Layout:
 
 
 def _promised_layout(call: Call, promise: Promise) -> Layout | None:
-    if not promise.need.orders or call.arguments.is_varying(promise.output):
+    if not promise.need.orders or promise.need.choices or call.arguments.is_varying(promise.output):
         return None
     try:
         return promise.need.copy_of(row_major(promise.output))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from thunder.core.prims import PrimIDs
@@ -20,6 +20,7 @@ from thunder_contracts.analysis.conditions import raise_if_refused, refusals_of
 from thunder_contracts.analysis.conversions import cast_outputs, moved_outputs
 from thunder_contracts.analysis.demands import Demand
 from thunder_contracts.analysis.inference import Inference, Verdict, row_major
+from thunder_contracts.analysis.scratch import Private, Scratch, private_inputs, scratch_of
 from thunder_contracts.contracts import Contract
 from thunder_contracts.ir.proxies import static_shape, tensors_in
 from thunder_contracts.layout.need import Need, UnmeetableError, cheapest_repair
@@ -71,6 +72,9 @@ class CallPlan:
     """Whether the call may have to be refused at run time."""
     saved_before_write: list[TensorProxy] = field(default_factory=list)
     """Tensors saved for backward, whose values the call's write may reach."""
+    scratch: dict[int, Scratch] = field(default_factory=dict)
+    awaited: list[int] = field(default_factory=list)
+    """Slots whose copy on the host a GPU may go on using after the call has returned."""
     write_backs: list[int] = field(default_factory=list)
     relinks: list[Relink] = field(default_factory=list)
     reductions: list[tuple[TensorProxy, int]] = field(default_factory=list)
@@ -89,6 +93,8 @@ class Plan:
     calls: list[CallPlan]
     aliasing: Aliasing
     symbolic: bool
+    private_saved: list[tuple[TensorProxy, Private]]
+    """The saved tensors that only backward will hold."""
 
 
 def plan_trace(
@@ -98,6 +104,7 @@ def plan_trace(
     symbolic: bool = False,
     layouts_may_change: bool = False,
     raises: bool = True,
+    reuses_saved: bool = False,
 ) -> Plan:
     """Return the fix-ups for an executable trace.
 
@@ -107,6 +114,7 @@ def plan_trace(
         symbolic: Whether the trace serves many sizes and numbers.
         layouts_may_change: Whether a later transform may change layouts. Then each edge gets a guard of its own.
         raises: False leaves it to the guards to find what cannot be met, on real tensors.
+        reuses_saved: Whether the last backward may destroy what forward has marked `Private`.
 
     Raises:
         ContractError: If the trace alone shows that some contract cannot be met.
@@ -121,7 +129,13 @@ def plan_trace(
     results, saved = list(tensors_in(returned[:1])), list(tensors_in(returned[1:]))
     aliasing = Aliasing(calls, results, saved, to_user=direction == "forward")
     planner = _Planner(direction, aliasing, Inference(dict(_input_names(trace))), layouts_may_change, raises)
-    return Plan(direction, [planner.plan_call(index, call) for index, call in enumerate(calls)], aliasing, symbolic)
+    owned = aliasing
+    if any(call.destroyed for call in calls):
+        private = private_inputs(trace) if reuses_saved and direction == "backward" else {}
+        owned = Aliasing(calls, results, saved, to_user=False, private=private)
+    planned = [planner.plan_call(index, call, scratch_of(call, owned.uses[index])) for index, call in enumerate(calls)]
+    kept = [(tensor, Private(id(owned.memory(tensor)))) for tensor in saved if owned.is_private(tensor)]
+    return Plan(direction, planned, aliasing, symbolic, kept)
 
 
 def direction_of(trace: TraceCtx) -> Direction:
@@ -149,15 +163,21 @@ class _Planner:
         self.inference = inference
         self.steps: dict[tuple[str, int], list[Step]] = defaultdict(list)
 
-    def plan_call(self, index: int, call: Call) -> CallPlan:
+    def plan_call(self, index: int, call: Call, scratch: dict[int, Scratch]) -> CallPlan:
         uses = self.aliasing.uses[index]
         planned = CallPlan(call, [self.inference.facts(tensor).producer for tensor in call.tensors])
+        planned.scratch = dict.fromkeys(scratch, Scratch()) if self.layouts_may_change else scratch
         if call.decided_late:
             planned.joint = True
             copied = expanded = list(range(len(call.tensors)))
         else:
             planned.edges = [
-                Edge(call, demand, self._judge(call, demand), self.inference.facts(call.tensors[demand.slot]).layout)
+                Edge(
+                    call,
+                    demand,
+                    self._judge(planned, demand, uses),
+                    self.inference.facts(call.tensors[demand.slot]).layout,
+                )
                 for demand in call.demands
             ]
             open_edges = [edge for edge in planned.edges if edge.verdict is not Verdict.PROVEN]
@@ -178,10 +198,12 @@ class _Planner:
             memories = {self.aliasing.memory(call.tensors[slot]) for slot in call.written}
             saved = {tensor.name: tensor for memory in memories for tensor in memory.saved}
             planned.saved_before_write = [saved[name] for name in sorted(saved) if self.inference.has_seen(saved[name])]
-        planned.write_backs = [slot for slot in copied if slot in call.written]
-        planned.relinks = list(self._relinks(index, call, copied))
+        planned.write_backs = [slot for slot in copied if slot in call.written and uses[slot].seen_later]
+        planned.awaited = [slot for slot in copied if _may_be_read_from_the_gpu(call, slot)]
+        kept = [slot for slot in copied if slot not in call.destroyed]
+        planned.relinks = list(self._relinks(index, call, kept))
         changed = {*expanded, *(edge.demand.slot for edge in planned.edges if edge.demand.need.converts)}
-        planned.saved = self._saved(index, call, [slot for slot in copied if slot not in changed])
+        planned.saved = self._saved(index, call, [slot for slot in kept if slot not in changed])
         planned.moved_outputs = list(moved_outputs(call))
         planned.cast_outputs = list(cast_outputs(call))
         if self.direction == "backward":
@@ -196,15 +218,28 @@ class _Planner:
         self.inference.visit(call, {*copied, *expanded}, {output.name for output in altered})
         return planned
 
-    def _judge(self, call: Call, demand: Demand) -> Verdict:
+    def _judge(self, planned: CallPlan, demand: Demand, uses: list[Use]) -> Verdict:
+        call, slot = planned.call, demand.slot
+        verdict, scratch = self._judge_layout(call, demand), planned.scratch.get(slot, Scratch(always=False))
+        if scratch.always:
+            return Verdict.BROKEN
+        layouts = [self.inference.facts(call.tensors[other]).layout for other in (slot, *demand.matches)]
+        strides = {layout and min(layout.shape, default=2) > 1 and layout.strides for layout in layouts}
+        unmatched = demand.matches and (len(strides) > 1 or not all(strides) or self.layouts_may_change)
+        is_open = unmatched or not scratch.is_dead or any(uses[s].memory is uses[slot].memory for s in demand.apart)
+        return Verdict.UNKNOWN if is_open and verdict is Verdict.PROVEN else verdict
+
+    def _judge_layout(self, call: Call, demand: Demand) -> Verdict:
         tensor = call.tensors[demand.slot]
         if _thunder.is_distributed(tensor):
             return _judge_distributed(call, demand, self.raises)
         facts = self.inference.facts(tensor)
         shape = static_shape(tensor) if not call.arguments.is_varying(tensor) else None
         if shape is not None and self.raises:
+            # What rules out only some layouts is no reason to refuse one that is guessed.
+            sure = demand.need if facts.layout else replace(demand.need, never_copy=False, offset_limits=frozenset())
             try:
-                cheapest_repair(demand.need, facts.layout or row_major(tensor), demand.written)
+                cheapest_repair(sure, facts.layout or row_major(tensor), demand.written)
             except UnmeetableError as reason:
                 raise messages.unmeetable(
                     call.arguments, demand.slot, demand.requirement, facts.layout, reason
@@ -247,6 +282,14 @@ class _Planner:
                 yield Relink(promise.output, slots, required=written or held)
 
 
+def _may_be_read_from_the_gpu(call: Call, slot: int) -> bool:
+    need = Need() if call.decided_late else next((d.need for d in call.demands if d.slot == slot), Need())
+    on_host = min(need.devices, default=call.tensors[slot].device.type) == "cpu"
+    return on_host and (
+        need.pinned or any(p.device.type == "cuda" for p in tensors_in((call.tensors, call.bsym.output)))
+    )
+
+
 def _judge_distributed(call: Call, demand: Demand, raises: bool) -> Verdict:
     if raises and demand.need != Need():
         reason = "It is a DTensor, whose strides and address are not those of its data. Pass its `to_local()`."
@@ -258,8 +301,11 @@ def _judge_distributed(call: Call, demand: Demand, raises: bool) -> Verdict:
 
 def _are_coupled(edges: list[Edge], open_edges: list[Edge], uses: list[Use]) -> bool:
     """Return whether repairing one argument of a call can break the contract, or cut an alias, of another."""
-    if open_edges and any(edge.demand.like for edge in edges):
+    demands = [edge.demand for edge in edges]
+    if open_edges and any(demand.like or demand.matches or demand.apart for demand in demands):
         return True
+    if any(e.demand.destroyed or any(need.pinned for need in e.demand.need.options()) for e in open_edges):
+        return True  # A layout does not show whether these are met.
     copied = {edge.demand.slot for edge in open_edges if edge.demand.may_copy}
     written = [edge.demand.slot for edge in edges if edge.demand.written]
     return any(

@@ -28,6 +28,8 @@ class Promise:
     surely_aliases: bool = False
     same_tensor: bool = False
     as_on_meta: bool = False
+    strides_of: tuple[int, ...] = ()
+    """The slot whose strides it has, if any."""
 
 
 def promises_of(arguments: Arguments, gives: Gives) -> list[Promise]:
@@ -53,7 +55,8 @@ def _promise(arguments: Arguments, output: TensorProxy, given: Requirement) -> P
     if same := given.args_of("same_tensor"):
         return Promise(output, given, need, tuple(same), surely_aliases=True, same_tensor=True)
     named = tuple(slot for key in given.args_of("alias_of") for slot in arguments.slots(key))
-    aliases = named or (() if given.has("fresh") else tuple(range(len(arguments.tensors))))
-    return Promise(
-        output, given, need, aliases, given.has("fresh"), len(named) == 1, as_on_meta=given.has("as_on_meta")
-    )
+    apart = {slot for key in given.args_of("disjoint_from") for slot in arguments.slots(key)}
+    aliases = named or (() if given.has("fresh") else tuple(sorted(set(range(len(arguments.tensors))) - apart)))
+    like = tuple(slot for key in given.args_of("same_strides") for slot in arguments.slots(key)[:1])
+    flags = {"as_on_meta": given.has("as_on_meta"), "strides_of": like}
+    return Promise(output, given, need, aliases, given.has("fresh"), len(named) == 1, **flags)  # type: ignore[arg-type]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -38,11 +40,10 @@ class InTorch:
     ) -> list[Tensor | None]:
         """In backward, the last argument is the output's gradient."""
         problem, is_backward = self._problem, len(rest) > 1
-        inputs = [t.detach().requires_grad_(is_backward) for t in (query, key, value, bias) if t is not None]
+        inputs: Any = [t.detach().requires_grad_(is_backward) for t in (query, key, value, bias) if t is not None]
+        settings: Any = {"is_causal": problem.is_causal, "scale": problem.scale}
         with sdpa_kernel(SDPBackend.MATH), torch.set_grad_enabled(is_backward):
-            out = torch.nn.functional.scaled_dot_product_attention(
-                *inputs, is_causal=problem.is_causal, scale=problem.scale
-            )
+            out = torch.nn.functional.scaled_dot_product_attention(*inputs, **settings)
         if is_backward:
             gradients = torch.autograd.grad(out, inputs, rest[-1], materialize_grads=True)
             return [*(gradient.clone(memory_format=torch.contiguous_format) for gradient in gradients), None][:4]

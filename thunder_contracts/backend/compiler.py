@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import traceback
 from collections.abc import Callable, Mapping, Sequence
 from importlib.metadata import entry_points
 from typing import Any
@@ -17,6 +18,7 @@ from thunder_contracts.backend.autocast import make_casts_explicit
 from thunder_contracts.backend.restate import restate_nodes
 from thunder_contracts.backend.switches import move_switches_into_calls
 from thunder_contracts.errors import ContractError
+from thunder_contracts.ir.dynamo import CALLERS, place_of
 from thunder_contracts.transform import ContractTransform
 
 NAME = "thunder_contracts"
@@ -34,6 +36,9 @@ class ContractsBackend(ThunderCompiler):
         >>> model = torch.compile(model, backend=ContractsBackend(cuda_graphs=True))
         >>> model = torch.compile(model, backend="thunder_contracts", mode="reduce-overhead")
     """
+
+    is_shared = False
+    """Whether unrelated functions use it, so that a report must tell their graphs apart."""
 
     def __init__(self, **keywords: Any) -> None:
         self._keywords = keywords
@@ -53,6 +58,7 @@ class ContractsBackend(ThunderCompiler):
                 f'The backend has no mode {mode!r}. It takes "default" and "reduce-overhead". For the transform\'s '
                 'mode, pass options={"mode": "audit"}.'
             )
+        gm.meta[CALLERS] = {place_of(frame.f_code) for frame, _ in traceback.walk_stack(None)}
         changes = {**_MODES[mode], **(options or {})}
         chosen = self._thunder_options(changes)
         # Thunder appends to the list of transforms that it is given.
@@ -83,6 +89,7 @@ class ContractsBackend(ThunderCompiler):
 
 by_name = ContractsBackend()
 """What `backend="thunder_contracts"` stands for."""
+by_name.is_shared = True
 
 # torch refuses a name twice, and registers the entry point itself once it has loaded this module.
 if not entry_points(group="torch_dynamo_backends", name=NAME):

@@ -50,7 +50,7 @@ def capture_graphs(trace: TraceCtx, state: TraceState) -> TraceCtx:
     last_reader = {
         p.name: index for index, body in enumerate([*bodies, [ending]]) for b in body for p in b.flat_proxy_args
     }
-    alignment = max((edge.demand.need.pointer_alignment for t in plan.calls for edge in t.edges), default=1)
+    alignment = max((edge.demand.need.widest_alignment for t in plan.calls for edge in t.edges), default=1)
     bsyms, numbers = [bsym for bsym in lines if _unpacks(bsym)], count()
     for index, (group, body) in enumerate(zip(groups, bodies)):
         if group.device is None:
@@ -109,7 +109,7 @@ def _boundary(
     written: set[str] = set()
     for call in reversed(group.calls):
         reached = [s for p in call.promises if p.output.name in written for s in p.aliases]
-        written.update(aliasing.canonical(call.tensors[slot]).name for slot in (*call.written, *reached))
+        written.update(aliasing.canonical(call.tensors[slot]).name for slot in (*call.changed, *reached))
     assert group.device is not None
     return Boundary(
         device=group.device,

@@ -72,7 +72,7 @@ def _stages(calls: Sequence[Call], aliasing: Aliasing, reasons: dict[Call, str])
             latest[captured],
             *(made.get(aliasing.canonical(proxy).name, 0) for proxy in call.bsym.flat_proxy_args),
             *(written[memory] for memory in memories),
-            *(read[memories[slot]] for slot in call.written),
+            *(read[memories[slot]] for slot in call.changed),
         ]
         if _may_draw(call):  # One seed must give the same numbers with graphs and without.
             after.append(drawn)
@@ -85,7 +85,7 @@ def _stages(calls: Sequence[Call], aliasing: Aliasing, reasons: dict[Call, str])
             latest[True] = stage
         for slot, memory in enumerate(memories):
             read[memory] = max(read[memory], stage)
-            if slot in call.written:
+            if slot in call.changed:
                 written[memory] = stage
         made.update((proxy.name, stage) for proxy in call.bsym.flat_proxy_outs)
         stages[stage].append(call)

@@ -88,6 +88,8 @@ class Region:
             if graph.fits(args):
                 with case.pools.lock:
                     if graph.may_replay(args):
+                        for site, fixup in zip(self._sites, self._fixups[graph]):
+                            site.tally(fixup)
                         return self._replay(case, graph, args)
                 fitting += not graph.pool.is_retired
         has_room = fitting < COPIES_PER_GRAPH and self._forget_retired() < GRAPHS_PER_REGION
@@ -116,8 +118,6 @@ class Region:
     def _replay(self, case: _Case, graph: Graph, args: Sequence[Any]) -> list[Any]:
         case.missed_last = False
         self.counts.replays += 1
-        for site, fixup in zip(self._sites, self._fixups[graph]):
-            site.latest = fixup
         return graph.replay(args)
 
     def _rehearse(self, args: Sequence[Any]) -> list[Any]:

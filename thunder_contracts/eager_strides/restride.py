@@ -37,7 +37,8 @@ def restride(
         if all([sites[i].note(fixup) for i, fixup in zip(group, due)]):  # noqa: C419
             copies = _sharing(group, tensors) if len(group) > 1 else [allocate(layouts[index], tensors[index])]
             for i, copy in zip(group, copies):
-                fill(copy, layouts[i], tensors[i])
+                with sites[i].profiled("copy"):
+                    fill(copy, layouts[i], tensors[i])
                 results[i] = copy
     return results
 

@@ -77,12 +77,20 @@ def main(argv: Sequence[str] | None = None) -> None:
         print("Thunder finds no cuDNN frontend, so ATen runs attention. To see cuDNN: make demo EXTRAS=dev,cudnn")
 
     print(f"Training on {torch.cuda.get_device_name() if options.device == 'cuda' else 'the CPU'}...")
+    if options.device == "cpu":
+        print(
+            "Thunder's own executors are right on the CPU. The wrong gradients below come from an example executor,\n"
+            "whose kernel ignores a stride, as cuDNN's attention does under Thunder on a GPU."
+        )
+    elif thunder.get_executor("cudnn"):
+        print("The wrong gradients below come from cuDNN's attention, which Thunder tells the wrong strides.")
     history, compiled = train(options.device, options.steps)
     table = Table("step", *history, title="Loss, and relative gradient error against float64 eager")
     for step, results in enumerate(zip(*history.values()), 1):
         table.add_row(str(step), *(f"{loss:.4f}  {error:.1e}" for loss, error in results))
     Console().print(table)
-    print(f"Fix-ups of the last step:\n{explain(compiled)}")
+    verdict, _, details = str(explain(compiled)).partition("\n")
+    print(details, verdict, sep="\n\n")
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from thunder_contracts import capturable, contiguous, contract, fresh, same_devi
 
 @triton.jit
 def scale_kernel(x, weight, out, row_stride, columns, BLOCK: tl.constexpr):
-    row, column = tl.program_id(0), tl.arange(0, BLOCK)
+    row, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     inside = column < columns
     values = tl.load(x + row * row_stride + column, inside) * tl.load(weight + column, inside)
     tl.store(out + row * columns + column, values, inside)

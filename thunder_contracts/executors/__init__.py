@@ -25,6 +25,7 @@ EXECUTORS = {
     "sdpa": "sdpa",
     "strided_cudnn": "strided_cudnn",
     "torch": "pytorch collectives sdpa",
+    "torch_library": "library",
     "torchcompile": "torchcompile",
     "torchcompile_cat": "torchcompile",
     "torchcompile_xentropy": "torchcompile",

@@ -4,7 +4,8 @@ from thunder.core.symbol import BoundSymbol
 
 from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts.contracts import declare, not_capturable, structural
-from thunder_contracts.requirements import Requirement, as_in_eager, contiguous, fresh
+from thunder_contracts.requirements import Requirement, fresh
+from thunder_contracts.schemas import needs_by_tags
 
 
 @structural
@@ -12,10 +13,7 @@ def _needs(bsym: BoundSymbol) -> dict[str, Requirement]:
     """`contiguous` for the tag `needs_contiguous_strides`. Eager's strides for `needs_exact_strides` and
     `needs_fixed_stride_order`.
     """
-    tags = {tag.name for tag in getattr(_thunder.implementation_of(bsym), "tags", ())}
-    if "needs_contiguous_strides" in tags:
-        return {"*": contiguous}
-    return {"*": as_in_eager} if tags & {"needs_exact_strides", "needs_fixed_stride_order"} else {}
+    return needs_by_tags(_thunder.implementation_of(bsym))
 
 
 @structural
@@ -30,6 +28,7 @@ CONTRACTS = [
         None,
         needs=_needs,
         gives=_gives,
+        considers=structural(lambda bsym: bool(_needs(bsym))),
         reads_lazy_bits=True,
         capture=not_capturable("nothing says what a custom operator does on the host"),
         note="Thunder reads no layout tag. It refuses operators that write.",

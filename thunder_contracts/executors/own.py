@@ -10,7 +10,7 @@ from thunder_contracts.ir.views import MAY_COPY
 from thunder_contracts.requirements import Requirement, alias_of, as_in_eager, fresh, same_dtype, same_tensor
 
 # A check of values counts as a write, so that the operator that it protects cannot run first.
-_WRITES: dict[str | None, int | str] = {"check": "*", "write_back": 0}
+_WRITES: dict[str | None, int | str] = {"check": "*", "await": "*", "write_back": 0}
 
 
 @structural

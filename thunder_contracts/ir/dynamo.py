@@ -5,6 +5,8 @@ from __future__ import annotations
 import inspect
 import os
 import re
+from collections.abc import Sequence
+from types import CodeType
 from typing import Any
 
 import thunder
@@ -19,15 +21,39 @@ NEEDS_EAGER_STRIDES = "thunder_contracts_needs_eager_strides"
 """A key in the `meta` of a node whose result, if it leaves its subgraph, must lie as in eager."""
 
 
-def latest_subgraphs(compiled: Any, backend: ThunderCompiler) -> list[Any]:
+CALLERS = "thunder_contracts_callers"
+"""A key in the `meta` of a graph from Dynamo: the `place_of` each function that was running when it was compiled."""
+
+
+def place_of(code: CodeType) -> tuple[str, int]:
+    """Return what a function has in common with the code that Dynamo makes of it."""
+    return code.co_filename, code.co_firstlineno
+
+
+def graphs_of(compiled: Any, backend: ThunderCompiler) -> list[Any]:
+    """Return those of a backend's graphs that belong to `compiled`, as far as that can be told."""
+    code = getattr(inspect.unwrap(_dynamo.function_behind(compiled)), "__code__", None)
+    if code is None or code.co_filename.startswith(_TORCH):
+        return list(backend.subgraph_infos)
+    lines = {str(line) for _, _, line in code.co_lines()}
+
+    def belongs(module: torch.fx.GraphModule) -> bool:
+        frames = (frame for node in module.graph.nodes for frame in _frames(node))
+        is_inside = (file == code.co_filename and line in lines for file, line, _ in frames)
+        return place_of(code) in module.meta.get(CALLERS, ()) or any(is_inside)
+
+    return [info for info in backend.subgraph_infos if belongs(info.original_graph_module)] or list(
+        backend.subgraph_infos
+    )
+
+
+def latest_subgraphs(compiled: Any, graphs: Sequence[Any]) -> list[Any]:
     """Return the jitted functions that ran in the latest call of `compiled`.
 
     Where the start of that call cannot be told, as for a bare backend, each frame's latest compilation stands for it.
     """
     runs = [
-        (started, info)
-        for info in backend.subgraph_infos
-        if (started := max(map(_started, info.thunder_compiled_fns), default=-1)) > 0
+        (started, info) for info in graphs if (started := max(map(_started, info.thunder_compiled_fns), default=-1)) > 0
     ]
     latest = {_dynamo.frame_of(info.original_graph_module): info for _, info in sorted(runs, key=lambda run: run[0])}
     entry = next((info for _, info in sorted(latest.items()) if _is_entry(compiled, info.original_graph_module)), None)
@@ -51,8 +77,11 @@ def _is_entry(compiled: Any, module: torch.fx.GraphModule) -> bool:
 
 def users_line(file: str, number: int) -> str | None:
     """Return the `file:line` behind a line that FX generated for the function being compiled."""
-    frames = _frames(node) if (node := _dynamo.node_at(file, number)) else []
-    return next((f"{file}:{line}" for file, line, _ in reversed(frames) if not file.startswith(_TORCH)), None)
+    return line_of_node(node) if (node := _dynamo.node_at(file, number)) else None
+
+
+def line_of_node(node: torch.fx.Node) -> str | None:
+    return next((f"{file}:{line}" for file, line, _ in reversed(_frames(node)) if not file.startswith(_TORCH)), None)
 
 
 def _frames(node: torch.fx.Node) -> list[tuple[str, str, str]]:

@@ -5,8 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
+import torch
+from thunder.core.devices import to_device
+from thunder.core.dtypes import to_dtype
 from thunder.core.proxies import NumberProxy, TensorProxy
-from thunder.core.pytree import tree_iter
+from thunder.core.pytree import tree_iter, tree_map
+from thunder.core.symbol import BoundSymbol, Symbol
+from thunder.core.trace import TraceCtx
 
 from thunder_contracts._compat import thunder as _thunder
 
@@ -22,3 +27,17 @@ def static_shape(proxy: TensorProxy) -> tuple[int, ...]:
 
 def static_value(value: Any) -> Any:
     return value.value if isinstance(value, NumberProxy) else value
+
+
+def bound_to(symbol: Symbol, args: Any, kwargs: Any) -> BoundSymbol:
+    """Return a call of `symbol`, in no trace, on proxies for real arguments."""
+
+    def proxy(leaf: Any) -> Any:
+        if not isinstance(leaf, torch.Tensor):
+            return leaf
+        return TensorProxy(shape=tuple(leaf.shape), device=to_device(leaf.device), dtype=to_dtype(leaf.dtype))
+
+    with _thunder.recording(TraceCtx()) as recorded:
+        args, kwargs = tree_map(proxy, (args, kwargs))
+        symbol(*args, **kwargs)
+    return recorded[-1]

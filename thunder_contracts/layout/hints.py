@@ -14,6 +14,10 @@ def hint_for(need: Need, found: Layout, kind: str, producer: str, order_hint: st
         return "Create the tensor in the dtype that the operator needs, or cast it once."
     if kind != "copy":
         return None
+    if need.pinned and need.new_memory:
+        return "Allocate it with `pin_memory=True`."
+    if need.new_memory:
+        return None
     strides = {axis: found.strides[axis] for axis in found.stepped}
     if order_hint and need.orders:
         return order_hint

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields, replace
-from functools import lru_cache
+from functools import lru_cache, reduce
+from itertools import product
+from operator import and_
 from typing import Literal
 
 from thunder_contracts.layout.strides import Layout, Order, Shape, Strides, dense_strides, round_up
@@ -22,6 +25,7 @@ class Repair:
     layout: Layout
     device: str | None = None
     dtype: str | None = None
+    pinned: bool = False
 
     @property
     def bytes(self) -> int:
@@ -44,6 +48,17 @@ class Need:
     """The shape to expand to. Two of them contradict each other."""
     views: frozenset[Shape] = frozenset()
     """Shapes that `Tensor.view` must accept."""
+    runs: frozenset[tuple[int, int]] = frozenset()
+    """The first and last of some axes that must be evenly spaced."""
+    offset_limits: frozenset[int] = frozenset()
+    strides: frozenset[Strides] = frozenset()
+    choices: frozenset[tuple[Need, ...]] = frozenset()
+    """Of each of these, one need must hold."""
+    pinned: bool = False
+    """A layout does not show this. Whoever has the tensor asks for `new_memory` if it is not so."""
+    new_memory: bool = False
+    """Whether the tensor must be copied, whatever its layout."""
+    never_copy: bool = False
     devices: frozenset[str] = frozenset()
     """The device to move to. A trace knows every tensor's device, so this is set only where it is the wrong one."""
     dtypes: frozenset[tuple[str, int]] = frozenset()
@@ -55,6 +70,8 @@ class Need:
 
     def implies(self, other: Need) -> bool:
         """Return whether every tensor that meets this need meets `other`. False means "not proven"."""
+        if self.choices or other.choices:
+            return all(any(map(mine.implies, other.options())) for mine in self.options())
         dense = self.dense or bool(self.orders)
         disjoint = dense or self.non_overlapping
         closure = self & Need(
@@ -62,8 +79,19 @@ class Need:
             non_overlapping=disjoint,
             sole_unit_stride=disjoint,
             distinct_axes=other.distinct_axes if disjoint else frozenset(),
+            never_copy=other.never_copy,
         )
         return closure & other == closure
+
+    def options(self) -> list[Need]:
+        """Return needs without choices, of which any one will do."""
+        common = replace(self, choices=frozenset())
+        return [reduce(and_, chosen, common) for chosen in product(*sorted(self.choices, key=repr))]
+
+    @property
+    def widest_alignment(self) -> int:
+        """An address matters only up to this."""
+        return max([self.pointer_alignment, *(need.pointer_alignment for choice in self.choices for need in choice)])
 
     @property
     def converts(self) -> bool:
@@ -73,9 +101,9 @@ class Need:
     @property
     def reads_unstepped_strides(self) -> bool:
         """Whether a kernel with this need may check the stride of an axis that it never steps along: one of size 1."""
-        return bool(
-            self.orders or self.unit_axes or self.distinct_axes or self.sole_unit_stride or self.stride_alignment > 1
-        )
+        named = self.orders or self.unit_axes or self.distinct_axes or self.runs or self.strides
+        chosen = (need.reads_unstepped_strides for choice in self.choices for need in choice)
+        return bool(named or self.sole_unit_stride or self.stride_alignment > 1 or any(chosen))
 
     def is_met_by(self, layout: Layout) -> bool:
         """Return whether the need holds, leaving aside strides that address nothing."""
@@ -94,6 +122,10 @@ class Need:
             and all(map(layout.can_view_as, self.views))
             and (not self.dense or layout.is_dense_in(layout.order))
             and not (self.non_overlapping and layout.overlaps_itself())
+            and all(layout.is_evenly_spaced(*run) for run in self.runs)
+            and all(layout.span - 1 <= limit for limit in self.offset_limits)
+            and all(wanted[axis] == stride for wanted in self.strides for axis, stride in strides.items())
+            and all(any(need.is_met_by(layout) for need in choice) for choice in self.choices)
         )
 
     def expand(self, layout: Layout) -> Layout:
@@ -110,9 +142,17 @@ class Need:
 
     def copy_of(self, layout: Layout) -> Layout:
         """Return the layout of the smallest copy that meets the need."""
-        for candidate in self._copies(layout):
-            if self.is_met_by(candidate):
-                return replace(candidate, strides=self.restate(candidate))
+        copies = (
+            next((_restated(need, c) for c in need._copies(layout) if need.is_met_by(c)), None)
+            for need in self.options()
+        )
+        if found := min(filter(None, copies), key=lambda copy: (copy.distinct_bytes, copy.span), default=None):
+            return found
+        if self.offset_limits and math.prod(layout.shape) - 1 > min(self.offset_limits):
+            raise UnmeetableError(
+                f"No copy helps: it has {math.prod(layout.shape):,} elements, and the kernel's offsets end at "
+                f"{min(self.offset_limits):,}. Split the tensor, or use wider offsets in the kernel."
+            )
         raise UnmeetableError(
             f"These needs contradict each other: no tensor of shape {layout.shape} with {layout.itemsize}-byte "
             "elements meets them all. Correct the contract, or have the executor's checker decline this shape."
@@ -120,19 +160,28 @@ class Need:
 
     def _copies(self, layout: Layout) -> Iterator[Layout]:
         """Yield layouts to try, from the nearest to `layout` to the farthest."""
+        for wanted in self.strides:
+            # Given strides may broadcast only where the values do, and must not overlap otherwise.
+            copy = Layout(layout.shape, wanted, layout.itemsize, self.pointer_alignment)
+            keeps_values = all(wanted[axis] or not layout.strides[axis] for axis in layout.stepped)
+            if keeps_values and not replace(copy, shape=copy.distinct_shape).overlaps_itself():
+                yield copy
         packed = self.dense or self.orders
         axes = tuple(range(len(layout.shape)))
         broadcast = {axis for axis in layout.stepped if not layout.strides[axis]} - self.unit_axes - self.distinct_axes
         for kept in (set[int](),) if packed or self.non_overlapping else (broadcast, set()):
             shape = tuple(1 if axis in kept else size for axis, size in enumerate(layout.shape))
             moved = [(*(a for a in layout.order if a != inner), inner) for inner in reversed(layout.order)]
-            for order in sorted(self.orders) or [*moved, axes]:
+            rotated = [(*axes[start:], *axes[:start]) for start in range(len(axes) or 1)]
+            for order in () if self.strides else sorted(self.orders) or [*moved, *rotated]:
                 strides = dense_strides(shape, order, 1 if packed else self._pitch(layout))
                 strides = tuple(0 if axis in kept else stride for axis, stride in enumerate(strides))
                 yield Layout(layout.shape, strides, layout.itemsize, self.pointer_alignment)
 
     def restate(self, layout: Layout) -> Strides:
         """Return strides that address the same elements, and pass even a check of the axes that address nothing."""
+        if self.strides:
+            return min(self.strides)
         strides = list(layout.strides)
         pitch = self._pitch(layout)
         packed = dense_strides(layout.shape, min(self.orders)) if self.orders else None
@@ -146,10 +195,18 @@ class Need:
             if stride == 1 and self.sole_unit_stride:
                 stride = max(layout.span, 2)
             strides[axis] = stride if stride == 1 else round_up(stride, pitch)
+        for first, last in sorted(self.runs):  # A kernel may take any of a run's strides for that of the whole.
+            if stepped := [axis for axis in layout.stepped if first <= axis <= last]:
+                for axis in set(range(first, last + 1)) - self.unit_axes:
+                    strides[axis] = layout.strides[stepped[-1]] * math.prod(layout.shape[axis + 1 : last + 1])
         return tuple(strides)
 
     def _pitch(self, layout: Layout) -> int:
         return max(self.stride_alignment // layout.itemsize, 1)
+
+
+def _restated(need: Need, layout: Layout) -> Layout:
+    return replace(layout, strides=need.restate(layout))
 
 
 @lru_cache(maxsize=4096)
@@ -171,6 +228,14 @@ def cheapest_repair(need: Need, layout: Layout, written: bool = False, later: Se
             "No fix-up is safe: the operator writes to it, and some of its elements overlap in memory. "
             "Pass a clone, or use an operator that does not write to its input."
         )
+    if not (need.converts or need.new_memory):
+        views = [_restated(option, source) for option in need.options() if option.is_met_by(source)]
+        if views:
+            return None if layout in views else Repair("view", views[0])
+    if need.never_copy:
+        raise UnmeetableError(
+            "That takes a copy, and the contract lists it in `never_copy`. Allocate it in the form that is needed."
+        )
     if need.converts:
         if len(need.devices) > 1:
             raise UnmeetableError(f"It cannot be on each of {sorted(need.devices)}. Correct the contract.")
@@ -178,10 +243,9 @@ def cheapest_repair(need: Need, layout: Layout, written: bool = False, later: Se
             raise UnmeetableError(f"It cannot be each of {sorted(dict(need.dtypes))}. Correct the contract.")
         dtype, itemsize = min(need.dtypes, default=(None, source.itemsize))
         converted = need.copy_of(replace(source, itemsize=itemsize))
-        return Repair("transfer" if need.devices else "cast", converted, min(need.devices, default=None), dtype)
-    if need.is_met_by(source):
-        view = replace(source, strides=need.restate(source))
-        return None if view == layout else Repair("view", view)
+        return Repair(
+            "transfer" if need.devices else "cast", converted, min(need.devices, default=None), dtype, need.pinned
+        )
     target = need.copy_of(source)
     for other in later:
         if other.shapes == need.shapes and not other.converts and not other.is_met_by(source):
@@ -190,4 +254,4 @@ def cheapest_repair(need: Need, layout: Layout, written: bool = False, later: Se
             except UnmeetableError:
                 continue
             need &= other
-    return Repair("copy", target)
+    return Repair("copy", target, pinned=need.pinned)

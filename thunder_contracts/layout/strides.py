@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from itertools import pairwise
 
 Shape = tuple[int, ...]
 Strides = tuple[int, ...]
@@ -76,13 +77,18 @@ class Layout:
             strides.insert(0, 0 if size > 1 else max(self.span, 1))
         return Layout(shape, tuple(strides), self.itemsize, self.alignment)
 
+    def is_evenly_spaced(self, first: int, last: int) -> bool:
+        """Return whether the axes from `first` to `last` can be viewed as one."""
+        run = [axis for axis in self.stepped if first <= axis <= last]
+        return all(self.strides[outer] == self.strides[inner] * self.shape[inner] for outer, inner in pairwise(run))
+
     def can_view_as(self, shape: Shape) -> bool:
         """Return whether `Tensor.view` accepts `shape`: each run of axes that it joins must be evenly spaced."""
         cuts = {math.prod(shape[axis:]) for axis in range(len(shape))}
         stepped = self.stepped
         return all(
             self.strides[outer] == self.strides[inner] * self.shape[inner] or math.prod(self.shape[inner:]) in cuts
-            for outer, inner in zip(stepped, stepped[1:])  # noqa: RUF007
+            for outer, inner in pairwise(stepped)
         )
 
 

@@ -36,6 +36,8 @@ def insert_fixups(trace: TraceCtx, state: TraceState) -> TraceCtx:
     """Return `trace` with the plan's fix-ups in place. The record gains their sites."""
     plan, rewritten = state.plan(trace), from_trace(trace)
     rewriter = _Rewriter(plan, state.record, state.constants)
+    for tensor, tag in plan.private_saved:
+        tensor.tags.add(tag)
     calls = {id(planned.call.bsym): planned for planned in plan.calls}
     with tracectx(rewritten):
         for bsym in trace.bound_symbols:
@@ -72,7 +74,7 @@ class _Rewriter:
         if planned.checks_values:
             site = self._site(planned, 0)
             reason = f"{call.bsym.sym.name} refuses some values"
-            self._emit("check", make_check(site), call.arguments.variables, None, reason, call.bsym, [site])
+            self._emit("check", make_check(site, call), call.arguments.variables, None, reason, call.bsym, [site])
         sites, repaired = self._guard_arguments(planned)
         self._record_edges(planned, sites)
         if self.record.mode == "audit":
@@ -139,6 +141,9 @@ class _Rewriter:
 
         consumer = with_tensors(call.bsym, call.tensors, repaired, raw)
         self.bsyms.append(consumer)
+        for slot in planned.awaited:
+            reason = f"{call.bsym.sym.name} may read a pinned copy from the GPU"
+            self._emit("await", results.await_kernel, [call.tensors[slot], repaired[slot]], None, reason, call.bsym)
         for slot in planned.write_backs:
             site = self._site(planned, slot)
             function = partial(results.write_back, site, sites[slot])
@@ -195,7 +200,9 @@ class _Rewriter:
         needs = {edge.demand.slot: edge.demand.need for edge in planned.edges}
         repaired = [_repaired(tensor, needs.get(slot, Need())) for slot, tensor in enumerate(call.tensors)]
         kind = "transfer" if any(need.devices for need in needs.values()) else "guard"
-        self._emit(kind, JointGuard(call, sites), call.arguments.variables, repaired, reason, call.bsym, sites)
+        self._emit(
+            kind, JointGuard(call, sites, planned.scratch), call.arguments.variables, repaired, reason, call.bsym, sites
+        )
         return repaired
 
     def _emit(

@@ -54,7 +54,7 @@ def place_tensors(trace: TraceCtx, state: TraceState) -> TraceCtx:
     for chain in movable:
         for planned, demand in chain.consumers:
             site = Site(planned.call, demand.slot, planned.producers[demand.slot], plan.direction)
-            site.latest = site.fixup(demand.requirement, "build", 0, row_major(planned.call.tensors[demand.slot]))
+            site.tally(site.fixup(demand.requirement, "build", 0, row_major(planned.call.tensors[demand.slot])))
             state.record.sites.append(site)
     return _moved(trace, plan, movable) if movable else trace
 

@@ -16,7 +16,7 @@ from thunder_contracts.analysis.plan import Plan, plan_trace
 from thunder_contracts.contracts import Contract
 from thunder_contracts.ir.sources import Origin
 from thunder_contracts.options import Options
-from thunder_contracts.record import Record, Reroute
+from thunder_contracts.record import Record, Reroute, Workaround
 
 if TYPE_CHECKING:
     from thunder_contracts.cuda_graphs.pool import Pools
@@ -39,6 +39,7 @@ class TraceState:
         prologue: The trace that checks and unpacks the arguments. Before claiming, a pass may replace it.
         epilogue: The same for the trace that builds the result. It runs after autograd has been connected.
         reroutes: The calls that executors have declined.
+        workarounds: The calls on which Thunder alone would differ from eager.
         eager_arguments: For each call that needs eager's strides, its tensors in the program as written.
         written: The program as it was written, before any pass that changes strides.
         original: That program as torch runs it, if eager's strides will be wanted.
@@ -56,6 +57,7 @@ class TraceState:
     prologue: TraceCtx | None = None
     epilogue: TraceCtx | None = None
     reroutes: dict[tuple[Any, ...], Reroute] = field(default_factory=dict)
+    workarounds: list[Workaround] = field(default_factory=list)
     eager_arguments: dict[Origin, list[TensorProxy]] = field(default_factory=dict)
     written: TraceCtx | None = None
     original: Original | None = None
@@ -75,6 +77,8 @@ class TraceState:
                 symbolic=self.symbolic,
                 layouts_may_change=self.precedes_thunders_graphs,
                 raises=self.options.mode != "audit",
+                # A CUDA graph would bake in whether this backward is the last.
+                reuses_saved=not self.options.cuda_graphs,
             )
         return self._plan
 

@@ -25,14 +25,24 @@ def layout_of(tensor: torch.Tensor, alignment: int = 1) -> Layout:
 
 
 def allocate(
-    layout: Layout, like: torch.Tensor, device: str | None = None, dtype: torch.dtype | None = None
+    layout: Layout,
+    like: torch.Tensor,
+    device: str | None = None,
+    dtype: torch.dtype | None = None,
+    pinned: bool = False,
 ) -> torch.Tensor:
     """Return an uninitialised tensor with `layout`. The last row is padded too, for kernels that read whole vectors."""
     vector = max(layout.alignment // layout.itemsize, 1)
     slack = vector if layout.alignment > ALLOCATOR_ALIGNMENT else 0
+    # Host memory that was pinned stays so, since a kernel may read it from the GPU.
+    options: dict[str, Any] = {
+        "device": device,
+        "dtype": dtype,
+        "pin_memory": pinned or (not device and like.is_cpu and like.is_pinned()),
+    }
     if not slack and not layout.span % vector:
-        return like.new_empty_strided(layout.shape, layout.strides, device=device, dtype=dtype)
-    memory = like.new_empty(round_up(layout.span, vector) + slack, device=device, dtype=dtype)
+        return like.new_empty_strided(layout.shape, layout.strides, **options)
+    memory = like.new_empty(round_up(layout.span, vector) + slack, **options)
     offset = -memory.data_ptr() % layout.alignment // layout.itemsize
     return memory.as_strided_(layout.shape, layout.strides, offset)
 
@@ -41,7 +51,9 @@ def apply(repair: Repair, tensor: torch.Tensor) -> torch.Tensor:
     target = repair.layout
     if repair.kind == "view":
         return tensor.as_strided(target.shape, target.strides)
-    copy = allocate(target, tensor, repair.device, getattr(torch, repair.dtype) if repair.dtype else None)
+    copy = allocate(
+        target, tensor, repair.device, getattr(torch, repair.dtype) if repair.dtype else None, repair.pinned
+    )
     fill(copy, target, tensor)
     return copy
 
@@ -80,6 +92,6 @@ def is_copy(repaired: Any, original: Any) -> bool:
 
 
 def overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
-    if first.untyped_storage() is not second.untyped_storage():
+    if first.device != second.device or first.is_meta:
         return False
     return share_an_element(layout_of(first), layout_of(second), second.data_ptr() - first.data_ptr())

@@ -23,8 +23,8 @@ def make_guard(site: Site, demand: Demand, later: tuple[Need, ...] = ()) -> Call
 
     It takes the tensor, then what earlier guards made of it, and prefers one of those to a new copy.
     """
-    alignment = demand.need.pointer_alignment
-    widest = max(need.pointer_alignment for need in (demand.need, *later))
+    alignment = demand.need.widest_alignment
+    widest = max(need.widest_alignment for need in (demand.need, *later))
     passing: dict[object, None] = {}
     failing: dict[object, tuple[Repair, Fixup]] = {}
 
@@ -55,7 +55,7 @@ def make_guard(site: Site, demand: Demand, later: tuple[Need, ...] = ()) -> Call
                 instead = cheapest_repair(demand.need, layout_of(spare, widest))
                 if instead is None or instead.kind == "view":
                     return carry_out(site, demand, instead, spare, layout_of(tensor, widest))
-        return apply(repair, tensor) if site.note(due) else tensor
+        return _applied(site, due, repair, tensor)
 
     return guard
 
@@ -92,7 +92,14 @@ def refuse(site: Site, demand: Demand, found: Layout, reason: UnmeetableError) -
 def carry_out(site: Site, demand: Demand, repair: Repair | None, tensor: torch.Tensor, found: Layout) -> torch.Tensor:
     if repair is None:
         return tensor
-    return apply(repair, tensor) if site.note(_due(site, demand, repair, found)) else tensor
+    return _applied(site, _due(site, demand, repair, found), repair, tensor)
+
+
+def _applied(site: Site, due: Fixup, repair: Repair, tensor: torch.Tensor) -> torch.Tensor:
+    if not site.note(due):
+        return tensor
+    with site.profiled(repair.kind):
+        return apply(repair, tensor)
 
 
 def _due(site: Site, demand: Demand, repair: Repair, found: Layout) -> Fixup:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from thunder.core.pytree import tree_flatten, tree_map, tree_unflatten
 
+from thunder_contracts.analysis import messages
 from thunder_contracts.record import Site
 from thunder_contracts.requirements import resolved
 from thunder_contracts.runtime.copy import allocate, layout_of
@@ -46,8 +47,12 @@ class Resolving:
         for position, site in self._sites:
             if _is_lazy(original := leaves[position]):
                 layout = layout_of(original, _ALIGNMENT)
-                if site.note(site.fixup(resolved, "copy", layout.distinct_bytes, layout)):
-                    leaves[position] = _plain_copy(original)
+                if site.slot in site.call.never_copied:
+                    reason = "That takes a copy, and the contract lists it in `never_copy`."
+                    site.refuse(messages.unmeetable(site.call.arguments, site.slot, resolved, layout, reason), layout)
+                elif site.note(site.fixup(resolved, "copy", layout.distinct_bytes, layout)):
+                    with site.profiled("copy"):
+                        leaves[position] = _plain_copy(original)
                     copies[site] = original, leaves[position]
         args, kwargs = tree_unflatten(leaves, structure)
         result = self._kernel(*args, **kwargs)

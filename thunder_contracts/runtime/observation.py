@@ -17,6 +17,11 @@ class Seen(NamedTuple):
     address: int
     shares_with: tuple[int, ...]
     """The slots of the arguments whose memory it lies in."""
+    strides_of: tuple[int, ...] = ()
+    """The slots of the arguments whose strides it has."""
+    dtype: str = ""
+    device: str = ""
+    is_pinned: bool = False
 
 
 def observe(result: Any, tensors: Sequence[Any]) -> Seen | None:
@@ -24,7 +29,16 @@ def observe(result: Any, tensors: Sequence[Any]) -> Seen | None:
         return None
     storage = result.untyped_storage()
     shared = (slot for slot, t in enumerate(tensors) if isinstance(t, torch.Tensor) and t.untyped_storage() is storage)
-    return Seen(tuple(result.shape), result.stride(), result.itemsize, result.data_ptr(), tuple(shared))
+    steps = [axis for axis, size in enumerate(result.shape) if size > 1]
+    alike = (
+        slot
+        for slot, t in enumerate(tensors)
+        if isinstance(t, torch.Tensor) and t.ndim == result.ndim and all(t.stride(a) == result.stride(a) for a in steps)
+    )
+    kind = str(result.dtype), str(result.device), result.is_cpu and result.is_pinned()
+    return Seen(
+        tuple(result.shape), result.stride(), result.itemsize, result.data_ptr(), tuple(shared), tuple(alike), *kind
+    )
 
 
 def bits_of(tensor: torch.Tensor) -> torch.Tensor:

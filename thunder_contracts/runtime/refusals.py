@@ -6,14 +6,14 @@ from collections.abc import Callable
 from typing import Any
 
 from thunder_contracts.analysis import messages
+from thunder_contracts.analysis.call import Call
 from thunder_contracts.analysis.conditions import refusals_of
 from thunder_contracts.analysis.inference import row_major
 from thunder_contracts.record import Site
 
 
-def make_check(site: Site) -> Callable[..., None]:
+def make_check(site: Site, call: Call) -> Callable[..., None]:
     """Return a function that takes a value for each of the call's variables."""
-    call = site.call
 
     def check(*values: Any) -> None:
         site.latest = None

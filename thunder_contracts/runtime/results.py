@@ -20,17 +20,24 @@ from thunder_contracts.runtime.copy import is_copy, layout_of, overlap
 def write_back(site: Site, guarded: Site, original: Any, repaired: Any) -> None:
     """Return a write to the tensor that the guard at `guarded` copied."""
     site.latest = None
-    copied = guarded.latest
     # Where `writes` is decided at run time, every argument comes here. The guard has refused any write into overlap.
     if is_copy(repaired, original) and not layout_of(original).overlaps_itself() and repaired.shape == original.shape:
-        original.copy_(repaired)
-        site.latest = copied and replace(copied, kind="write_back", bytes=original.nbytes)
+        with site.profiled("write_back"):
+            original.copy_(repaired)
+        copied = guarded.latest or site.fixup(NOTHING, "copy", 0, layout_of(original))  # Another thread may reset it.
+        site.tally(replace(copied, kind="write_back", bytes=original.nbytes))
+
+
+def await_kernel(original: Any, repaired: Any) -> None:
+    """Wait for a kernel that may be using a pinned copy. The allocator cannot know, and would hand it out again."""
+    if isinstance(repaired, torch.Tensor) and is_copy(repaired, original) and repaired.is_pinned():
+        torch.cuda.current_stream().synchronize()
 
 
 def note_write_back(site: Site, guarded: Site, original: Any) -> None:
     """Record, in audit mode, the write-back that would follow a copy."""
     due = guarded.latest
-    site.latest = replace(due, kind="write_back", bytes=original.nbytes) if due and due.bytes else None
+    site.tally(replace(due, kind="write_back", bytes=original.nbytes) if due and due.bytes else None)
 
 
 def relink(call: Call, slots: Sequence[int], required: bool, output: Any, *pairs: Any) -> Any:
@@ -62,7 +69,12 @@ def snapshot(site: Site, count: int, *tensors: Any) -> list[Any]:
     """Given `count` tensors about to be written, and then saved ones, return the latter, cloned where they overlap."""
     targets = [tensor for tensor in tensors[:count] if isinstance(tensor, torch.Tensor)]
     saved = tensors[count:]
-    kept = [t.clone() if isinstance(t, torch.Tensor) and any(overlap(t, o) for o in targets) else t for t in saved]
+
+    def clone(tensor: torch.Tensor) -> torch.Tensor:
+        with site.profiled("snapshot"):
+            return tensor.clone()
+
+    kept = [clone(t) if isinstance(t, torch.Tensor) and any(overlap(t, o) for o in targets) else t for t in saved]
     size = sum(new.nbytes for new, old in zip(kept, saved) if new is not old)
     site.latest = None
     if size:
@@ -72,7 +84,8 @@ def snapshot(site: Site, count: int, *tensors: Any) -> list[Any]:
 
 def unshare(site: Site, tensor: torch.Tensor) -> torch.Tensor:
     site.note(site.fixup(NOTHING, "unshare", tensor.nbytes, layout_of(tensor)))
-    return tensor.clone()
+    with site.profiled("unshare"):
+        return tensor.clone()
 
 
 def choose_saved(*pairs: Any) -> list[Any]:
@@ -102,7 +115,8 @@ def restore_device(site: Site, requirement: Requirement, device: str, output: An
     if not isinstance(output, torch.Tensor) or output.device == torch.device(device):
         return output
     site.note(replace(site.fixup(requirement, "transfer", output.nbytes, layout_of(output)), argument=RESULT))
-    return output.to(device)
+    with site.profiled("transfer"):
+        return output.to(device)
 
 
 def restore_dtype(site: Site, requirement: Requirement, dtype: torch.dtype, output: Any) -> Any:
@@ -112,7 +126,8 @@ def restore_dtype(site: Site, requirement: Requirement, dtype: torch.dtype, outp
         return output
     size = output.numel() * dtype.itemsize
     site.note(replace(site.fixup(requirement, "cast", size, layout_of(output)), argument=RESULT))
-    return output.to(dtype)
+    with site.profiled("cast"):
+        return output.to(dtype)
 
 
 def sum_to(gradient: Any, original: Any, expanded: Any) -> Any:

@@ -49,7 +49,7 @@ class Watch:
             _synchronise(tensors)
         except RuntimeError as error:
             raise ContractError(f"CUDA faulted before {call}, in an operator that is not verified.") from error
-        targets = [present[slot] for slot in call.written if slot in present]
+        targets = [present[slot] for slot in call.changed if slot in present]
         before = {slot: bits_of(t) for slot, t in present.items() if not any(overlap(t, target) for target in targets)}
         result = self._kernel(*args, **kwargs)
         result = tuple(result) if inspect.isgenerator(result) else result

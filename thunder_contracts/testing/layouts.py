@@ -6,8 +6,8 @@ import math
 import random
 from collections.abc import Iterator
 
-from thunder_contracts.layout.strides import Layout, Order, Shape, dense_strides
-from thunder_contracts.testing.trial import BASE_ALIGNMENT, Placement
+from thunder_contracts.layout.strides import Layout, Order, Shape, dense_strides, round_up
+from thunder_contracts.testing.memory import BASE_ALIGNMENT, Placement
 
 MISALIGNMENTS = (2, 4, 8, 16, 32, 64)
 """Bytes by which a pointer or a stride is moved, besides by one element."""
@@ -61,3 +61,13 @@ def _strides(shape: Shape, order: Order, gaps: dict[int, int]) -> tuple[int, ...
         strides[axis] = step + gaps.get(axis, 0)
         step = strides[axis] * max(shape[axis], 1)
     return tuple(strides)
+
+
+def far_apart(placement: Placement, itemsize: int) -> Placement | None:
+    """Return `placement` with its outermost axis spread past 2**31 elements, by a stride that itself fits 32 bits."""
+    layout = as_layout(placement, itemsize)
+    axis = next((axis for axis in layout.order if layout.shape[axis] > 2), None)
+    if axis is None:
+        return None
+    stride = round_up(2**31 // (layout.shape[axis] - 1) + 1, 256)
+    return Placement(layout.shape, tuple(stride if a == axis else old for a, old in enumerate(layout.strides)))

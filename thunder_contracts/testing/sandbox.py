@@ -22,8 +22,8 @@ from thunder_contracts._compat import torch as _torch
 from thunder_contracts.errors import ContractError
 from thunder_contracts.runtime import observation
 from thunder_contracts.runtime.observation import Seen
-from thunder_contracts.testing import trial
-from thunder_contracts.testing.trial import Case, Outcome
+from thunder_contracts.testing import calling, comparison, memory, trial
+from thunder_contracts.testing.trial import Example, Outcome
 
 HANG_SECONDS = 60
 """The limit for a kernel's first run, in which it may compile. Later runs get 20 times what that one took."""
@@ -40,31 +40,32 @@ serve(connection, *setup)
 
 
 class Sandbox:
-    def __init__(self, name: str, setup: tuple[Any, ...], on_gpu: bool) -> None:
-        self._name, self._setup, self._on_gpu = name, setup, on_gpu
+    def __init__(self, name: str, examples: list[Example]) -> None:
+        self._name, self._examples = name, examples
+        self._on_gpu = any(map(_uses_cuda, examples))
         self._process: Any = None
-        self._patience: float = HANG_SECONDS
+        self._patience: dict[tuple[int, str], float] = {}
 
-    def run(self, case: Case | None) -> Outcome:
-        """Run one case, or with None, the check of a CUDA graph."""
-        fresh = self._process is None
-        if fresh:
+    def ask(self, index: int, method: str, *payload: Any) -> Outcome:
+        """Run a method of `Trials` on one of the examples."""
+        if self._process is None:
             self._start()
-        patience, start = HANG_SECONDS if fresh else self._patience, time.monotonic()
+            self._patience.clear()
+        patience, start = self._patience.get((index, method), HANG_SECONDS), time.monotonic()
         try:
-            self._connection.send(case and tuple(map(tuple, case)))
+            self._connection.send((index, method, _plain(payload)))
             if not self._connection.poll(patience):
                 self.close()
                 return Outcome(f"it hung for {patience:.0f} seconds")
-            problem, results, changed, usable = self._connection.recv()
+            (problem, results, *rest), usable = self._connection.recv()
         except (EOFError, ConnectionError):
             self.close()
             return Outcome("it crashed its process")
-        if fresh:
-            self._patience = min(HANG_SECONDS, max(_SHORTEST_PATIENCE, 20 * (time.monotonic() - start)))
+        taken = time.monotonic() - start
+        self._patience.setdefault((index, method), min(HANG_SECONDS, max(_SHORTEST_PATIENCE, 20 * taken)))
         if not usable:
             self.close()
-        return Outcome(problem, [seen and Seen(*seen) for seen in results], changed)
+        return Outcome(problem, [seen and Seen(*seen) for seen in results], *rest)
 
     def close(self) -> None:
         if self._process is not None:
@@ -81,7 +82,9 @@ class Sandbox:
                 command = [sys.executable, "-c", _BOOTSTRAP, str(theirs.fileno())]
                 self._process = subprocess.Popen(command, pass_fds=[theirs.fileno()])
             else:
-                self._process = multiprocessing.get_context("fork").Process(target=_forked, args=(theirs, self._setup))
+                self._process = multiprocessing.get_context("fork").Process(
+                    target=_forked, args=(theirs, self._examples)
+                )
                 self._process.start()
         try:
             if self._on_gpu:
@@ -96,19 +99,34 @@ class Sandbox:
 
     def _pickled(self) -> bytes:
         stream = io.BytesIO()
-        for module in (trial, observation):  # By value, so that the process need not import Thunder.
+        for module in (
+            trial,
+            calling,
+            comparison,
+            memory,
+            observation,
+        ):  # By value, so that the process need not import Thunder.
             cloudpickle.register_pickle_by_value(module)
         try:
-            _Pickler(stream).dump((trial.serve, *self._setup))
+            _Pickler(stream).dump((trial.serve, self._examples))
         except Exception as error:
             raise ContractError(f"{self._name} cannot be sent to the process that tests it: {error}") from error
         return stream.getvalue()
 
 
-def _forked(connection: Connection, setup: tuple[Any, ...]) -> None:
+def _uses_cuda(example: Example) -> bool:
+    return any(example.pinned) or any("cuda" in device for device in example.devices)
+
+
+def _plain(value: Any) -> Any:
+    """The other process has classes of its own for named tuples."""
+    return tuple(map(_plain, value)) if isinstance(value, tuple) else value
+
+
+def _forked(connection: Connection, examples: list[Example]) -> None:
     torch.set_num_threads(1)  # The parent's thread pool does not exist here.
     faulthandler.disable()
-    trial.serve(connection, *setup)
+    trial.serve(connection, examples)
 
 
 class _Pickler(cloudpickle.Pickler):
@@ -118,11 +136,11 @@ class _Pickler(cloudpickle.Pickler):
         if isinstance(value, ModuleType) and value.__name__ in sys.modules:  # Subclasses too, such as `torch.ops`.
             return import_module, (value.__name__,)
         if definition := _torch.definition_of(value):
-            return trial.custom_operator, definition
+            return calling.custom_operator, definition
         kind = type(value)
         if kind is torch.Tensor:  # A tensor's own pickle cannot be loaded for newer dtypes, such as uint64.
             torch.save(value, stream := io.BytesIO())
             return torch.load, (io.BytesIO(stream.getvalue()),)
         if kind.__module__.startswith("triton.") and kind.__name__ == "JITFunction":
-            return trial.triton_kernel, (kind, value.fn, value.fn.__code__.co_filename, value.do_not_specialize)
+            return calling.triton_kernel, (kind, value.fn, value.fn.__code__.co_filename, value.do_not_specialize)
         return super().reducer_override(value)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 import random
 import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
+from contextlib import suppress
 from dataclasses import replace
+from itertools import count
 from typing import Any
 
 import torch
@@ -18,60 +20,94 @@ from thunder.core.dtypes import to_dtype
 from thunder.core.proxies import TensorProxy
 from thunder.core.pytree import tree_iter, tree_map
 from thunder.core.symbol import Symbol
-from thunder.core.trace import TraceCtx
-from thunder.extend import Executor
+from thunder.core.trace import detached_trace
+from thunder.extend import Executor, OperatorExecutor
 
 from thunder_contracts._compat import thunder as _thunder
+from thunder_contracts._compat import torch as _torch
 from thunder_contracts.analysis.call import Call
+from thunder_contracts.analysis.conditions import refusals_of
 from thunder_contracts.analysis.inference import row_major
+from thunder_contracts.analysis.linking import linked_need
 from thunder_contracts.contracts import Contract
 from thunder_contracts.errors import ContractError
+from thunder_contracts.ir import library
+from thunder_contracts.ir.proxies import bound_to
 from thunder_contracts.layout.need import Need, UnmeetableError, cheapest_repair
 from thunder_contracts.runtime.copy import layout_of
+from thunder_contracts.runtime.observation import Seen
+from thunder_contracts.testing.calling import Bound, Slot
 from thunder_contracts.testing.layouts import as_layout, random_placement, variations
-from thunder_contracts.testing.sandbox import Sandbox
-from thunder_contracts.testing.trial import Case, Placement
+from thunder_contracts.testing.memory import Case, Placement
+from thunder_contracts.testing.trial import Example
 
 SEED = 0
 MIXES = 30
 
 
 class Subject:
-    def __init__(self, op: Symbol, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-        if not isinstance(op, Symbol) or not isinstance(op.executor, Executor):
+    """`op` is an executor's symbol, a `torch.library` operator, or a plain function."""
+
+    def __init__(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        self.overload = _torch.overload_of(op)
+        self.is_plain = not (self.overload or isinstance(op, Symbol))
+        if not callable(op) or (isinstance(op, Symbol) and not isinstance(op.executor, Executor)):
             raise ContractError(f"{op!r} is no executor's operator. Pass the symbol that `register_operator` returned.")
+        symbol = library.symbol_of(self.overload) if self.overload else _symbol_for(op) if self.is_plain else op
         try:
-            self._args, self._kwargs = args, kwargs = op.normalize(*args, **kwargs)
+            bound = _thunder.signature_of(symbol).bind(*args, **kwargs)
         except TypeError as error:
-            raise ContractError(f"These examples do not fit {op.name}: {error}.") from None
-        self.examples = [leaf for leaf in tree_iter((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+            raise ContractError(f"These examples do not fit {symbol.name}: {error}.") from None
+        if isinstance(op, Symbol):
+            bound.apply_defaults()
+        self.args, self.kwargs = bound.args, bound.kwargs
+        self.examples = [leaf for leaf in tree_iter((self.args, self.kwargs)) if isinstance(leaf, torch.Tensor)]
         if not self.examples:
-            raise ContractError(f"Give {op.name} example arguments after the symbol, with at least one tensor.")
-        with _thunder.recording(TraceCtx()) as recorded:
-            proxies = tree_map(lambda leaf: _proxy(leaf) if isinstance(leaf, torch.Tensor) else leaf, (args, kwargs))
-            op(*proxies[0], **proxies[1])
-        self.bsym = recorded[-1]
+            raise ContractError(f"Give {symbol.name} example arguments after the symbol, with at least one tensor.")
+        self.op, self.bsym = op, bound_to(symbol, self.args, self.kwargs)
         self.labels = self.call(None).labels
+        definition = _torch.definition_of(self.overload)
+        self.function = self.overload if self.overload else _thunder.implementation_of(self.bsym)
+        self.body = definition[1] if definition and _torch.has_one_kernel(self.overload) else self.function
+        """What runs. The allocations inside an operator can be seen only if its function is called itself."""
 
     def call(self, contract: Contract | None) -> Call:
         return Call(self.bsym, contract)
+
+    def with_tensors(self, tensors: Sequence[torch.Tensor]) -> Subject:
+        return self.bound(lambda *args, **kwargs: Subject(self.op, args, kwargs))(tensors)
+
+    def learn_outputs(self, results: Sequence[Seen | None]) -> None:
+        """A plain function has no meta function, so its first run stands in for one."""
+        if self.is_plain:
+            with detached_trace():
+                outputs = tuple(seen and _proxy(seen) for seen in results)
+            self.bsym = _thunder.rebound(self.bsym, output=outputs[0] if len(outputs) == 1 else outputs)
 
     def devices(self, call: Call) -> list[str]:
         moved = {demand.slot: min(demand.need.devices) for demand in call.demands if demand.need.devices}
         return [moved.get(slot, str(example.device)) for slot, example in enumerate(self.examples)]
 
-    def sandbox(self, call: Call, dense: Case) -> closing[Sandbox]:
+    def bound(self, function: Callable[..., Any]) -> Bound:
+        slots = map(Slot, count())
         marked = tree_map(
-            lambda leaf: NotImplemented if isinstance(leaf, torch.Tensor) else leaf, (self._args, self._kwargs)
+            lambda leaf: next(slots) if isinstance(leaf, torch.Tensor) else leaf, (self.args, self.kwargs)
         )
-        kernel = _with_tensors(_thunder.implementation_of(self.bsym), *marked)
-        devices = self.devices(call)
+        return Bound(function, *marked)
+
+    def example(self, call: Call, dense: Case, reference: Any = None, tolerance: float | None = None) -> Example:
         casts = {d.slot: getattr(torch, min(d.need.dtypes)[0]) for d in call.demands if d.need.dtypes}
         values = [
             example.detach().to("cpu", casts.get(slot), memory_format=torch.contiguous_format, copy=True)
             for slot, example in enumerate(self.examples)
         ]
-        return closing(Sandbox(self.bsym.sym.name, (kernel, values, devices, dense), any("cuda" in d for d in devices)))
+        locked = {demand.slot for demand in call.demands if demand.need.pinned}
+        pinned = [slot in locked or (t.is_cpu and t.is_pinned()) for slot, t in enumerate(self.examples)]
+        slots = list(map(Slot, range(len(values))))
+        clauses = (refusal.if_values for refusal in refusals_of(call) if refusal.if_values)
+        refusals = [Bound(clause, (), call.arguments.asked_with(clause, slots)) for clause in clauses]
+        functions = self.bound(self.body), reference and self.bound(reference)
+        return Example(*functions, refusals, values, self.devices(call), pinned, call.destroyed, dense, tolerance)
 
     def as_given(self) -> Case:
         """Return dense layouts in the axis order of the examples."""
@@ -81,7 +117,10 @@ class Subject:
 
     def dense(self, call: Call) -> Case:
         """Return the layouts nearest to row-major that the contract allows."""
-        case = self.conformed(call, tuple(Placement(row.shape, row.strides) for row in map(row_major, call.tensors)))
+        copyable = self.call(call.contract and replace(call.contract, never_copy=()))
+        case = self.conformed(
+            copyable, tuple(Placement(row.shape, row.strides) for row in map(row_major, call.tensors))
+        )
         if case is None:
             raise ContractError(
                 f"No layout of these examples meets the contract of {call}: its needs contradict each other."
@@ -90,18 +129,20 @@ class Subject:
 
     def conformed(self, call: Call, case: Case) -> Case | None:
         """Return what the kernel gets after the transform has repaired `case`, or None if it would refuse it."""
-        placements = list(case)
-        for demand in call.demands:
-            layouts = [as_layout(p, example.itemsize) for p, example in zip(placements, self.examples)]
-            orders = frozenset(layouts[slot].order for slot in demand.like)
-            need = replace(demand.need, devices=frozenset(), dtypes=frozenset()) & Need(orders=orders)
+        placements, settled = list(case), set[int]()
+        demands = {
+            d.slot: replace(d, need=replace(d.need, devices=frozenset(), dtypes=frozenset())) for d in call.demands
+        }
+        for slot, demand in demands.items():
+            layouts = {s: as_layout(placements[s], example.itemsize) for s, example in enumerate(self.examples)}
             try:
-                repair = cheapest_repair(need, layouts[demand.slot], demand.written)
+                repair = cheapest_repair(linked_need(slot, demands, layouts, settled), layouts[slot], demand.written)
             except UnmeetableError:
                 return None
+            settled.add(slot)
             if repair:
-                offset = placements[demand.slot].offset if repair.kind == "view" else 0
-                placements[demand.slot] = Placement(repair.layout.shape, repair.layout.strides, offset)
+                offset = placements[slot].offset if repair.kind == "view" else 0
+                placements[slot] = Placement(repair.layout.shape, repair.layout.strides, offset)
         return tuple(placements)
 
     def singles(self, dense: Case) -> Iterator[tuple[int, Case]]:
@@ -119,7 +160,10 @@ class Subject:
     def progress(self, items: Sequence[Any], what: str) -> Iterator[Any]:
         # A refreshing thread could hold a lock when the sandbox forks.
         description = f"{what} {self.bsym.sym.name}"
-        yield from track(items, description, auto_refresh=False, transient=True, console=Console(stderr=True))
+        console = Console(stderr=True)
+        yield from track(
+            items, description, auto_refresh=False, transient=True, console=console, disable=not console.is_terminal
+        )
 
     def reproducer(self, call: Call, case: Case) -> str:
         """Return lines that make tensors with those layouts and run the kernel on them."""
@@ -130,12 +174,9 @@ class Subject:
             fill = f"randn({size}" if example.is_floating_point() else f"randint(2, ({size},)"
             memory = f'torch.{fill}, dtype={example.dtype}, device="{device}")'
             lines.append(f"{name} = {memory}.as_strided({shape}, {strides}, {offset})")
-        variables = (_Name(name) for name in names)
-        args, kwargs = tree_map(
-            lambda a: next(variables) if isinstance(a, torch.Tensor) else a, (self._args, self._kwargs)
-        )
+        args, kwargs = self.bound(lambda *args, **kwargs: (args, kwargs))(list(map(_Name, names)))
         arguments = ", ".join([*map(repr, args), *(f"{key}={value!r}" for key, value in kwargs.items())])
-        function = getattr(_thunder.implementation_of(self.bsym), "__name__", "")
+        function = getattr(self.body, "__name__", "")
         return "\n".join(
             [*lines, f"result = {function if function.isidentifier() else self.bsym.sym.name}({arguments})"]
         )
@@ -145,23 +186,15 @@ class _Name(str):
     __repr__ = str.__str__
 
 
-def _proxy(tensor: torch.Tensor) -> TensorProxy:
-    return TensorProxy(shape=tuple(tensor.shape), device=to_device(tensor.device), dtype=to_dtype(tensor.dtype))
+def _proxy(seen: Seen) -> TensorProxy:
+    dtype = getattr(torch, seen.dtype.removeprefix("torch."))
+    return TensorProxy(shape=seen.shape, device=to_device(seen.device), dtype=to_dtype(dtype))
 
 
-def _with_tensors(function: Callable[..., Any], args: Any, kwargs: Any) -> Callable[..., Any]:
-    """Return `function` as one of the tensors alone, which take the places of `NotImplemented` in slot order."""
+def _symbol_for(function: Callable[..., Any]) -> Symbol:
+    def meta(*args: Any, **kwargs: Any) -> None: ...
 
-    def kernel(*tensors: torch.Tensor) -> Any:
-        remaining = iter(tensors)
-
-        def fill(value: Any) -> Any:
-            if isinstance(value, dict):
-                return {key: fill(value[key]) for key in sorted(value)}
-            if type(value) in (tuple, list):
-                return type(value)(map(fill, value))
-            return next(remaining) if value is NotImplemented else value
-
-        return function(*fill(args), **fill(kwargs))
-
-    return kernel
+    with suppress(ValueError):  # A built-in function may have no signature.
+        vars(meta).update(__signature__=inspect.signature(function))
+    name = re.sub(r"\W", "", getattr(function, "__name__", "kernel")).replace("lambda", "kernel")
+    return _thunder.operator(OperatorExecutor(name), name, function, meta=meta)

@@ -1,14 +1,13 @@
-"""Run a kernel on given layouts and say what went wrong. This runs in a process of its own, and imports torch alone."""
+"""Run a kernel and say what went wrong. This runs in a process of its own, and imports torch alone."""
 
 from __future__ import annotations
 
-import inspect
-import math
 import random
+import traceback
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field
-from importlib import import_module
+from contextlib import nullcontext
+from dataclasses import astuple, dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy
@@ -16,21 +15,37 @@ import torch
 from torch import Tensor
 
 from thunder_contracts.runtime.observation import Seen, are_close, bits_of, observe
+from thunder_contracts.testing.calling import Bound, copies_of, leaves_of
+from thunder_contracts.testing.comparison import against_reference, difference, is_inexact
+from thunder_contracts.testing.memory import (
+    Allocations,
+    Case,
+    Placement,
+    place,
+    place_far_apart,
+    poison_for,
+    span_of,
+    write,
+)
 
 DRAWS = 32
 """How many runs of a random kernel are averaged."""
-BASE_ALIGNMENT = 4096
+_PAST_32_BITS = 2**31 + 2**24
 
 
-class Placement(NamedTuple):
-    """A tensor's shape and strides, and its distance in elements from a well-aligned address."""
+class Example(NamedTuple):
+    """A kernel, values for its tensors, and the layouts whose results count as right."""
 
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    offset: int = 0
-
-
-Case = tuple[Placement, ...]
+    kernel: Bound
+    reference: Bound | None
+    refusals: list[Bound]
+    """Each returns true for values that the contract rules out."""
+    values: list[Tensor]
+    devices: list[str]
+    pinned: list[bool]
+    destroyed: frozenset[int]
+    dense: Case
+    tolerance: float | None
 
 
 @dataclass
@@ -38,152 +53,241 @@ class Outcome:
     problem: str | None = None
     results: list[Seen | None] = field(default_factory=list)
     changed: list[int] = field(default_factory=list)
+    traceback: str = ""
 
 
 class Trials:
-    """A kernel, example values for its tensors, and the layouts whose results count as right."""
+    """Each public method is one kind of trial."""
 
-    def __init__(
-        self, kernel: Callable[..., Any], values: Sequence[Tensor], devices: Sequence[str], dense: Case
-    ) -> None:
-        # Uninitialised results are then filled, so they compare equal.
-        torch.use_deterministic_algorithms(True, warn_only=True)
-        torch.set_grad_enabled(False)
-        self._kernel, self._dense = kernel, dense
-        self._values = [value.to(device) for value, device in zip(values, devices)]
-        self._on_gpu = any(value.is_cuda for value in self._values)
+    def __init__(self, example: Example) -> None:
+        self._example, self._dense = example, example.dense
+        self._values = [value.to(device) for value, device in zip(example.values, example.devices)]
 
-    def run(self, case: Case) -> Outcome:
-        placed = [_place(value, placement) for value, placement in zip(self._values, case)]
-        tensors = [tensor for tensor, _ in placed]
-        values = [tensor.clone() for tensor in tensors]
-        before = [bits_of(memory) for _, memory in placed]
-        results = self._call(tensors, 0)
-        outcome = Outcome(results=[observe(result, tensors) for result in results])
-        outcome.changed = [
-            i for i, (t, v) in enumerate(zip(tensors, values)) if not torch.equal(bits_of(t), bits_of(v))
-        ]
-        actual = _tensors([*results, *tensors])
-        for slot, ((tensor, memory), value) in enumerate(zip(placed, values)):
-            _write(tensor, value)
-            if not torch.equal(bits_of(memory), before[slot]):
+    def run(self, case: Sequence[Any], requires_grad: bool = False) -> Outcome:
+        """Run on these layouts, and compare with a run on dense ones."""
+        case = tuple(Placement(*placement) for placement in case)
+        placed = list(map(place, self._values, case, self._example.pinned))
+        tensors = [tensor.detach().requires_grad_(requires_grad and is_inexact(tensor)) for tensor, _ in placed]
+        values, before = copies_of(tensors), [bits_of(memory) for _, memory in placed]
+        if any(refusal(tensors) for refusal in self._example.refusals):
+            return Outcome()
+        results = self._call(tensors)
+        outcome = Outcome(results=[observe(result, tensors) for result in results], changed=_changed(tensors, values))
+        actual = self._kept(results, tensors)
+        for (tensor, memory), value, bits in zip(placed, values, before):
+            write(tensor, value)
+            if not torch.equal(bits_of(memory), bits):
                 outcome.problem = "it wrote to memory outside its tensors"
                 return outcome
-        if not _all_close(actual, self._effects(values, self._dense, 0)) and not self._is_noise(values, case):
+        if not (
+            requires_grad
+            or self._agrees(actual, values)
+            or self._is_noise(partial(self._effects, values, case), values)
+        ):
             outcome.problem = "its results differ from those on dense tensors"
         return outcome
 
+    def aliased(self, first: int, second: int, only: int | None) -> Outcome:
+        """Give two arguments one tensor. Judge all that the kernel does, or `only` what it leaves in that argument."""
+        values = [self._values[first] if slot == second else value for slot, value in enumerate(self._values)]
+
+        def effects(function: Bound, values: Sequence[Tensor], shared: bool) -> list[Tensor]:
+            tensors = self._placed(values, self._dense)
+            tensors[second] = tensors[first] if shared else tensors[second]
+            results = copies_of(self._call(tensors, function=function))
+            return [tensors[first]] if only is not None else [tensors[first], *results]
+
+        try:
+            apart = partial(effects, self._example.kernel, shared=False)
+            expected = None if any(refusal(values) for refusal in self._example.refusals) else apart(values)
+        except Exception:
+            expected = None  # The one's values do not suit the other.
+        if expected is None:
+            return Outcome()
+        actual, tolerance = effects(self._example.kernel, values, True), self._example.tolerance
+        found = difference(actual, expected, apart, values, tolerance)
+        if found and self._example.reference and only is None:
+            found = against_reference(actual, partial(effects, self._example.reference, shared=True), values, tolerance)
+        return Outcome("its results differ from those on two tensors with the same values" if found else None)
+
+    def outputs(self) -> Outcome:
+        """Look for outputs that are not written whole, are written past their end, or are NaN for no reason."""
+        runs = []
+        for allocations in (Allocations(poison_for), Allocations(lambda tensor: 0)):
+            runs.append(copies_of(self._call(self._placed(self._values, self._dense), around=allocations)))
+            if allocations.were_overrun():
+                return Outcome("it wrote past the end of a tensor that it allocated")
+        has_reason = self._example.reference or not all(value.isfinite().all() for value in self._values)
+        for position, (poisoned, cleared) in enumerate(zip(*runs)):
+            stale = poisoned.isnan() & ~cleared.isnan() if is_inexact(poisoned) else poisoned != cleared
+            for problem, wrong in (
+                ("holds uninitialised memory", stale),
+                ("is NaN", cleared.isnan() & (not has_reason)),
+            ):
+                if wrong.any():
+                    return Outcome(f"output {position} {problem} in {int(wrong.sum()):,} of {wrong.numel():,} elements")
+        return Outcome()
+
+    def reference(self) -> Outcome:
+        """Compare with the reference, for as many outputs as that has. `changed` is what the reference writes."""
+        function = self._example.reference
+        try:
+            tensors = self._placed(self._values, self._dense)
+            values, count = copies_of(tensors), len(copies_of(self._call(tensors, function=function)))
+        except Exception:
+            return Outcome("the reference raised", traceback=traceback.format_exc())
+        written = _changed(tensors, values)
+
+        def effects(function: Bound | None, values: Sequence[Tensor], seed: int = 0) -> list[Tensor]:
+            tensors = self._placed(values, self._dense)
+            return [*(tensors[slot] for slot in written), *copies_of(self._call(tensors, seed, function))[:count]]
+
+        actual = effects(None, values)
+        if len(actual) < len(written) + count:
+            return Outcome(f"it returns {len(actual) - len(written)} results, and the reference {count}")
+        found = against_reference(actual, partial(effects, function), values, self._example.tolerance)
+        if not found or self._is_noise(partial(effects, None, values), values, partial(effects, function, values)):
+            return Outcome(changed=written)
+        what = f"output {found[0] - len(written)}" if found[0] >= len(written) else "an argument that it writes"
+        return Outcome(f"{what} differs from the reference's: it {found[1]}")
+
+    def far_apart(self, slot: int, placement: Sequence[Any]) -> Outcome:
+        """Run with one tensor spread past 32-bit offsets, if there is the memory."""
+        tensors, value = self._placed(self._values, self._dense), self._values[slot]
+        if self._example.pinned[slot] or not _has_room(value, 2 * span_of(*placement[:2]) * value.itemsize):
+            return Outcome()
+        try:
+            tensors[slot] = place_far_apart(value, Placement(*placement))
+        except RuntimeError:
+            return Outcome()
+        agrees = self._agrees(self._kept(self._call(tensors), tensors), self._values) or self._is_random(self._values)
+        return Outcome(None if agrees else "its results differ from those on dense tensors")
+
+    def repeated(self, axes: Sequence[int | None]) -> Outcome:
+        """On a GPU with room, repeat the example along these axes until it has over 2**31 elements.
+
+        A result whose last block is the example's own result after two repeats must be so after many.
+        """
+        grown = [value for value, axis in zip(self._values, axes) if axis is not None]
+        times = -(-_PAST_32_BITS // max(value.numel() for value in grown))
+        small = copies_of(self._call(self._placed(self._values, self._dense)))
+        size = times * (sum(value.nbytes for value in grown) + sum(result.nbytes for result in small))
+        if not (grown[0].is_cuda and _has_room(grown[0], 3 * size)) or self._is_random(self._values):
+            return Outcome()
+
+        def last_blocks(times: int) -> list[bool]:
+            tensors = self._placed(self._values, self._dense)
+            for slot, axis in ((slot, axis) for slot, axis in enumerate(axes) if axis is not None):
+                tensors[slot] = tensors[slot].repeat([times if a == axis else 1 for a in range(tensors[slot].ndim)])
+            results = [result for result in self._call(tensors) if isinstance(result, (Tensor, int, float))]
+            blocks = (torch.as_tensor(r)[tuple(slice(-n, None) for n in s.shape)] for r, s in zip(results, small))
+            return [torch.as_tensor(r).shape != s.shape and are_close(b, s) for r, b, s in zip(results, blocks, small)]
+
+        try:
+            is_right = all(late or not early for early, late in zip(last_blocks(2), last_blocks(times)))
+        except torch.OutOfMemoryError:
+            is_right = True
+        torch.cuda.empty_cache()
+        return Outcome(None if is_right else "its last results are wrong")
+
+    def unpinned(self, slot: int) -> Outcome:
+        pinned = [is_pinned and other != slot for other, is_pinned in enumerate(self._example.pinned)]
+        return Trials(self._example._replace(pinned=pinned)).run(self._dense)
+
     def replay(self) -> Outcome:
         """Capture the kernel in a CUDA graph, and compare a replay on other values with a plain run."""
-        tensors = [_place(value, placement)[0] for value, placement in zip(self._values, self._dense)]
-        self._call(tensors, 0)
+        tensors = self._placed(self._values, self._dense)
+        self._call(tensors)
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
-            results = _leaves(self._kernel(*tensors))
+            results = leaves_of(self._example.kernel(tensors))
         for seed in (1, 2):
             values = [value * (1 - seed / 4) if value.is_floating_point() else value for value in self._values]
             expected = self._effects(values, self._dense, seed)
             for tensor, value in zip(tensors, values):
-                _write(tensor, value)
+                write(tensor, value)
             torch.manual_seed(seed)
             graph.replay()
             # A graph may keep its generator's state in integer results that a plain run keeps elsewhere.
             pairs = [
-                (a, e)
-                for a, e in zip(_tensors([*results, *tensors]), expected)
-                if a.is_floating_point() or a.numel() > 4
+                (a, e) for a, e in zip(self._kept(results, tensors), expected) if a.is_floating_point() or a.numel() > 4
             ]
             if not all(are_close(*pair) for pair in pairs):
                 return Outcome("a replay's results differ from a plain run's")
         return Outcome()
 
-    def _call(self, tensors: Sequence[Tensor], seed: int) -> list[Any]:
+    def _placed(self, values: Sequence[Tensor], case: Case) -> list[Tensor]:
+        return [tensor for tensor, _ in map(place, values, case, self._example.pinned)]
+
+    def _call(
+        self, tensors: Sequence[Tensor], seed: int = 0, function: Bound | None = None, around: Any = None
+    ) -> list[Any]:
         random.seed(seed)
         numpy.random.seed(seed)
         torch.manual_seed(seed)
-        results = _leaves(self._kernel(*tensors))
-        if self._on_gpu:
+        with around or nullcontext():
+            results = leaves_of((function or self._example.kernel)(tensors))
+        if torch.cuda.is_initialized():
             torch.cuda.synchronize()
         return results
 
-    def _effects(self, values: Sequence[Tensor], case: Case, seed: int) -> list[Tensor]:
-        """Return the results, and the arguments as they are left."""
-        tensors = [_place(value, placement)[0] for value, placement in zip(values, case)]
-        return _tensors([*self._call(tensors, seed), *tensors])
+    def _kept(self, results: Sequence[Any], tensors: Sequence[Tensor]) -> list[Tensor]:
+        """Return the results, and the arguments as they are left, but for scratch."""
+        return copies_of([*results, *(t for slot, t in enumerate(tensors) if slot not in self._example.destroyed)])
 
-    def _is_noise(self, values: Sequence[Tensor], case: Case) -> bool:
+    def _effects(self, values: Sequence[Tensor], case: Case, seed: int = 0) -> list[Tensor]:
+        tensors = self._placed(values, case)
+        return self._kept(self._call(tensors, seed), tensors)
+
+    def _agrees(self, actual: Sequence[Tensor], values: Sequence[Tensor]) -> bool:
+        """Return whether `actual` is what dense tensors with these values give."""
+        dense, tolerance = partial(self._effects, case=self._dense), self._example.tolerance
+        expected = dense(values)
+        return len(actual) == len(expected) and not difference(actual, expected, dense, values, tolerance)
+
+    def _is_random(self, values: Sequence[Tensor]) -> bool:
+        return not all(map(are_close, *(self._effects(values, self._dense, seed) for seed in (0, 1))))
+
+    def _is_noise(
+        self,
+        tested: Callable[[int], list[Tensor]],
+        values: Sequence[Tensor],
+        right: Callable[[int], list[Tensor]] | None = None,
+    ) -> bool:
         """Return whether the kernel is random and right on average. Its draws may follow the strides."""
-        if _all_close(*(self._effects(values, self._dense, seed) for seed in (0, 1))):
+        if not self._is_random(values):
             return False
 
-        def mean(layouts: Case, start: int) -> Tensor:
-            runs = (self._effects(values, layouts, seed) for seed in range(start, start + DRAWS))
+        def mean(effects: Callable[[int], list[Tensor]], start: int) -> Tensor:
+            runs = map(effects, range(start, start + DRAWS))
             floats = (torch.cat([t.flatten().double().cpu() for t in run if t.is_floating_point()]) for run in runs)
             return torch.stack(list(floats)).mean(0).nan_to_num(1e30, 1e30, -1e30)
 
-        first, second, tested = mean(self._dense, 0), mean(self._dense, DRAWS), mean(case, 2 * DRAWS)
-        return bool((tested - first).norm() <= 2 * (second - first).norm())
+        first, second = (mean(right or partial(self._effects, values, self._dense), start) for start in (0, DRAWS))
+        return bool((mean(tested, 2 * DRAWS) - first).norm() <= 2 * (second - first).norm())
 
 
-def _place(value: Tensor, placement: Placement) -> tuple[Tensor, Tensor]:
-    """Return `value` in that layout, and its memory, which is poisoned far enough around it to hold a misread."""
-    span = 1 + sum(max(size - 1, 0) * stride for size, stride in zip(placement.shape, placement.strides))
-    margin = max(span, math.prod(placement.shape)) + BASE_ALIGNMENT
-    poison = math.nan if value.is_floating_point() or value.is_complex() else 1 if value.dtype is torch.bool else 85
-    memory = value.new_full((placement.offset + 3 * margin + BASE_ALIGNMENT,), poison)
-    start = margin + -(memory.data_ptr() + margin * value.itemsize) % BASE_ALIGNMENT // value.itemsize
-    tensor = memory.as_strided(placement.shape, placement.strides, start + placement.offset)
-    _write(tensor, value.expand(placement.shape))
-    return tensor, memory
+def _changed(tensors: Sequence[Tensor], values: Sequence[Tensor]) -> list[int]:
+    return [slot for slot, pair in enumerate(zip(tensors, values)) if not torch.equal(*map(bits_of, pair))]
 
 
-def _write(tensor: Tensor, value: Tensor) -> None:
-    """Store `value` in a tensor that may overlap itself. Where it does, one of the values stays."""
-    index = tuple(slice(None) if stride else slice(1) for stride in tensor.stride())
-    tensor[index].copy_(value[index])
+def _has_room(like: Tensor, size: int) -> bool:
+    return not like.is_cuda or torch.cuda.mem_get_info(like.device)[0] > size
 
 
-def _leaves(result: Any) -> list[Any]:
-    if isinstance(result, dict):
-        result = [result[key] for key in sorted(result)]
-    nested = isinstance(result, (tuple, list)) or inspect.isgenerator(result)
-    return [leaf for item in result for leaf in _leaves(item)] if nested else [result]
-
-
-def _tensors(values: Sequence[Any]) -> list[Tensor]:
-    numbers = (torch.tensor(value) if isinstance(value, (int, float)) else value for value in values)
-    return [value.clone() for value in numbers if isinstance(value, Tensor)]
-
-
-def _all_close(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> bool:
-    return len(actual) == len(expected) and all(map(are_close, actual, expected))
-
-
-def triton_kernel(kind: type, fn: Any, file: str, do_not_specialize: Any) -> Any:
-    """Rebuild a Triton kernel. Triton reads a function's source from its file, whose name pickling drops."""
-    fn.__code__ = fn.__code__.replace(co_filename=file)
-    return kind(fn, do_not_specialize=do_not_specialize)
-
-
-def custom_operator(name: str, function: Callable[..., Any]) -> Any:
-    """Return a `torch.library` operator if importing its module defines it, and else the function behind it."""
-    with suppress(ImportError):
-        import_module(function.__module__)
-    namespace, name = name.split("::")
-    return getattr(getattr(torch.ops, namespace), name, function)
-
-
-def serve(connection: Any, *setup: Any) -> None:
-    """Answer each request on `connection`. After an exception, stop if CUDA no longer works."""
-    trials = Trials(*setup)
+def serve(connection: Any, examples: Sequence[Example]) -> None:
+    """Answer each request on `connection`. After an exception, say whether CUDA still works."""
+    torch.use_deterministic_algorithms(True, warn_only=True)  # Uninitialised results are filled, so they compare equal.
+    torch.set_grad_enabled(False)
+    trials = list(map(Trials, examples))
     connection.send("ready")
     while True:
-        case = connection.recv()
-        case = case and tuple(Placement(*placement) for placement in case)
+        index, method, payload = connection.recv()
         try:
-            outcome, usable = trials.replay() if case is None else trials.run(case), True
+            outcome, usable = getattr(trials[index], method)(*payload), True
         except Exception as error:
-            outcome = Outcome(f"it raised {type(error).__name__}: {str(error).strip().partition(chr(10))[0]}")
-            usable = case is not None and "CUDA" not in str(error) and "cudnn" not in str(error).lower()
-        results = [seen and tuple(seen) for seen in outcome.results]
-        connection.send((outcome.problem, results, outcome.changed, usable))
+            problem = f"it raised {type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+            outcome = Outcome(problem, traceback=traceback.format_exc())
+            usable = method != "replay" and "CUDA" not in str(error) and "cudnn" not in str(error).lower()
+        outcome.results = [seen and tuple(seen) for seen in outcome.results]
+        connection.send((astuple(outcome), usable))

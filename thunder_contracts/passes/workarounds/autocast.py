@@ -7,8 +7,9 @@ convolutions and attention: a loss or a norm, which torch computes in float32, s
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from itertools import islice
 from typing import Any
 
 import thunder.torch as ltorch
@@ -65,6 +66,23 @@ def cast_as_torch(trace: TraceCtx, state: TraceState) -> TraceCtx:
         return made
 
     return with_lines(trace, (line for bsym in trace.bound_symbols for line in lines(bsym)))
+
+
+def miscast_lines(trace: TraceCtx, state: TraceState) -> Iterator[BoundSymbol]:
+    """Yield the lines that have another dtype than in torch, or that autodiff would cast though autocast is off."""
+    regions, outer = _compilation.autocast_by_tensor(), _compilation.callers_autocast()
+    known: dict[object, torch.dtype | None] = {}
+    for bsym in trace.bound_symbols if regions or outer else ():
+        for first in islice(filter(_is_eligible, tensors_in(bsym.output)), 1):
+            if first.device.type in (region := regions.get(first.name, {})):
+                if _dtype_in_torch(bsym, region, known) not in (None, _thunder.to_torch(first.dtype)):
+                    yield bsym
+            elif (
+                first.device.type in outer
+                and bsym.sym in (ltorch.matmul, ltorch.linear)
+                and _compilation.differentiates()
+            ):
+                yield bsym
 
 
 def _called(bsym: BoundSymbol, region: Mapping[str, torch.dtype], wanted: torch.dtype | None) -> Any:

@@ -10,6 +10,7 @@ from thunder.core.proxies import ProxyTag
 from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx
 
+from thunder_contracts._compat import compilation as _compilation
 from thunder_contracts.ir.primitives import at_any_depth, draws, primitives
 from thunder_contracts.ir.symbols import with_lines
 from thunder_contracts.passes.state import TraceState
@@ -37,11 +38,19 @@ def _inlined(bsyms: Sequence[BoundSymbol]) -> Iterator[BoundSymbol]:
                 yield part
 
 
+def _draws_again(bsym: BoundSymbol) -> bool:
+    tagged = any(ProxyTag.RECOMPUTE_IN_BACKWARD in output.tags for output in bsym.flat_proxy_outs)
+    return (tagged or bsym.sym == ltorch.checkpoint) and any(map(draws, primitives(bsym)))
+
+
+def recomputed_draws(trace: TraceCtx, state: TraceState) -> Iterator[BoundSymbol]:
+    return filter(_draws_again, trace.bound_symbols if _compilation.differentiates() else ())
+
+
 def save_random_draws(trace: TraceCtx, state: TraceState) -> TraceCtx:
     """Exempt what is random from recomputation."""
     for bsym in trace.bound_symbols:
-        recomputed = any(ProxyTag.RECOMPUTE_IN_BACKWARD in output.tags for output in bsym.flat_proxy_outs)
-        if recomputed and any(map(draws, primitives(bsym))):
+        if _draws_again(bsym):
             for output in (output for part in at_any_depth([bsym]) for output in part.flat_proxy_outs):
                 output.tags.discard(ProxyTag.RECOMPUTE_IN_BACKWARD)
     return trace

@@ -5,6 +5,8 @@ Eager takes `index_put`, which sums the rows of a repeated index in float32.
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import thunder.torch as ltorch
 from thunder.core import dtypes, prims
 from thunder.core.proxies import TensorProxy
@@ -13,6 +15,8 @@ from thunder.core.trace import TraceCtx
 from thunder.core.transforms import get_grad, put_grad, register_grad
 
 from thunder_contracts._compat import thunder as _thunder
+from thunder_contracts.ir.gradients import Gradients
+from thunder_contracts.ir.primitives import at_any_depth
 from thunder_contracts.ir.symbols import substituted, with_lines
 from thunder_contracts.passes.state import TraceState
 
@@ -40,6 +44,15 @@ def sum_repeated_indices_as_torch(trace: TraceCtx, state: TraceState) -> TraceCt
         return substituted([bsym], take)
 
     return with_lines(trace, substituted(trace.bound_symbols, indexing))
+
+
+def differentiated_takes(trace: TraceCtx, state: TraceState) -> Iterator[BoundSymbol]:
+    gradients = Gradients(trace)
+    for bsym in trace.bound_symbols:
+        gradients.follow([bsym])
+        takes = bsym.sym is ltorch.getitem and any(part.sym is prims.take for part in at_any_depth([bsym]))
+        if takes and _is_half_on_gpu(bsym.args[0]) and gradients.reach(bsym.output):
+            yield bsym
 
 
 def _is_half_on_gpu(tensor: TensorProxy) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 import thunder.torch as ltorch
@@ -10,14 +11,23 @@ from thunder.core.proxies import ProxyTag, TensorProxy
 from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx
 
+from thunder_contracts.ir.primitives import at_any_depth
 from thunder_contracts.ir.symbols import replaced, substituted, with_lines
 from thunder_contracts.passes.state import TraceState
 from thunder_contracts.passes.writes.memory import has_write
 
 
+def _updates(bsym: BoundSymbol) -> bool:
+    return bsym.sym == ltorch.instance_norm and has_write(bsym)
+
+
+def norms_with_statistics(trace: TraceCtx, state: TraceState) -> Iterator[BoundSymbol]:
+    return filter(_updates, at_any_depth(trace.bound_symbols))
+
+
 def update_running_statistics(trace: TraceCtx, state: TraceState) -> TraceCtx:
     def lines_for(bsym: BoundSymbol) -> list[BoundSymbol] | None:
-        return replaced(trace, bsym, _instance_norm) if bsym.sym == ltorch.instance_norm and has_write(bsym) else None
+        return replaced(trace, bsym, _instance_norm) if _updates(bsym) else None
 
     return with_lines(trace, substituted(trace.bound_symbols, lines_for))
 

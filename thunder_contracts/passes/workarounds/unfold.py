@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import thunder.torch as ltorch
 import torch
@@ -14,6 +14,7 @@ from thunder.core.transforms import get_grad, put_grad, register_grad
 from thunder.executors import torchex
 
 from thunder_contracts._compat import thunder as _thunder
+from thunder_contracts.ir.primitives import at_any_depth
 from thunder_contracts.ir.symbols import substituted, with_lines
 from thunder_contracts.passes.state import TraceState
 
@@ -35,6 +36,10 @@ def _gradient(a: TensorProxy, *window: int) -> TensorProxy:
 
 
 register_grad(unfold, _gradient)
+
+
+def unfolds(trace: TraceCtx, state: TraceState) -> Iterator[BoundSymbol]:
+    return (bsym for bsym in at_any_depth(trace.bound_symbols) if bsym.sym is ltorch.unfold)
 
 
 def run_tensor_unfold(trace: TraceCtx, state: TraceState) -> TraceCtx:

@@ -6,7 +6,7 @@ inputs of one size that share memory for one tensor, and lets a fusion read what
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from thunder.core import prims
@@ -47,6 +47,19 @@ def restate_writes(trace: TraceCtx, state: TraceState) -> TraceCtx:
     with tracectx(from_trace(trace)):
         lines = _Rewriter(trace, state, memory).rewritten()
     return with_lines(trace, after_earlier_reads(lines))
+
+
+def writes_seen_through_views(trace: TraceCtx, state: TraceState) -> Iterator[BoundSymbol]:
+    """Yield each write that the program goes on to read through another view of the same memory."""
+    if any(map(has_write, trace.bound_symbols)) and not _is_left_to_thunder(trace):
+        aliased = _compilation.has_aliased_inputs()
+        memory = Memory(list(tensors_in(trace.args)), trace.bound_symbols, state, aliased)
+        for node in dict.fromkeys(memory.nodes.values()):
+            others = [other for other in node.root.tree() if other is not node]
+            for index in node.writes:
+                is_seen = any(other.made < index < max(other.reads, default=0) for other in others)
+                if is_seen or (aliased and node.root.is_input):
+                    yield memory.lines[index]
 
 
 def _is_left_to_thunder(trace: TraceCtx) -> bool:

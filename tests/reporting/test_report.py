@@ -1,5 +1,6 @@
 import gc
 import json
+import os
 import weakref
 
 import pytest
@@ -30,7 +31,7 @@ def test_explain_describes_both_passes_with_the_users_line(kernels):
     ]
     assert report.bytes_copied == 96
     assert json.loads(json.dumps(report.to_dict())) == report.to_dict()
-    assert line in str(report)
+    assert f" at {os.path.relpath(line)}" in str(report)
 
 
 def test_explain_follows_the_cache_entry_of_the_latest_call(kernels):

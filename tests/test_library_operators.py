@@ -1,0 +1,112 @@
+"""Contracts on `torch.library` operators, with no executor to write."""
+
+import itertools
+
+import pytest
+import thunder
+import torch
+from support import double, increment, layouts
+from thunder.dynamo import thunderfx
+from torch.utils.checkpoint import checkpoint
+
+from thunder_contracts import ContractError, ContractsBackend, ContractTransform, contiguous, contract, explain
+from thunder_contracts.testing import check_contract, check_kernel, draft_contract
+
+pytestmark = pytest.mark.versions
+
+ENTRIES = {
+    "jit": lambda f: thunder.jit(f, transforms=[ContractTransform()]),
+    "thunderfx": lambda f: thunderfx(f, transforms=[ContractTransform()]),
+    "backend": lambda f: torch.compile(f, backend=ContractsBackend()),
+}
+each_entry = pytest.mark.parametrize("entry", ENTRIES)
+_numbers = itertools.count()
+
+
+@pytest.fixture(autouse=True)
+def fresh_dynamo():
+    torch._dynamo.reset()
+
+
+def defined(function, schema="(Tensor x) -> Tensor", mutates=()):
+    name = f"op{next(_numbers)}"
+    op = torch.library.custom_op(f"library_test::{name}", function, mutates_args=mutates, schema=schema)
+    op.register_fake((lambda *args: None) if mutates else lambda x, *rest: x.new_empty(x.shape))
+    return op, getattr(torch.ops.library_test, name)
+
+
+@each_entry
+@pytest.mark.parametrize("spelling", ["definition", "packet", "overload"])
+def test_an_operator_gets_what_it_needs_however_it_is_named(entry, spelling):
+    definition, packet = defined(double)
+    op = {"definition": definition, "packet": packet, "overload": packet.default}[spelling]
+    contract(op, needs={"x": contiguous})
+    compiled, x = ENTRIES[entry](lambda x: op(x.t()) + 1), torch.randn(3, 4)
+    assert not torch.equal(op(x.t()), x.t() * 2)
+    assert torch.equal(compiled(x), x.t() * 2 + 1)
+    assert (explain(compiled).bytes_copied, explain(compiled).verdict) == (48, "repaired")
+    assert explain(compiled).fixups[0].source.startswith(__file__)
+
+
+@each_entry
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_the_operators_that_its_backward_calls_get_theirs(entry, checkpointed):
+    (forward, _), (backward, _) = defined(double), defined(double)
+    forward.register_autograd(lambda ctx, grad: backward(grad))
+    for op in (forward, backward):
+        contract(op, needs={"x": contiguous})
+
+    def inner(x):
+        return forward(x.sin().t()) * 1
+
+    function = (lambda x: checkpoint(inner, x, use_reentrant=False)) if checkpointed else lambda x: forward(x.sin().t())
+    compiled, x = ENTRIES[entry](function), torch.randn(4, 4, requires_grad=True)
+    out = compiled(x)
+    for name, seed in layouts(torch.randn(4, 4)):
+        expected = torch.autograd.grad(x.sin().t() * 2, x, seed)
+        torch.testing.assert_close(torch.autograd.grad(out, x, seed, retain_graph=True), expected, msg=name)
+    assert {total.direction for total in explain(compiled).totals} == {"forward", "backward"}
+
+
+@each_entry
+def test_a_cache_update_happens_in_order(entry):
+    op, _ = defined(increment, "(Tensor(a!) x) -> ()", ("x",))
+    contract(op, needs={"x": contiguous})
+
+    def function(cache):
+        before = cache * 2
+        op(cache[:, 1:3])
+        op(cache[:, 1:3])
+        return before, cache * 2
+
+    cache, expected = torch.zeros(3, 4), torch.tensor([0.0, 2, 2, 0]).expand(3, 4)
+    torch.testing.assert_close((*ENTRIES[entry](function)(cache), cache), (expected * 0, expected * 2, expected))
+
+
+@each_entry
+def test_one_with_neither_tag_nor_contract_is_listed(entry):
+    _, op = defined(lambda x: x * 2)
+    compiled, x = ENTRIES[entry](lambda x: op(x.sin())), torch.randn(4)
+    torch.testing.assert_close(compiled(x), x.sin() * 2)
+    (listed,) = explain(compiled).uncontracted
+    assert (op.__name__ in listed.op, explain(compiled).verdict) == (True, "unchecked")
+
+
+def test_without_the_transform_thunder_is_as_it_was():
+    op, _ = defined(increment, "(Tensor(a!) x) -> ()", ("x",))
+    contract(op, needs={"x": contiguous})
+    with pytest.raises(Exception, match=r"ContractTransform|not yet supported"):
+        thunder.jit(lambda x: op(x))(torch.zeros(2))
+    stock = thunderfx(lambda x: (op(x), x + 1)[1])
+    assert stock(torch.zeros(2)).tolist() == [2, 2]
+
+
+def test_it_is_drafted_and_checked_and_misuse_is_named():
+    op, _ = defined(double)
+    with pytest.raises(ContractError, match="results differ"):
+        check_kernel(op, [(torch.randn(3, 4),)])
+    exec(str(draft_contract(op, torch.randn(3, 4))), {})
+    check_contract(op, torch.randn(3, 4))
+    check_kernel(op, [(torch.randn(3, 4),)], reference=lambda x: x * 2)
+    with pytest.raises(ContractError, match="names `y`"):
+        contract(op, needs={"y": contiguous})

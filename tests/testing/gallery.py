@@ -1,0 +1,251 @@
+"""Small kernels, each with one planted fault of its own kind, which `broken=False` mends.
+
+To count what `check_kernel` and `torch.library.opcheck` find: python tests/testing/gallery.py
+"""
+
+import itertools
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+
+from thunder_contracts import ContractError
+from thunder_contracts.testing import check_kernel
+
+GALLERY = {}
+ROWS = {"x": "rows n"}
+_numbers = itertools.count()
+
+
+def matrix():
+    return (torch.randn(4, 24),)
+
+
+def twice(x):
+    return x * 2
+
+
+@dataclass
+class Entry:
+    kernel: Callable
+    finding: str
+    reference: Callable = twice
+    example: Callable = matrix
+    options: dict = field(default_factory=dict)
+    fake: Callable = lambda broken, x, *rest: x.new_empty(x.shape)
+    backward: Callable | None = None
+
+    def operator(self, broken):
+        """Return the kernel as a `torch.library` operator, which both checkers take."""
+        names = ["x", "y"][: len(self.example())]
+        schema, kernel = f"({', '.join(f'Tensor {name}' for name in names)}) -> Tensor", self.kernel
+        op = torch.library.custom_op(
+            f"gallery::op{next(_numbers)}", lambda *args: kernel(broken, *args), mutates_args=(), schema=schema
+        )
+        op.register_fake(partial(self.fake, broken))
+        if self.backward:
+            op.register_autograd(
+                partial(self.backward, broken), setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs)
+            )
+        return op
+
+    def check(self, broken):
+        torch.manual_seed(0)
+        check_kernel(self.operator(broken), [self.example()], reference=self.reference, **self.options)
+
+
+def planted(finding, **terms):
+    return lambda kernel: GALLERY.update({kernel.__name__: Entry(kernel, finding, **terms)})
+
+
+def dense(x):
+    return x.contiguous()
+
+
+@planted("differs from the reference")
+def wrong_constant(broken, x):
+    return dense(x * (2.01 if broken else 2))
+
+
+@planted("differs from the reference", reference=lambda x: x.softmax(-1), example=lambda: (torch.randn(4, 24) * 60,))
+def softmax_overflows(broken, x):
+    weights = (x if broken else x - x.amax(-1, True)).exp()
+    return dense(weights / weights.sum(-1, True))
+
+
+@planted("differs from the reference", example=lambda: (torch.randn(4, 24) * torch.tensor([[1e4], [1], [1], [1e-3]]),))
+def small_values_flushed(broken, x):
+    return dense(torch.where(x.abs() < 5e-3 * broken, 0, x * 2))
+
+
+@planted("differs from the reference", reference=lambda x: x.cumsum(-1))
+def accumulates_in_half(broken, x):
+    return dense((x.bfloat16() if broken else x).cumsum(-1).to(x.dtype))
+
+
+@planted("uninitialised memory in 96 of 96")
+def output_unwritten(broken, x):
+    out = x.new_empty(x.shape)
+    (x.new_empty(x.shape) if broken else out).copy_(x * 2)
+    return out
+
+
+@planted("uninitialised memory in 48 of 96")
+def output_half_written(broken, x):
+    out, rows = x.new_empty(x.shape), len(x) // (1 + broken)
+    out[:rows] = x[:rows] * 2
+    return out
+
+
+@planted("is NaN", reference=None, example=lambda: (torch.randn(4, 24) * torch.arange(4)[:, None],))
+def zero_row_divided_by_its_norm(broken, x):
+    return dense(x / (x.norm(dim=-1, keepdim=True) + 1e-6 * (not broken)))
+
+
+@planted("past the end")
+def write_past_the_output(broken, x):
+    out = x.new_empty(x.shape)
+    if broken and out.untyped_storage().nbytes() > out.nbytes:  # A real kernel would not ask.
+        out.as_strided((out.numel() + 1,), (1,)).zero_()
+    return out.copy_(x * 2)
+
+
+@planted("outside its tensors")
+def write_before_the_input(broken, x):
+    if broken and x.storage_offset():
+        x.data.as_strided((1,), (1,), x.storage_offset() - 1).zero_()
+    return dense(x * 2)
+
+
+@planted("meta function says", fake=lambda broken, x: x.new_empty(x.shape[::-1] if broken else x.shape))
+def meta_lies_about_the_shape(broken, x):
+    return dense(x * 2)
+
+
+@planted("meta function says", fake=lambda broken, x: x.new_empty(x.shape, dtype=torch.half if broken else None))
+def meta_lies_about_the_dtype(broken, x):
+    return dense(x * 2)
+
+
+@planted("shares memory", reference=torch.clone)
+def returns_its_input(broken, x):
+    return x if broken else x.clone(memory_format=torch.contiguous_format)
+
+
+@planted("changed `x`")
+def scribbles_on_its_input(broken, x):
+    out = dense(x * 2)
+    x.data[0, :broken] = 0
+    return out
+
+
+@planted("require gradients, it changed `x`")
+def writes_only_under_requires_grad(broken, x):
+    out = dense(x * 2)
+    x.data[0, : broken and x.requires_grad] = 0
+    return out
+
+
+@planted("are one tensor", reference=torch.sub, example=lambda: (*matrix(), *matrix()))
+def borrows_one_argument_while_it_reads_the_other(broken, x, y):
+    borrows = broken and x.is_contiguous()
+    scratch = x.data.neg_() if borrows else -x
+    out = -(scratch + y)
+    scratch.neg_()
+    return dense(out)
+
+
+@planted("results differ")
+def assumes_row_major(broken, x):
+    return (x.as_strided(x.shape, (x.size(1), 1)) if broken else dense(x)) * 2
+
+
+@planted("offset of")
+def assumes_an_aligned_pointer(broken, x):
+    return dense((x.as_strided(x.shape, x.stride(), x.storage_offset() // 4 * 4) if broken else x) * 2)
+
+
+@planted("crashed")
+def crashes_on_a_broadcast(broken, x):
+    return os.abort() if broken and 0 in x.stride() else dense(x * 2)
+
+
+@planted("`rows` is 1\\.", options={"vary": ROWS})
+def squeezes_a_single_row(broken, x):
+    return dense((x.squeeze(0) if broken else x) * 2)
+
+
+@planted("`n` is [13]\\.", options={"vary": ROWS})
+def drops_an_odd_tail(broken, x):
+    out, columns = x.new_zeros(x.shape), x.size(1) // 2 * 2 if broken else x.size(1)
+    out[:, :columns] = x[:, :columns] * 2
+    return out
+
+
+@planted("`n` is 1025", reference=lambda x: x - x.mean(-1, True), options={"vary": ROWS})
+def reduces_over_one_block(broken, x):
+    return dense(x - x[:, : 1024 if broken else None].sum(-1, True) / x.size(1))
+
+
+@planted("pass 32 bits", options={"vary": ROWS})
+def offsets_wrap(broken, x):
+    rows = torch.arange(len(x))
+    return dense(x[torch.where((rows * x.stride(0)).int() < 0, 0, rows) if broken else rows] * 2)
+
+
+@planted(
+    "differs from the reference",
+    reference=lambda x, y: F.cross_entropy(x, y, reduction="none"),
+    example=lambda: (*matrix(), torch.tensor([3, -100, 23, 0])),
+    options={"vary": {"x": "rows n", "y": "rows"}, "keep": "y"},
+    fake=lambda broken, x, y: x.new_empty(len(x)),
+)
+def counts_ignored_labels(broken, x, y):
+    losses = x.logsumexp(-1) - x.gather(1, y.clamp_min(0)[:, None])[:, 0]
+    return losses if broken else losses * (y >= 0)
+
+
+@planted(
+    "gradient of `x`", reference=torch.sin, backward=lambda broken, ctx, g: g * (ctx.saved_tensors[0] + broken).cos()
+)
+def wrong_gradient(broken, x):
+    return dense(x.sin())
+
+
+@planted(
+    "gradient is transposed", backward=lambda broken, ctx, g: (g.as_strided(g.shape, (24, 1)) if broken else g) * 2
+)
+def backward_assumes_row_major(broken, x):
+    return dense(x * 2)
+
+
+@planted("changed the incoming gradient", backward=lambda broken, ctx, g: g.mul_(2).clone() if broken else g * 2)
+def backward_overwrites_its_gradient(broken, x):
+    return dense(x * 2)
+
+
+def opcheck_finds(entry, broken):
+    """It gets the same example, once as it is and once with gradients where the operator has them."""
+    for trains in {False, bool(entry.backward)}:
+        args = tuple(t.requires_grad_(trains and t.is_floating_point()) for t in entry.example())
+        if set(torch.library.opcheck(entry.operator(broken), args, raise_exception=False).values()) != {"SUCCESS"}:
+            return True
+    return False
+
+
+if __name__ == "__main__":
+    ours, theirs = (
+        [],
+        [name for name, entry in GALLERY.items() if opcheck_finds(entry, True) > opcheck_finds(entry, False)],
+    )
+    for name, entry in GALLERY.items():
+        try:
+            entry.check(True)
+        except ContractError:
+            ours.append(name)
+    print(f"Of {len(GALLERY)}, check_kernel finds {len(ours)}, and opcheck {len(theirs)}: {', '.join(theirs)}")
+    sys.exit(len(ours) < len(GALLERY))

@@ -1,0 +1,146 @@
+"""`check_kernel` finds each planted fault, and passes kernels that are right."""
+
+from typing import NamedTuple
+
+import pytest
+import torch
+import torch.nn.functional as F
+from gallery import GALLERY
+from support import raw
+from thunder.core.proxies import TensorProxy
+from thunder.core.transforms import get_grad, put_grad
+
+from thunder_contracts import ContractError, contiguous, disjoint_from, fresh, unsupported
+from thunder_contracts.testing import check_contract, check_kernel
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.mark.parametrize("name", GALLERY)
+def test_the_fault_is_found_and_the_mended_twin_passes(name):
+    with pytest.raises(ContractError, match=GALLERY[name].finding):
+        GALLERY[name].check(broken=True)
+    GALLERY[name].check(broken=False)
+
+
+def by_hand_gelu(x):
+    return (0.5 * x.float() * (1 + torch.erf(x.float() / 2**0.5))).to(x.dtype)
+
+
+def by_hand_layer_norm(x):
+    centred = x.float() - x.float().mean(-1, True)
+    return (centred * (centred.square().mean(-1, True) + 1e-5).rsqrt()).to(x.dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    ("kernel", "reference"),
+    [
+        (by_hand_gelu, F.gelu),
+        (by_hand_layer_norm, lambda x: F.layer_norm(x, x.shape[-1:])),
+        (lambda x: x.float().flip(-1).cumsum(-1)[:, -1].to(x.dtype), lambda x: x.sum(-1)),
+        (lambda x: (x[:, None].float() * x[None, :2].float()).sum(-1).to(x.dtype), lambda x: x @ x[:2].t()),
+        (lambda x: x * (torch.rand(x.shape) < 0.5) * 2, lambda x: F.dropout(x.detach(), 0.5)),
+    ],
+)
+def test_another_order_of_rounding_or_other_random_numbers_are_no_fault(kernel, reference, dtype):
+    check_kernel(kernel, [(torch.randn(8, 48).mul(3).to(dtype),)], reference=reference, vary={"x": "_ n"})
+
+
+@pytest.mark.parametrize("factor", [2, 3])
+def test_a_symbols_gradient_rule_is_checked_on_every_example(kernels, factor):
+    op = kernels.doubler().symbol
+
+    def rule(x):
+        put_grad(x, get_grad(out := op(x)) * (factor if x.ndim == 1 else 2))
+        return out
+
+    kernels.executor.register_implementation(op, op, grad_transform=rule)
+    check = lambda: check_kernel(op, [(torch.randn(3, 4),), (torch.randn(5),)], reference=lambda x: x * 2)  # noqa: E731
+    if factor == 2:
+        check()
+    else:
+        with pytest.raises(ContractError, match=r"on example 1.*gradient of `x`"):
+            check()
+
+
+def test_check_contract_gains_what_makes_a_contract_untrue_and_no_more(kernels):
+    def copy(out, x):
+        out.zero_().add_(x)
+
+    tensors, meta = torch.randn(2, 3, 4), lambda out, x: None
+    check_contract(kernels.add(copy, meta, writes="out", needs={"x": disjoint_from("out")}).symbol, *tensors)
+    check_contract(kernels.add(lambda x: x.new_empty(x.shape), gives=fresh).symbol, tensors[0])
+    for op, args, message in [
+        (kernels.add(copy, meta, writes="out"), tensors, "are one tensor"),
+        (kernels.add(lambda x: x.mul_(1 + x.requires_grad) * 1, gives=fresh), tensors[:1], "require gradients"),
+        (
+            kernels.add(lambda x: torch.where(x < 1, raw(x).nan_to_num(0).clamp(0, 1e-3), x), gives=fresh),
+            [torch.tensor([[1e4, 1e-4], [2e-4, 3e-4]])],
+            "differ",
+        ),
+    ]:
+        with pytest.raises(ContractError, match=message):
+            check_contract(op.symbol, *args)
+
+
+def test_values_that_the_contract_refuses_are_not_tried(kernels):
+    def unique(x):
+        assert len(x.unique()) == x.numel()
+        return x * 2
+
+    repeats = unsupported("values repeat", if_values=lambda x: len(x.unique()) < x.numel())
+    op = kernels.add(unique, gives=fresh, refuses=repeats).symbol
+    check_kernel(op, [(torch.randn(3, 4),)], vary={"x": "rows _"})
+    with pytest.raises(ContractError, match="values repeat"):
+        check_contract(op, torch.ones(3, 4))
+
+
+class Pair(NamedTuple):
+    first: torch.Tensor
+    second: torch.Tensor
+
+
+def test_named_tuples_go_in_and_out_and_a_traceback_is_kept(kernels):
+    def swap(pair):
+        return Pair(pair.second + 1, pair.first.view(-1).view(3, 4) + 1)
+
+    example, meta = (Pair(*torch.randn(2, 3, 4)),), lambda pair: tuple(TensorProxy(like=t) for t in pair)
+    check_kernel(kernels.add(swap, meta, needs={"pair": contiguous}).symbol, [example])
+    with pytest.raises(ContractError, match=r'(?s)`pair\[0\]` has.*test_check_kernel.py", line \d+, in swap'):
+        check_kernel(swap, [example])
+
+
+@pytest.mark.parametrize(
+    ("examples", "options", "message"),
+    [
+        ([torch.ones(2)], {}, "each a tuple"),
+        ([], {}, "list of examples"),
+        ([(torch.ones(2, 3),)], {"vary": {"x": "n"}}, "names 1 axes"),
+        ([(torch.ones(2, 3),)], {"vary": {"x": "n n"}}, "both 2 and 3"),
+        ([(torch.ones(2),)], {"keep": "labels"}, "not an argument"),
+        ([(torch.ones(2),)], {"reference": lambda x: 1 / 0}, "reference raised"),
+    ],
+)
+def test_misuse_gets_a_clear_error(examples, options, message):
+    with pytest.raises(ContractError, match=message):
+        check_kernel(lambda x: x * 2, examples, **options)
+
+
+@pytest.mark.gpu
+def test_the_triton_example_is_right_past_32_bit_offsets():
+    from thunder_contracts.examples.triton_scale import scale_op
+
+    example = torch.randn(4, 1024, device="cuda").half(), torch.randn(1024, device="cuda").half()
+    check_kernel(scale_op, [example], reference=torch.mul, vary={"x": "rows n", "weight": "n"})
+
+
+@pytest.mark.gpu
+def test_a_fault_past_two_billion_elements_is_found():
+    def kernel(x):
+        out = x.clone(memory_format=torch.contiguous_format)
+        out.view(-1)[2**31 :] = 0
+        return out
+
+    with pytest.raises(ContractError, match=r"over 2\*\*31 elements"):
+        check_kernel(kernel, [(torch.ones(4, 1024, device="cuda", dtype=torch.int8),)], vary={"x": "rows _"})

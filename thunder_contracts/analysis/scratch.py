@@ -1,0 +1,54 @@
+"""Whether what an operator `destroys` is still needed."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from thunder.core.prims import PrimIDs
+from thunder.core.trace import TraceCtx
+
+from thunder_contracts.analysis.aliasing import Use
+from thunder_contracts.analysis.call import Call
+from thunder_contracts.ir.proxies import tensors_in
+
+
+@dataclass(frozen=True)
+class Scratch:
+    """When one destroyed argument must be copied first.
+
+    Attributes:
+        always: The caller or a later line may read it.
+        if_retained: Forward saved it, so it is needed again under `retain_graph`.
+        if_overlapping: The other slots of the call that it may share elements with.
+    """
+
+    always: bool = True
+    if_retained: bool = False
+    if_overlapping: tuple[int, ...] = ()
+
+    @property
+    def is_dead(self) -> bool:
+        return not (self.always or self.if_retained or self.if_overlapping)
+
+
+def scratch_of(call: Call, uses: Sequence[Use]) -> dict[int, Scratch]:
+    def sharing(slot: int) -> tuple[int, ...]:
+        return tuple(other for other, use in enumerate(uses) if other != slot and use.memory is uses[slot].memory)
+
+    return {slot: Scratch(uses[slot].seen_later, uses[slot].is_saved_input, sharing(slot)) for slot in call.destroyed}
+
+
+@dataclass(frozen=True)
+class Private:
+    """The tag of a saved tensor that only backward holds. Those with equal tags may share memory.
+
+    The two traces have nothing else in common than the proxies of what is saved.
+    """
+
+    memory: int
+
+
+def private_inputs(backward: TraceCtx) -> dict[str, Private]:
+    unpacked = (bsym.output for bsym in backward.bound_symbols if bsym.sym.id is PrimIDs.UNPACK_SEQUENCE)
+    return {t.name: tag for t in tensors_in(list(unpacked)) for tag in t.tags if isinstance(tag, Private)}

@@ -1,0 +1,34 @@
+"""What the schema and tags of a `torch.library` operator say, so that no author need declare it."""
+
+from typing import Any
+
+from thunder_contracts._compat import torch as _torch
+from thunder_contracts.contracts import Capture, Contract, declare, not_capturable, structural
+from thunder_contracts.ir import library
+from thunder_contracts.requirements import Requirement, as_in_eager, contiguous, fresh
+
+IN_AUTOGRAD = "its backward runs in torch's autograd"
+_TRAINS = not_capturable(IN_AUTOGRAD, when=structural(lambda bsym: bsym.kwargs.get(library.HISTORY) is not None))
+
+
+def needs_by_tags(op: Any) -> dict[str, Requirement]:
+    tags = {tag.name for tag in getattr(op, "tags", ())}
+    if "needs_contiguous_strides" in tags:
+        return {"*": contiguous}
+    return {"*": as_in_eager} if tags & {"needs_exact_strides", "needs_fixed_stride_order"} else {}
+
+
+def library_contract(
+    op: Any, needs: Any = None, gives: Any = None, writes: Any = None, capture: Capture | None = None, **terms: Any
+) -> Contract:
+    """Return what an author declares, with the rest filled in from the operator's schema and tags."""
+    return declare(
+        "torch_library",
+        library.name_of(op),
+        needs=needs_by_tags(op) if needs is None else needs,
+        gives=fresh if gives is None and not _torch.returns_views(op) else gives,
+        writes=writes if callable(writes) else [*_torch.written_by(op), *([] if writes is None else [writes])],
+        capture=capture and (_TRAINS, capture),
+        reads_lazy_bits=True,
+        **terms,
+    )

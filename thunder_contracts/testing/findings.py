@@ -1,0 +1,149 @@
+"""What the checks look for, one example at a time. The first group makes a contract untrue."""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import combinations
+from typing import Any, NamedTuple
+
+from thunder.core.dtypes import to_torch_dtype
+from thunder.core.proxies import TensorProxy
+from thunder.core.pytree import tree_iter
+
+from thunder_contracts.analysis.call import Call
+from thunder_contracts.analysis.conditions import not_captured_because
+from thunder_contracts.ir.proxies import static_shape
+from thunder_contracts.runtime.observation import Seen
+from thunder_contracts.runtime.verification import broken_promise
+from thunder_contracts.testing.layouts import as_layout, far_apart
+from thunder_contracts.testing.memory import Case
+from thunder_contracts.testing.sandbox import Sandbox
+from thunder_contracts.testing.subject import Subject
+from thunder_contracts.testing.trial import Outcome
+
+
+class Finding(NamedTuple):
+    """A problem, the layouts that show it, and what else it takes."""
+
+    case: Case
+    problem: str
+    condition: str = ""
+    traceback: str = ""
+
+
+@dataclass(frozen=True)
+class Examination:
+    """One example under one contract, and the sandbox that has it at `index`."""
+
+    subject: Subject
+    call: Call
+    dense: Case
+    sandbox: Sandbox
+    index: int = 0
+
+    def ask(self, method: str, *payload: Any) -> Outcome:
+        return self.sandbox.ask(self.index, method, *payload)
+
+    def under(self, contract: Any) -> Examination:
+        return replace(self, call=self.subject.call(contract))
+
+    def found(self, outcome: Outcome, condition: str = "", case: Case | None = None) -> Iterator[Finding]:
+        if problem := outcome.problem or broken_promise(self.call, outcome.results, outcome.changed):
+            yield Finding(case or self.dense, problem, condition, outcome.traceback)
+
+    def describe(self, finding: Finding) -> str:
+        subject = self.subject
+        culprits = [
+            f"`{label}` has {as_layout(placement, example.itemsize)}, at an offset of {placement.offset}"
+            for label, example, placement, base in zip(subject.labels, subject.examples, finding.case, self.dense)
+            if placement != base
+        ]
+        when = ", and ".join(filter(None, (*culprits, finding.condition))) or "every tensor is dense"
+        raised = finding.traceback and f"\n\n{finding.traceback}\n"
+        lines = textwrap.indent(subject.reproducer(self.call, finding.case), "    ")
+        return f"When {when}, {finding.problem}. {raised}To reproduce:\n\n{lines}"
+
+
+def on_layouts(examination: Examination, mixes_only: int | None = None) -> Iterator[Finding]:
+    """Yield the simplest allowed case on which the kernel goes wrong, or breaks a promise, if there is one."""
+    subject, call, dense = examination.subject, examination.call, examination.dense
+
+    def finding_on(case: Case | None) -> Finding | None:
+        return case and next(examination.found(examination.ask("run", case), case=case), None)  # type: ignore[return-value]
+
+    singles = [case for _, case in subject.singles(dense)] if mixes_only is None else []
+    tried = [dense, *singles, *list(subject.mixes(dense))[:mixes_only]]
+    allowed = dict.fromkeys(filter(None, (subject.conformed(call, case) for case in tried)))
+    for case in subject.progress(list(allowed), "Checking"):
+        if finding := finding_on(case):
+            # Put back each tensor's dense layout, and failing that its offset, as long as the fault stays.
+            for slot, base in enumerate(dense):
+                for simpler in (base, finding.case[slot]._replace(offset=base.offset)):
+                    smaller = subject.conformed(call, (*finding.case[:slot], simpler, *finding.case[slot + 1 :]))
+                    if smaller not in (finding.case, dense) and (still := finding_on(smaller)):
+                        finding = still
+                        break
+            yield finding
+            return
+
+
+def with_gradients(examination: Examination) -> Iterator[Finding]:
+    """A kernel may compute its gradient in forward, over its input, and only if that requires one."""
+    outcome = examination.ask("run", examination.dense, True)
+    yield from examination.found(Outcome(changed=outcome.changed), "its arguments require gradients")
+
+
+def aliasing_pairs(examination: Examination) -> Iterator[tuple[int, int]]:
+    """Yield the pairs of arguments that the transform would let be one tensor. One that is written comes first."""
+    call, examples, dense = examination.call, examination.subject.examples, examination.dense
+    apart = {(demand.slot, other) for demand in call.demands for other in demand.apart}
+    kinds = list(zip((example.dtype for example in examples), examination.subject.devices(call), dense))
+    for a, b in combinations((slot for slot in range(len(examples)) if slot not in call.destroyed), 2):
+        if kinds[a] == kinds[b] and (a, b) not in apart and not {a, b} <= call.written:
+            yield (b, a) if b in call.written else (a, b)
+
+
+def on_aliases(examination: Examination, judges_results: bool) -> Iterator[Finding]:
+    """A writer may mean its results to see the write, as eager's would. Only a reference can say otherwise."""
+    labels = examination.subject.labels
+    for first, second in aliasing_pairs(examination):
+        only = first if first in examination.call.written and not judges_results else None
+        condition = f"`{labels[first]}` and `{labels[second]}` are one tensor, which `disjoint_from` would rule out"
+        yield from examination.found(examination.ask("aliased", first, second, only), condition)
+
+
+def in_a_graph(examination: Examination) -> Iterator[Finding]:
+    call = examination.call
+    may_capture = not not_captured_because(call) and all("cuda" in d for d in examination.subject.devices(call))
+    if may_capture and (outcome := examination.ask("replay")).problem:
+        problem = f"it is declared `capturable`, but in a CUDA graph {outcome.problem}"
+        yield Finding(examination.dense, problem, "", outcome.traceback)
+
+
+def past_32_bits(examination: Examination, slots: Collection[int]) -> Iterator[Finding]:
+    dense = examination.dense
+    for slot in slots:
+        placement = far_apart(dense[slot], examination.subject.examples[slot].itemsize)
+        case = (*dense[:slot], placement or dense[slot], *dense[slot + 1 :])
+        if placement and examination.subject.conformed(examination.call, case) == case:
+            condition = "its offsets pass 32 bits, which `indexable_with` would rule out"
+            yield from examination.found(examination.ask("far_apart", slot, placement), condition, case)
+
+
+def lying_meta(examination: Examination, results: Sequence[Seen | None]) -> Iterator[Finding]:
+    """Some operators leave None behind a tensor proxy, which is no lie that another could trip on."""
+    declared = list(tree_iter([examination.call.bsym.output]))
+    if sum(isinstance(leaf, TensorProxy) for leaf in declared) < sum(map(bool, results)) or len(declared) > len(
+        results
+    ):
+        yield Finding(examination.dense, f"it returns {len(results)} results, and its meta function {len(declared)}")
+    for position, (proxy, seen) in enumerate(zip(declared, results)):
+        if seen and isinstance(proxy, TensorProxy):
+            said = static_shape(proxy), str(to_torch_dtype(proxy.dtype)), proxy.device.device_str()
+            for name, wanted, found in zip(("shape", "dtype", "device"), said, (seen.shape, seen.dtype, seen.device)):
+                is_repaired = name != "shape" and any(demand.need.converts for demand in examination.call.demands)
+                if wanted != found and not is_repaired:
+                    problem = f"output {position} has {name} {found}, but its meta function says {wanted}"
+                    yield Finding(examination.dense, problem)

@@ -1,0 +1,88 @@
+"""An example at other sizes, along the axes that its author lets vary."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Iterator, Mapping
+
+import torch
+
+from thunder_contracts.errors import ContractError, suggest
+from thunder_contracts.testing.comparison import is_inexact
+from thunder_contracts.testing.subject import Subject
+
+SIZES = (1, 3, 17, 65, 129, 257, 1025, 4097)
+"""One, odd ones, and one past each usual size of a block."""
+_PAST_A_GRID = 65537
+_MOST_ELEMENTS = 1 << 22
+
+
+class Axes:
+    """The name of each axis of each tensor of an example, or None where it is fixed."""
+
+    def __init__(self, subject: Subject, vary: Mapping[str, str], keep: Collection[str]) -> None:
+        self._subject = subject
+        self.names: list[list[str | None]] = [[None] * example.ndim for example in subject.examples]
+        self.sizes: dict[str, int] = {}
+        self._kept = {slot for argument in keep for slot in self._slots(argument, "keep")}
+        for arguments, spec in vary.items():
+            for slot in (slot for argument in arguments.split() for slot in self._slots(argument, "vary")):
+                label, shape, names = subject.labels[slot], subject.examples[slot].shape, spec.split()
+                if len(names) != len(shape):
+                    raise ContractError(f"`vary` names {len(names)} axes of `{label}`, which has shape {tuple(shape)}.")
+                self.names[slot] = [None if name == "_" else name for name in names]
+                for name, size in zip(names, shape):
+                    if name != "_" and self.sizes.setdefault(name, size) != size:
+                        raise ContractError(f"In `vary`, `{name}` stands for both {self.sizes[name]} and {size}.")
+
+    def _slots(self, argument: str, keyword: str) -> tuple[int, ...]:
+        arguments = self._subject.call(None).arguments
+        if argument not in arguments.names:
+            raise ContractError(
+                f"`{keyword}` names `{argument}`, which is not an argument.{suggest(argument, arguments.names)}"
+            )
+        return arguments.slots(argument)
+
+    def resized(self) -> Iterator[tuple[str, Subject]]:
+        """Yield the example at each other size of each name, and then at an odd size of them all."""
+        tried = (*SIZES, *[_PAST_A_GRID] * self._subject.examples[0].is_cuda)
+        odd = {name: size + 1 + size % 2 for name, size in self.sizes.items()}
+        for change in (*({name: size} for size in tried for name in self.sizes), *[odd] * (len(odd) > 1)):
+            sizes = self.sizes | change
+            shapes = [
+                [sizes.get(name or "", size) for name, size in zip(names, example.shape)]
+                for names, example in zip(self.names, self._subject.examples)
+            ]
+            if sizes != self.sizes and max(map(math.prod, shapes)) <= _MOST_ELEMENTS and self._keeps_indices(change):
+                said = " and ".join(f"`{name}` is {size}" for name, size in change.items())
+                yield said, self._subject.with_tensors(list(map(self._values, range(len(shapes)), shapes)))
+
+    def _keeps_indices(self, change: Mapping[str, int]) -> bool:
+        """Return whether integers that may index an axis, as labels do, are still in its range."""
+        integers = (
+            (int(example.max()), names)
+            for example, names in zip(self._subject.examples, self.names)
+            if not is_inexact(example) and example.dtype is not torch.bool and example.numel()
+        )
+        return not any(
+            size <= top < self.sizes[name] and name not in names
+            for top, names in integers
+            for name, size in change.items()
+        )
+
+    def _values(self, slot: int, shape: list[int]) -> torch.Tensor:
+        """What is kept repeats the example along each axis. The rest is drawn from the example's values."""
+        example = self._subject.examples[slot]
+        if list(example.shape) == shape:
+            return example
+        tensor = example.detach()
+        if slot in self._kept:
+            for axis, size in enumerate(shape):
+                tensor = tensor.index_select(axis, torch.arange(size, device=tensor.device) % tensor.size(axis))
+        else:
+            tensor = tensor.flatten()[
+                torch.randint(tensor.numel(), shape, generator=torch.Generator().manual_seed(slot))
+            ]
+        return (tensor.pin_memory() if example.is_cpu and example.is_pinned() else tensor).requires_grad_(
+            example.requires_grad
+        )
