@@ -11,6 +11,13 @@ import thunder_contracts
 pytestmark = pytest.mark.versions
 
 SIGNATURES = {
+    "backend.ContractsBackend": "(**keywords)",
+    "requirements.disjoint_from": "(other)",
+    "requirements.flattenable": "(start=0, end=-1)",
+    "requirements.indexable_with": "(dtype)",
+    "requirements.same_dtype": "(other)",
+    "requirements.same_strides": "(other)",
+    "testing.kernel.check_kernel": "(op, examples, /, *, reference=None, vary=None, keep=())",
     "contracts.not_capturable": "(reason, *, when=None)",
     "contracts.unsupported": "(reason, *, when=None, if_values=None)",
     "plugin.ContractsPlugin": "(**options)",
@@ -33,7 +40,7 @@ SIGNATURES = {
 }
 VALUES = """
     contracts.capturable errors.ContractError requirements.contiguous requirements.dense requirements.fresh
-    requirements.non_overlapping
+    requirements.non_overlapping requirements.pinned
 """
 FIELDS = {
     "contracts.Capture": "reason when",
@@ -44,7 +51,8 @@ FIELDS = {
     "record.Fixup": "op argument producer requirement kind bytes direction source shape strides hint",
     "record.GraphCounts": "name direction operators captures replays failure",
     "record.Operator": "op executor direction source",
-    "report.Report": "fixups edges uncontracted rebinds graphs cuts audit",
+    "record.Reroute": "op executor to reason direction source",
+    "report.Report": "fixups edges uncontracted rebinds graphs cuts audit reroutes verdict totals outside",
     "requirements.Requirement": "terms",
 }
 

@@ -1,4 +1,4 @@
-"""Once a trace is final, have the binding write each output in the order that is wanted, and no unread gradient."""
+"""Once a trace is final, have the cuDNN binding write outputs in the wanted order, and no unread gradient."""
 
 from __future__ import annotations
 
