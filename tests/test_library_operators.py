@@ -110,3 +110,32 @@ def test_it_is_drafted_and_checked_and_misuse_is_named():
     check_kernel(op, [(torch.randn(3, 4),)], reference=lambda x: x * 2)
     with pytest.raises(ContractError, match="names `y`"):
         contract(op, needs={"y": contiguous})
+
+
+def test_what_its_autograd_saved_is_not_destroyed_and_a_constant_call_needs_no_formula(kernels):
+    (square, _), (plain, _) = defined(lambda x: x * x), defined(lambda x: x + 1)
+    square.register_autograd(
+        lambda ctx, grad: 2 * grad * ctx.saved_tensors[0],
+        setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
+    )
+    triple = kernels.add(lambda x: x.data.mul_(3), destroys="x")
+    x = torch.ones(2, requires_grad=True)
+    out = kernels.jit(lambda x: square(t := x + 1) + triple(t.detach()).detach() * plain(x.detach()))(x)
+    assert torch.autograd.grad(out.sum(), x)[0].tolist() == [4, 4]
+
+
+@each_entry
+def test_a_mutated_argument_may_be_declared_scratch(entry):
+    op, _ = defined(lambda x, scratch: x + scratch.fill_(5), "(Tensor x, Tensor(a!) scratch) -> Tensor", ("scratch",))
+    op.register_fake(lambda x, scratch: torch.empty_like(x))
+    contract(op, destroys="scratch")
+    x, y = torch.zeros(2, 3)
+    assert (ENTRIES[entry](lambda x, y: op(x, y) + y)(x, y).tolist(), y.tolist()) == ([5] * 3, [0] * 3)
+
+
+def test_one_that_thunder_cannot_trace_warns():
+    op, _ = defined(lambda x: (x * 2, 3), "(Tensor x) -> (Tensor, int)")
+    op.register_fake(lambda x: (torch.empty_like(x), 3))
+    contract(op, needs={"x": contiguous})
+    with pytest.warns(UserWarning, match="is not kept"):
+        ENTRIES["backend"](lambda x: op(x)[0])(torch.ones(2))

@@ -163,7 +163,7 @@ HALVES = (torch.float16, torch.bfloat16)
     [
         lambda x: x.dtype == torch.float16,
         lambda x: x.dtype is torch.half,
-        lambda x: x.dtype in HALVES,
+        lambda x: x.dtype in HALVES and x.device == torch.device("cpu"),
         lambda x: x.dtype is dtypes.float16,
     ],
 )

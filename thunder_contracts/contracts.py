@@ -113,6 +113,8 @@ class Contract:
     """The calls that the contract speaks of; for one of Thunder's symbols, those that the executor would look at."""
     reads_lazy_bits: bool = False
     """Whether the operator goes through torch's dispatcher, which resolves a conjugate or negative view itself."""
+    holds_tensors: Clause | None = None
+    """The calls that may keep their arguments and results for later, unseen by the trace."""
     may_not_compile: bool = False
     """Of a fusion: whether to run its parts in torch, if it raises before it has done anything."""
 

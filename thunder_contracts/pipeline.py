@@ -24,10 +24,15 @@ from thunder_contracts.ir.sources import line_of
 from thunder_contracts.passes.claims import meet_claims
 from thunder_contracts.passes.fused_views import relax_fused_views
 from thunder_contracts.passes.insert_fixups import insert_fixups
-from thunder_contracts.passes.library_operators import enforce_inside_backward, trace_library_operators
+from thunder_contracts.passes.library_operators import (
+    detach_constant_calls,
+    enforce_inside_backward,
+    trace_library_operators,
+)
 from thunder_contracts.passes.list_operators import list_operators
 from thunder_contracts.passes.placement import place_tensors
 from thunder_contracts.passes.producer_layouts import order_fusion_outputs
+from thunder_contracts.passes.prologue import join_tensor_checks
 from thunder_contracts.passes.reroute import decline_operators, decline_symbols
 from thunder_contracts.passes.state import TraceState
 from thunder_contracts.passes.workarounds.autocast import (
@@ -41,10 +46,12 @@ from thunder_contracts.passes.workarounds.device_rng import draw_on_the_device
 from thunder_contracts.passes.workarounds.differentiable_outputs import recount_outputs
 from thunder_contracts.passes.workarounds.double_backward import refuse_second_derivatives
 from thunder_contracts.passes.workarounds.dropout import draw_masks_as_with_gradients
+from thunder_contracts.passes.workarounds.fused_clones import keep_returned_copies
 from thunder_contracts.passes.workarounds.host_lines import keep_host_lines_uncaptured
 from thunder_contracts.passes.workarounds.indexing import differentiated_takes, sum_repeated_indices_as_torch
 from thunder_contracts.passes.workarounds.instance_norm import norms_with_statistics, update_running_statistics
 from thunder_contracts.passes.workarounds.math_attention import trace_attention_as_torch, use_eagers_formula
+from thunder_contracts.passes.workarounds.scalar_tensors import broadcast_scalars, lines_with_scalars
 from thunder_contracts.passes.workarounds.source_lines import note_lines_of_replacements, tag_origins
 from thunder_contracts.passes.workarounds.summed_loss import supply_total_weight
 from thunder_contracts.passes.workarounds.symbolic_checkers import keep_checkers_out_of_the_trace
@@ -119,6 +126,9 @@ BEFORE_CLAIMING = [
     Pass(update_running_statistics, "Thunder's instance norm updates a copy", due=norms_with_statistics),
     Pass(keep_original, "Eager's strides follow from the program as it was written", when=always),
     Pass(restate_writes, "Thunder loses writes through views, and their gradients", due=writes_seen_through_views),
+    Pass(keep_returned_copies, "A fusion may answer a copy with the tensor itself"),
+    Pass(broadcast_scalars, "Thunder does not sum the gradient of a CPU scalar", due=lines_with_scalars),
+    Pass(detach_constant_calls, "A custom operator may have no gradient, and need none", when=always),
     Pass(run_tensor_unfold, "Thunder takes Tensor.unfold for im2col", due=unfolds),
     Pass(
         sum_repeated_indices_as_torch,
@@ -137,8 +147,9 @@ BEFORE_CLAIMING = [
     Pass(save_random_draws, "Checkpointing must not draw again", due=recomputed_draws),
     Pass(relax_fused_views, "A view inside a fusion cannot be guarded"),
     Pass(recount_outputs, "Thunder may miscount the outputs of a subgraph"),
-    Pass(refuse_second_derivatives, "Thunder drops them silently"),
+    Pass(refuse_second_derivatives, "Thunder drops them silently", when=always),
     Pass(protect_writers, "Thunder takes a declared write for a pure function"),
+    Pass(join_tensor_checks, "The host should spend little on a call"),
     Pass(prepare_original, "Some tensors will need eager's strides", when=always),
 ]
 """These get the trace before autodiff."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
 from importlib.metadata import entry_points
@@ -133,7 +134,13 @@ def _for_thunders_table(symbol: Symbol) -> Callable[..., Any]:
         if not splitting:
             return symbol(*args, **kwargs)
         # The splitter differentiates by an older transform than `thunder.jit`, so it gets only something to try.
-        symbol.meta(*args, **kwargs)
+        try:
+            symbol.meta(*args, **kwargs)
+        except ContractError as error:
+            warnings.warn(
+                f"The contract of {symbol.name} is not kept, because it runs outside Thunder. {error}", stacklevel=1
+            )
+            raise
         return next(
             (ltorch.clone(tensor) for tensor in tensors_in((args, kwargs)) if _thunder.is_inexact(tensor)), None
         )

@@ -128,9 +128,9 @@ def explain(compiled: Any) -> Report:
         ContractError: If `compiled` is none of these, lacks the transform, or has not been called.
     """
     usage = "Compile with `thunder.jit(model, transforms=[ContractTransform()])`, call the result, and pass it here."
-    if not (parts := list(parts_of(compiled))):
+    if not (every_part := list(parts_of(compiled))):
         raise ContractError(f"explain got a {type(compiled).__name__} that Thunder has not compiled. {usage}")
-    if not (parts := [part for part in parts if part.has_run]):
+    if not (parts := [part for part in every_part if part.has_run]):
         raise ContractError(
             "This function has not run yet, or gave Thunder no graph. Call it once, with ContractTransform, then "
             "explain it."
@@ -143,7 +143,7 @@ def explain(compiled: Any) -> Report:
         _records_in(t for f in part.functions for ts in _compilation.all_traces(f) for t in ts) for part in parts
     ]
     ever = list(dict.fromkeys(record for records in (*by_part, found) for record in records))
-    outside = list(dict.fromkeys(entry for part in parts for entry in outside_of(part.graphs)))
+    outside = list(dict.fromkeys(entry for part in every_part for entry in outside_of(part)))
     stock = (part for part, records in zip(parts, by_part) if part.functions and not records)
     outside += [
         Outside(part.name, "thunder", "it was compiled without ContractTransform", None, True) for part in stock

@@ -3,12 +3,13 @@
 from typing import Any
 
 from thunder_contracts._compat import torch as _torch
-from thunder_contracts.contracts import Capture, Contract, declare, not_capturable, structural
+from thunder_contracts.contracts import Capture, Contract, declare, not_capturable, parse_writes, structural
 from thunder_contracts.ir import library
 from thunder_contracts.requirements import Requirement, as_in_eager, contiguous, fresh
 
 IN_AUTOGRAD = "its backward runs in torch's autograd"
-_TRAINS = not_capturable(IN_AUTOGRAD, when=structural(lambda bsym: bsym.kwargs.get(library.HISTORY) is not None))
+_has_history = structural(lambda bsym: bsym.kwargs.get(library.HISTORY) is not None)
+_TRAINS = not_capturable(IN_AUTOGRAD, when=_has_history)
 
 
 def needs_by_tags(op: Any) -> dict[str, Requirement]:
@@ -22,13 +23,20 @@ def library_contract(
     op: Any, needs: Any = None, gives: Any = None, writes: Any = None, capture: Capture | None = None, **terms: Any
 ) -> Contract:
     """Return what an author declares, with the rest filled in from the operator's schema and tags."""
+    scratch = () if callable(terms.get("destroys")) else parse_writes(terms.get("destroys"), f"contract of {op}")
+    mutated = [
+        name
+        for at, name in enumerate(_torch.signature_of(op).parameters)
+        if name in _torch.written_by(op) and {at, name, "*"}.isdisjoint(scratch)
+    ]
     return declare(
         "torch_library",
         library.name_of(op),
         needs=needs_by_tags(op) if needs is None else needs,
         gives=fresh if gives is None and not _torch.returns_views(op) else gives,
-        writes=writes if callable(writes) else [*_torch.written_by(op), *([] if writes is None else [writes])],
+        writes=writes if callable(writes) else [*mutated, *([] if writes is None else [writes])],
         capture=capture and (_TRAINS, capture),
         reads_lazy_bits=True,
+        holds_tensors=_has_history,
         **terms,
     )

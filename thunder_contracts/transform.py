@@ -67,8 +67,7 @@ class ContractTransform(Transform):
 
     def transform_module(self, model: ThunderModule) -> None:
         _dynamo.generate_lazy_code(model)
-        if self._options.mode != "audit":
-            follow_parameters(model)
+        follow_parameters(model, repairs=self._options.mode != "audit")
 
     def transform_traces_pre_prologue(
         self,

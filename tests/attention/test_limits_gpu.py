@@ -58,10 +58,8 @@ def test_what_cudnn_declines_is_right_and_listed(function, make, reason):
 def test_empty_operands_and_dropping_everything():
     for shape in [(0, 4, 64, 32), (2, 4, 0, 32)]:
         inputs = [randn(*shape), *(randn(shape[0], 4, 64, 32) for _ in range(2))]
-        with sdpa_kernel(SDPBackend.MATH):
-            expected = results(plain, inputs)
-        torch.testing.assert_close(results(jit(plain), inputs), expected)
-        torch.testing.assert_close(jit(plain)(*inputs), expected[0])
+        torch.testing.assert_close(results(jit(plain), inputs), list(map(torch.zeros_like, [inputs[0], *inputs])))
+        assert jit(plain)(*inputs).shape == shape
     drops = jit(lambda q, k, v: attention(q, k, v, dropout_p=1.0))
     assert not any(t.any() for t in (*results(drops, qkv()), drops(*qkv())))
 

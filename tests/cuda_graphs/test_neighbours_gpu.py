@@ -2,12 +2,14 @@
 
 import gc
 import threading
+from functools import partial
 
 import pytest
 import torch
 from gpu_support import assert_matches, counts, graphed, qkv, randn
 from support import relative_error
-from torch.nn.functional import conv2d, linear, scaled_dot_product_attention
+from torch.nn.functional import conv2d, dropout, linear, scaled_dot_product_attention
+from torch.utils.checkpoint import checkpoint
 
 pytestmark = pytest.mark.gpu
 
@@ -155,3 +157,25 @@ def test_deterministic_mode_does_not_fill_a_buffer_after_its_input_was_copied_in
     finally:
         torch.use_deterministic_algorithms(False)
     assert counts(compiled) == [(1, 3)]
+
+
+@pytest.mark.parametrize("with_mask", [False, True], ids=["flash", "memory-efficient"])
+def test_atens_attention_under_checkpointing_and_with_many_forwards(with_mask):
+    def block(x, mask=None):
+        return scaled_dot_product_attention(x, x, x, mask) * 0.5
+
+    masks = [randn(2, 8, 256, 256)] * with_mask
+    for wrap in (lambda f: partial(checkpoint, f, use_reentrant=False), lambda f: lambda x, *m: f(f(f(x, *m), *m), *m)):
+        compiled = graphed(block, "sdpa")
+        for _ in range(4):
+            assert_matches(wrap(compiled), wrap(block), [qkv()[0] / 4, *masks], frozen=(1,))
+        assert all(replays for _, replays in counts(compiled))
+
+
+def test_training_follows_a_capture_in_inference_mode():
+    function = lambda x: dropout(x, 0.5) * 2  # noqa: E731
+    compiled = graphed(function, "torch")
+    for inference in (True, False):
+        with torch.inference_mode(inference):
+            assert len({compiled(torch.ones(4096, device="cuda")).sum().item() for _ in range(5)}) > 2
+        assert counts(compiled)[0][1] >= 4

@@ -172,3 +172,48 @@ def test_a_replay_counts_its_fixups(kernels):
     for _ in range(5):
         compiled(BAD.cuda())
     assert ([total.count for total in explain(compiled).totals], explain(compiled).graphs[0].replays) == ([5], 4)
+
+
+def test_a_function_whose_beginning_dynamo_skips_is_unchecked():
+    def function(x):
+        y = hidden(x)
+        return F.scaled_dot_product_attention(y, y, y)
+
+    compiled = torch.compile(function, backend=ContractsBackend(executors=[cpu_attention_ex]))
+    compiled(torch.randn(1, 2, 4, 8))
+    assert (explain(compiled).verdict, bool(explain(compiled).edges)) == ("unchecked", True)
+
+
+def test_a_graph_that_two_functions_share_counts_for_both_but_not_under_other_options():
+    def helper(x):
+        torch._dynamo.graph_break()
+        return F.scaled_dot_product_attention(x, x, x)
+
+    def first(x):
+        return x.sin() + helper(x)
+
+    def second(x):
+        return x.cos() + helper(x)
+
+    runs = [(first, "audit"), (second, "audit"), (second, "fix")]
+    compiled = [
+        torch.compile(f, backend="thunder_contracts", options={"executors": [cpu_attention_ex], "mode": m})
+        for f, m in runs
+    ]
+    for function in compiled:
+        function(torch.randn(1, 2, 8, 4).mT)
+    assert [explain(function).verdict for function in compiled] == ["affected", "affected", "repaired"]
+
+
+def test_an_audit_notes_a_second_derivative_and_replaced_weights():
+    for spoil in (
+        lambda model, compiled, x: torch.autograd.grad(compiled(x).sum(), x, create_graph=True),
+        lambda model, compiled, x: model.load_state_dict(Attention(8, 2).state_dict(), assign=True),
+    ):
+        model, x = Attention(8, 2), torch.randn(1, 4, 8, requires_grad=True)
+        compiled = thunder.jit(model, executors=[cpu_attention_ex], transforms=[ContractTransform(mode="audit")])
+        before = compiled(x)
+        assert explain(compiled).verdict == "clean"
+        spoil(model, compiled, x)
+        assert torch.equal(compiled(x), before)
+        assert explain(compiled).verdict == "affected"

@@ -6,6 +6,7 @@ import warnings
 import pytest
 import thunder
 import torch
+from thunder.core.symbol import BoundSymbol, Symbol
 from thunder.executors.torch_compile import TorchCompileExecutor, torch_compile_ex
 
 from thunder_contracts import ContractTransform, explain, registry
@@ -18,18 +19,18 @@ pytestmark = pytest.mark.versions
 def failing(monkeypatch):
     """Return a function that compiles with a fusion executor whose fusions call `fail`."""
 
-    def compile_(function, fail):
+    def compile_(function, fail, **options):
         class Failing(TorchCompileExecutor):
             def fuse(self, region, fusion_counter):
-                fusion = super().fuse(region, fusion_counter)
-                fusion._call_ctx = {fusion.sym.name: fail}
-                return fusion
+                symbol = Symbol(f"Failing{fusion_counter}", is_fusion=True, executor=self)
+                inputs, outputs = ([variable.proxy for variable in side] for side in (region.inputs, region.outputs))
+                return BoundSymbol(symbol, inputs, {}, outputs, region.bound_symbols, _call_ctx={symbol.name: fail})
 
         executor = Failing("failing")
         executor._implmap = torch_compile_ex.implmap
         declared = dataclasses.replace(builtin_contracts("nvfuser")[None], executor="failing")
         monkeypatch.setitem(registry._declared, ("failing", None), declared)
-        return thunder.jit(function, executors=[executor], transforms=[ContractTransform()])
+        return thunder.jit(function, executors=[executor], transforms=[ContractTransform()], **options)
 
     return compile_
 
@@ -78,3 +79,13 @@ def test_an_error_of_the_device_is_never_swallowed(failing, error):
     with pytest.raises(type(error)) as raised:
         failing(lambda x: x.sin() * 2, fail)(torch.randn(3))
     assert raised.value is error
+
+
+def test_a_region_with_symbolic_sizes_runs_unfused(failing):
+    def function(x):
+        return (x.sin() * 2).reshape(-1, 2).sum(0) + torch.arange(x.shape[0]).sum()
+
+    compiled = failing(function, cannot_compile, cache="symbolic values")
+    with pytest.warns(UserWarning, match="runs unfused"):
+        for x in (torch.randn(3, 4), torch.randn(5, 6)):
+            torch.testing.assert_close(compiled(x), function(x))

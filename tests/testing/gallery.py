@@ -228,11 +228,29 @@ def backward_overwrites_its_gradient(broken, x):
     return dense(x * 2)
 
 
+@planted("throughout", reference=lambda x: F.rms_norm(x, (24,)), example=lambda: (torch.randn(4, 24).bfloat16(),))
+def divides_by_one_too_few(broken, x):
+    return dense((x.float() * (x.float().square().sum(-1, True) / (24 - broken)).rsqrt()).to(x.dtype))
+
+
+def spoiling_backward(broken, ctx, gradient):
+    (x,) = ctx.saved_tensors
+    return gradient * (x.data.cos_() if broken else x.cos())
+
+
+@planted("a second time", reference=torch.sin, backward=spoiling_backward)
+def backward_overwrites_what_was_saved(broken, x):
+    return dense(x.sin())
+
+
 def opcheck_finds(entry, broken):
     """It gets the same example, once as it is and once with gradients where the operator has them."""
     for trains in {False, bool(entry.backward)}:
         args = tuple(t.requires_grad_(trains and t.is_floating_point()) for t in entry.example())
-        if set(torch.library.opcheck(entry.operator(broken), args, raise_exception=False).values()) != {"SUCCESS"}:
+        if any(
+            found != "SUCCESS"
+            for found in torch.library.opcheck(entry.operator(broken), args, raise_exception=False).values()
+        ):
             return True
     return False
 

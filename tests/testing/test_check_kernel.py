@@ -40,7 +40,8 @@ def by_hand_layer_norm(x):
         (by_hand_layer_norm, lambda x: F.layer_norm(x, x.shape[-1:])),
         (lambda x: x.float().flip(-1).cumsum(-1)[:, -1].to(x.dtype), lambda x: x.sum(-1)),
         (lambda x: (x[:, None].float() * x[None, :2].float()).sum(-1).to(x.dtype), lambda x: x @ x[:2].t()),
-        (lambda x: x * (torch.rand(x.shape) < 0.5) * 2, lambda x: F.dropout(x.detach(), 0.5)),
+        (lambda x: x * (torch.rand(x.shape) < 0.5) * 2, lambda x: F.dropout(x, 0.5)),
+        (lambda x: torch.mul(x, 2, out=torch.empty_like(x)), lambda x: x * 2),
     ],
 )
 def test_another_order_of_rounding_or_other_random_numbers_are_no_fault(kernel, reference, dtype):

@@ -24,15 +24,26 @@ def backend_of(compiled: Any) -> ThunderCompiler | None:
     """Return Thunder's backend, given itself or a result of `thunderfx` or `torch.compile`."""
     if isinstance(compiled, ThunderFXCompiledObject):
         return compiled._backend
+    return next((link for link in _links_to_backend(compiled) if isinstance(link, ThunderCompiler)), None)
+
+
+def keywords_of(compiled: Any) -> dict[str, Any]:
+    """Return the `mode` and `options` that `torch.compile` hands to the backend."""
+    return next(
+        (link.kwargs for link in _links_to_backend(compiled) if isinstance(link, torch._TorchCompileWrapper)), {}
+    )
+
+
+def _links_to_backend(compiled: Any) -> Iterator[Any]:
     found = getattr(compiled, "_compiled_call_impl", None) or compiled
     if isinstance(found, OptimizedModule):
         found = found.dynamo_ctx.callback
     elif inspect.isfunction(found := getattr(found, "__func__", found)) and hasattr(found, "get_compiler_config"):
         found = inspect.getclosurevars(found).nonlocals.get("callback")
     links = ("_torchdynamo_orig_backend", "_torchdynamo_orig_callable", "compiler_fn")
-    while found is not None and not isinstance(found, ThunderCompiler):
+    while found is not None:
+        yield found
         found = next((getattr(found, link) for link in links if hasattr(found, link)), None)
-    return found
 
 
 def function_behind(compiled: Any) -> Any:

@@ -168,7 +168,8 @@ def unfused(fusion: BoundSymbol) -> Callable[..., Any]:
     @thunder._with_cache_info_ctx
     def claimed() -> list[BoundSymbol]:
         thunder._get_cache_info().update(default_dtype=torch.get_default_dtype(), default_device=torch.device("cpu"))
-        return _transform_for_operator_executor_execution(trace, [torchex.ex, pythonex.ex]).bound_symbols
+        # With symbolic sizes, the first round adds arithmetic on them.
+        return reduce(_transform_for_operator_executor_execution, [[torchex.ex, pythonex.ex]] * 3, trace).bound_symbols
 
     *lines, ending = claimed()
     function, _ = compile_lines(f"unfused_{fusion.sym.name}", lines, fusion.args, ending.args[0])
@@ -327,14 +328,3 @@ def scratch_trace(bsym: BoundSymbol) -> Iterator[list[BoundSymbol]]:
     trace.names.update(proxy.name for proxy in bsym.flat_proxy_args)
     with recording(trace) as recorded:
         yield recorded
-
-
-class _TorchTyped(TensorProxy):
-    dtype = property(lambda self: dtypes.to_torch_dtype(self._dtype))
-
-
-def with_torch_dtype(tensor: TensorProxy) -> TensorProxy:
-    """Return a twin of a proxy whose `dtype` is torch's. It is for reading, not for a trace."""
-    twin: Any = object.__new__(_TorchTyped)
-    vars(twin).update(vars(tensor))
-    return twin

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch._C._dynamo.guards import TensorGuards
+from torch._dispatch.python import enable_python_dispatcher
 from torch._library.custom_ops import OPDEFS, CustomOpDef
 from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
@@ -111,7 +112,16 @@ def version_of(tensor: torch.Tensor) -> int:
 
 
 def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
-    torch._foreach_copy_(targets, sources)
+    """Copy tensors of one dtype. The one launch does not take the wider unsigned integers."""
+    if targets[0].dtype in (torch.uint16, torch.uint32, torch.uint64):
+        for target, source in zip(targets, sources):
+            target.copy_(source)
+    else:
+        torch._foreach_copy_(targets, sources)
+
+
+math_attention = torch._scaled_dot_product_attention_math
+"""Attention as matrix products, with no switch to set that all threads share. Its first result is the output."""
 
 
 def with_lazy_bits(tensor: torch.Tensor, *, conj: bool, neg: bool) -> torch.Tensor:
@@ -208,3 +218,6 @@ OPERATOR_CALLS = torch._ops.OpOverload.__call__, torch._ops.OpOverloadPacket.__c
 
 profiled = torch._C._profiler._RecordFunctionFast
 """`record_function`, at next to no cost while no profiler runs."""
+
+python_dispatcher = enable_python_dispatcher
+"""Under this, an operator on fake tensors leaves their symbolic sizes symbolic."""

@@ -13,7 +13,7 @@ from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import detached_trace
 
 from thunder_contracts._compat import thunder as _thunder
-from thunder_contracts.analysis.dtype_clauses import speaks_of_torch_dtypes
+from thunder_contracts.analysis.dtype_clauses import as_in_torch, speaks_of_torch_dtypes
 from thunder_contracts.contracts import Clause, Key, parameters_of
 from thunder_contracts.errors import ContractError
 from thunder_contracts.ir.proxies import static_shape, static_value, tensors_in
@@ -64,7 +64,7 @@ class Arguments:
     def evaluate(self, clause: Clause) -> Any:
         """Return what one of a contract's functions says of this call, given tensors as proxies."""
         asked = self._asked_by(clause)
-        shown = _with_torch_dtype if speaks_of_torch_dtypes(clause) else static_value
+        shown = as_in_torch if speaks_of_torch_dtypes(clause) else static_value
         return self._run(clause, {n: v if n == "bsym" else tree_map(shown, v) for n, v in asked.items()})
 
     def evaluate_on(self, clause: Clause, values: Sequence[Any]) -> Any:
@@ -153,9 +153,3 @@ class Arguments:
                 # An executor's contract may ask for an argument that only some of its operators have.
                 asked[parameter.name] = self._by_name.get(parameter.name)
         return asked
-
-
-def _with_torch_dtype(value: Any) -> Any:
-    return (
-        _thunder.with_torch_dtype(value) if isinstance(value, TensorProxy) else _thunder.to_torch(static_value(value))
-    )

@@ -1,4 +1,4 @@
-"""Tell whose dtypes a contract's function compares with. Thunder's, which proxies have, equal none of torch's."""
+"""Proxies have Thunder's dtypes and devices, which equal none of torch's. Give a function those that it speaks of."""
 
 from __future__ import annotations
 
@@ -6,13 +6,18 @@ import inspect
 from collections.abc import Iterator
 from functools import lru_cache
 from types import CodeType
+from typing import Any
 
 import torch
 from thunder.core import dtypes
+from thunder.core.devices import to_torch_device
+from thunder.core.proxies import TensorProxy
 
+from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts.contracts import Clause
+from thunder_contracts.ir.proxies import static_value
 
-_CONVERSIONS = frozenset({"dtypes", "to_dtype", "to_torch_dtype", "true_dtype", "bytes"})
+_CONVERSIONS = frozenset({"dtypes", "to_dtype", "to_torch_dtype", "true_dtype", "bytes", "device_str", "devicetype"})
 
 
 @lru_cache(maxsize=1024)
@@ -20,7 +25,26 @@ def speaks_of_torch_dtypes(clause: Clause) -> bool:
     """Return whether `clause`, or a function that it calls, names torch's dtypes and none of Thunder's."""
     found = list(_mentioned(inspect.unwrap(clause), set()))
     is_thunders = (isinstance(v, dtypes.dtype) or (isinstance(v, str) and v in _CONVERSIONS) for v in found)
-    return any(isinstance(value, torch.dtype) for value in found) and not any(is_thunders)
+    return any(map(_is_torchs, found)) and not any(is_thunders)
+
+
+def _is_torchs(value: object) -> bool:
+    is_attribute = isinstance(value, str) and value in ("is_floating_point", "itemsize")
+    return is_attribute or value is torch.device or isinstance(value, (torch.dtype, torch.device))
+
+
+class _TorchTyped(TensorProxy):
+    dtype = property(lambda self: dtypes.to_torch_dtype(super().dtype))
+    device = property(lambda self: to_torch_device(super().device))
+
+
+def as_in_torch(value: Any) -> Any:
+    """Return an argument with torch's dtype and device. A proxy's twin is for reading, not for a trace."""
+    if not isinstance(value, TensorProxy):
+        return _thunder.to_torch(static_value(value))
+    twin: Any = object.__new__(_TorchTyped)
+    vars(twin).update(vars(value))
+    return twin
 
 
 def _mentioned(function: object, seen: set[object]) -> Iterator[object]:

@@ -20,7 +20,7 @@ from thunder_contracts.analysis.conditions import raise_if_refused, refusals_of
 from thunder_contracts.analysis.conversions import cast_outputs, moved_outputs
 from thunder_contracts.analysis.demands import Demand
 from thunder_contracts.analysis.inference import Inference, Verdict, row_major
-from thunder_contracts.analysis.scratch import Private, Scratch, private_inputs, scratch_of
+from thunder_contracts.analysis.scratch import Private, Scratch, held_tensors, private_inputs, scratch_of
 from thunder_contracts.contracts import Contract
 from thunder_contracts.ir.proxies import static_shape, tensors_in
 from thunder_contracts.layout.need import Need, UnmeetableError, cheapest_repair
@@ -130,9 +130,9 @@ def plan_trace(
     aliasing = Aliasing(calls, results, saved, to_user=direction == "forward")
     planner = _Planner(direction, aliasing, Inference(dict(_input_names(trace))), layouts_may_change, raises)
     owned = aliasing
-    if any(call.destroyed for call in calls):
+    if any(call.destroyed or held_tensors([call]) for call in calls):
         private = private_inputs(trace) if reuses_saved and direction == "backward" else {}
-        owned = Aliasing(calls, results, saved, to_user=False, private=private)
+        owned = Aliasing(calls, [*results, *held_tensors(calls)], saved, to_user=False, private=private)
     planned = [planner.plan_call(index, call, scratch_of(call, owned.uses[index])) for index, call in enumerate(calls)]
     kept = [(tensor, Private(id(owned.memory(tensor)))) for tensor in saved if owned.is_private(tensor)]
     return Plan(direction, planned, aliasing, symbolic, kept)

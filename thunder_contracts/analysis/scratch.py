@@ -6,10 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from thunder.core.prims import PrimIDs
+from thunder.core.proxies import TensorProxy
 from thunder.core.trace import TraceCtx
 
 from thunder_contracts.analysis.aliasing import Use
 from thunder_contracts.analysis.call import Call
+from thunder_contracts.analysis.conditions import may_hold
 from thunder_contracts.ir.proxies import tensors_in
 
 
@@ -52,3 +54,8 @@ class Private:
 def private_inputs(backward: TraceCtx) -> dict[str, Private]:
     unpacked = (bsym.output for bsym in backward.bound_symbols if bsym.sym.id is PrimIDs.UNPACK_SEQUENCE)
     return {t.name: tag for t in tensors_in(list(unpacked)) for tag in t.tags if isinstance(tag, Private)}
+
+
+def held_tensors(calls: Sequence[Call]) -> list[TensorProxy]:
+    holding = (c for c in calls if c.contract and c.contract.holds_tensors and may_hold(c, c.contract.holds_tensors))
+    return [tensor for call in holding for tensor in tensors_in((call.tensors, call.bsym.output))]

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from thunder_contracts._compat import torch as _torch
 from thunder_contracts.attention.problem import Problem
 from thunder_contracts.contracts import parameters_of
 from thunder_contracts.errors import ContractError
@@ -40,10 +38,10 @@ class InTorch:
     ) -> list[Tensor | None]:
         """In backward, the last argument is the output's gradient."""
         problem, is_backward = self._problem, len(rest) > 1
-        inputs: Any = [t.detach().requires_grad_(is_backward) for t in (query, key, value, bias) if t is not None]
-        settings: Any = {"is_causal": problem.is_causal, "scale": problem.scale}
-        with sdpa_kernel(SDPBackend.MATH), torch.set_grad_enabled(is_backward):
-            out = torch.nn.functional.scaled_dot_product_attention(*inputs, **settings)
+        inputs = [t.detach().requires_grad_(is_backward) for t in (query, key, value, bias) if t is not None]
+        q, k, v, mask = (*inputs, None)[:4]
+        with torch.set_grad_enabled(is_backward):
+            out, _ = _torch.math_attention(q, k, v, mask, 0.0, problem.is_causal, scale=problem.scale)  # type: ignore[arg-type]
         if is_backward:
             gradients = torch.autograd.grad(out, inputs, rest[-1], materialize_grads=True)
             return [*(gradient.clone(memory_format=torch.contiguous_format) for gradient in gradients), None][:4]

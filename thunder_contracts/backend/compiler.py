@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import traceback
 from collections.abc import Callable, Mapping, Sequence
 from importlib.metadata import entry_points
 from typing import Any
@@ -18,7 +17,7 @@ from thunder_contracts.backend.autocast import make_casts_explicit
 from thunder_contracts.backend.restate import restate_nodes
 from thunder_contracts.backend.switches import move_switches_into_calls
 from thunder_contracts.errors import ContractError
-from thunder_contracts.ir.dynamo import CALLERS, place_of
+from thunder_contracts.ir.dynamo import CALLERS, KEYWORDS
 from thunder_contracts.transform import ContractTransform
 
 NAME = "thunder_contracts"
@@ -36,9 +35,6 @@ class ContractsBackend(ThunderCompiler):
         >>> model = torch.compile(model, backend=ContractsBackend(cuda_graphs=True))
         >>> model = torch.compile(model, backend="thunder_contracts", mode="reduce-overhead")
     """
-
-    is_shared = False
-    """Whether unrelated functions use it, so that a report must tell their graphs apart."""
 
     def __init__(self, **keywords: Any) -> None:
         self._keywords = keywords
@@ -58,7 +54,7 @@ class ContractsBackend(ThunderCompiler):
                 f'The backend has no mode {mode!r}. It takes "default" and "reduce-overhead". For the transform\'s '
                 'mode, pass options={"mode": "audit"}.'
             )
-        gm.meta[CALLERS] = {place_of(frame.f_code) for frame, _ in traceback.walk_stack(None)}
+        gm.meta[KEYWORDS] = {name: value for name, value in (("mode", mode), ("options", options)) if value}
         changes = {**_MODES[mode], **(options or {})}
         chosen = self._thunder_options(changes)
         # Thunder appends to the list of transforms that it is given.
@@ -87,9 +83,29 @@ class ContractsBackend(ThunderCompiler):
         return options
 
 
-by_name = ContractsBackend()
+class _Shared(ContractsBackend):
+    """Unrelated functions use it, so a report must tell their graphs apart."""
+
+    is_shared = True
+
+    def __call__(self, gm: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Callable[..., Any]:
+        compiled, callers = super().__call__(gm, *args, **kwargs), gm.meta.setdefault(CALLERS, {})
+
+        def run(*inputs: Any) -> Any:
+            frame = inspect.currentframe()
+            while frame := frame and frame.f_back:
+                callers[id(frame.f_code)] = frame.f_code  # Hashing code is slow.
+            return compiled(*inputs)
+
+        return run
+
+    def reset(self) -> None:
+        """`torch.compiler.reset` calls this, as it drops the compiled code."""
+        self.subgraph_infos.clear()
+
+
+by_name = _Shared()
 """What `backend="thunder_contracts"` stands for."""
-by_name.is_shared = True
 
 # torch refuses a name twice, and registers the entry point itself once it has loaded this module.
 if not entry_points(group="torch_dynamo_backends", name=NAME):

@@ -26,7 +26,7 @@ def name_of(node: fx.Node) -> str:
 def run(node: fx.Node) -> Any:
     """Return what a call makes of its arguments' examples, without autocast."""
     args, kwargs = example((node.args, node.kwargs))
-    with _dynamo.fake_mode_of(node.graph), _torch.autocast({}):
+    with _dynamo.fake_mode_of(node.graph), _torch.autocast({}), _torch.python_dispatcher():
         if isinstance(node.target, str):
             return getattr(args[0], node.target)(*args[1:], **kwargs)
         return node.target(*args, **kwargs)

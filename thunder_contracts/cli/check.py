@@ -16,9 +16,12 @@ from thunder.core.pytree import tree_iter, tree_map
 from thunder.core.symbol import BoundSymbol, Symbol
 from thunder.core.trace import TraceCtx
 from thunder.core.transform_common import Transform
+from thunder.dynamo import ThunderCompiler
 
 from thunder_contracts._compat import dynamo as _dynamo
 from thunder_contracts._compat import thunder as _thunder
+from thunder_contracts._compat import torch as _torch
+from thunder_contracts.backend import ContractsBackend
 from thunder_contracts.errors import ContractError
 from thunder_contracts.executors import EXECUTORS
 from thunder_contracts.ir import library
@@ -43,14 +46,26 @@ class _Recorder(Transform):
 
     def _recording(self, bsym: BoundSymbol) -> BoundSymbol:
         symbol = bsym.sym.executor.opmap.get(bsym.sym.name, bsym.sym)
-        return _thunder.with_implementation(bsym, partial(self._run, symbol, _thunder.implementation_of(bsym)))
+        return _thunder.with_implementation(bsym, partial(self.run, symbol, _thunder.implementation_of(bsym)))
 
-    def _run(self, symbol: Symbol, kernel: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def run(self, symbol: Symbol, kernel: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         given = args, {name: value for name, value in kwargs.items() if name != library.HISTORY}
         key = repr([(leaf.shape, leaf.dtype) if isinstance(leaf, torch.Tensor) else leaf for leaf in tree_iter(given)])
         if key not in (calls := self.calls.setdefault(symbol, {})):
             calls[key] = tree_map(lambda leaf: leaf.detach().clone() if isinstance(leaf, torch.Tensor) else leaf, given)
         return kernel(*args, **kwargs)
+
+
+class _InsideBackward(_torch.TorchDispatchMode):
+    """An autograd formula is no trace, so the custom operators that it calls are seen as torch dispatches them."""
+
+    def __init__(self, recorder: _Recorder) -> None:
+        super().__init__()
+        self._recorder = recorder
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        run = partial(self._recorder.run, library.symbol_of(op), op) if _torch.is_custom_operator(op) else op
+        return run(*args, **kwargs or {})
 
 
 def _is_authors(bsym: BoundSymbol) -> bool:
@@ -65,7 +80,8 @@ def check(example: str) -> int:
     recorder = _Recorder()
     outputs = leaves_of(_recompiled(compiled, recorder)(*args))
     if ends := [output for output in outputs if isinstance(output, torch.Tensor) and output.requires_grad]:
-        torch.autograd.backward(ends, list(map(torch.randn_like, ends)))
+        with _InsideBackward(recorder):
+            torch.autograd.backward(ends, list(map(torch.randn_like, ends)))
     if not recorder.calls:
         raise ContractError(
             f"{example} ran no operator but those of Thunder's own executors. Is yours in its `executors`?"
@@ -111,7 +127,9 @@ def _recompiled(compiled: Any, recorder: _Recorder) -> Callable[..., Any]:
     if backend := _dynamo.backend_of(compiled):
         return torch.compile(
             _dynamo.function_behind(compiled),
-            backend=type(backend)(**{**backend.thunder_options, "transforms": transforms}),
+            backend=(ContractsBackend if isinstance(backend, ContractsBackend) else ThunderCompiler)(
+                **{**backend.thunder_options, "transforms": transforms}
+            ),
         )
     raise ContractError(f"The example returned a {type(compiled).__name__} that Thunder has not compiled.")
 

@@ -95,7 +95,7 @@ class Region:
         has_room = fitting < COPIES_PER_GRAPH and self._forget_retired() < GRAPHS_PER_REGION
         if has_room and not self._failed and (key := _key(context, args)):
             if (known := self._cases.get(key)) is None:
-                results = self._function([args])
+                results = self._run_plainly(args)
                 self._remember(key, _Case(self._pools.get(self._device, stream), _identities(args)))
                 return results
             with known.pools.lock:
@@ -106,7 +106,12 @@ class Region:
                         self._compare([*results, *args], expected)
                     self._graphs.setdefault(context, []).append((known, new))
                     return results
-        return self._function([args])
+        return self._run_plainly(args)
+
+    def _run_plainly(self, args: Sequence[Any]) -> list[Any]:
+        """Some kernels leave state on the host that a capture puts on the GPU. Checkpointing compares the two runs."""
+        results = self._function([args])
+        return [r.to(self._device, non_blocking=True) if getattr(r, "is_cpu", False) else r for r in results]
 
     def _forget_retired(self) -> int:
         """Return how many graphs are left."""

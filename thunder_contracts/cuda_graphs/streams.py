@@ -72,14 +72,20 @@ def _allocate_workspaces(workspaces: torch.cuda.MemPool) -> None:
 def _record(device: torch.device, pool: Any, function: Callable[[], T]) -> tuple[torch.cuda.CUDAGraph, T]:
     graph = torch.cuda.CUDAGraph()
     try:
-        # Other threads, such as NCCL's watchdog or a data loader, may go on using CUDA.
-        graph.capture_begin(pool, capture_error_mode="thread_local")
+        _begin(graph, pool)
         result = function()
         graph.capture_end()
     except BaseException:
         _abandon(device, pool, graph)
         raise
     return graph, result
+
+
+def _begin(graph: torch.cuda.CUDAGraph, pool: Any) -> None:
+    # Before torch 2.11, a generator's state that is made in inference mode fails every later capture outside it.
+    with torch.inference_mode(False):
+        # Other threads, such as NCCL's watchdog or a data loader, may go on using CUDA.
+        graph.capture_begin(pool, capture_error_mode="thread_local")
 
 
 def _abandon(device: torch.device, pool: Any, graph: torch.cuda.CUDAGraph) -> None:
@@ -92,6 +98,6 @@ def _abandon(device: torch.device, pool: Any, graph: torch.cuda.CUDAGraph) -> No
             _torch.abandon_pool(device, pool)
         # The generator stays in capture mode until some capture ends well.
         scratch, blank = torch.empty(1, device=device), torch.cuda.CUDAGraph()
-        blank.capture_begin(capture_error_mode="thread_local")
+        _begin(blank, None)
         scratch.zero_()
         blank.capture_end()

@@ -72,6 +72,7 @@ CONTRACTS = [
     _marker("write_target", same_tensor(0)),
     _marker("is_view", fresh),
     _marker("scatter", fresh),
+    _marker("apart", alias_of(0)),
     _marker("with_gradient", alias_of(0)),
     declare(
         "contracts",

@@ -22,29 +22,55 @@ NEEDS_EAGER_STRIDES = "thunder_contracts_needs_eager_strides"
 
 
 CALLERS = "thunder_contracts_callers"
-"""A key in the `meta` of a graph from Dynamo: the `place_of` each function that was running when it was compiled."""
-
-
-def place_of(code: CodeType) -> tuple[str, int]:
-    """Return what a function has in common with the code that Dynamo makes of it."""
-    return code.co_filename, code.co_firstlineno
+"""A key in the `meta` of a graph from Dynamo: the code of each function that has been running when the graph ran."""
+KEYWORDS = "thunder_contracts_keywords"
+"""Another: the `mode` and `options` that `torch.compile` was given."""
 
 
 def graphs_of(compiled: Any, backend: ThunderCompiler) -> list[Any]:
     """Return those of a backend's graphs that belong to `compiled`, as far as that can be told."""
-    code = getattr(inspect.unwrap(_dynamo.function_behind(compiled)), "__code__", None)
-    if code is None or code.co_filename.startswith(_TORCH):
-        return list(backend.subgraph_infos)
-    lines = {str(line) for _, _, line in code.co_lines()}
+    keywords, codes = _dynamo.keywords_of(compiled), _users_code(compiled)
+    modules = [(info, info.original_graph_module) for info in backend.subgraph_infos]
+    modules = [(info, module) for info, module in modules if module.meta.get(KEYWORDS, keywords) == keywords]
 
     def belongs(module: torch.fx.GraphModule) -> bool:
-        frames = (frame for node in module.graph.nodes for frame in _frames(node))
-        is_inside = (file == code.co_filename and line in lines for file, line, _ in frames)
-        return place_of(code) in module.meta.get(CALLERS, ()) or any(is_inside)
+        # What Dynamo makes of a function begins at the same line.
+        callers = {
+            (caller.co_filename, caller.co_firstlineno) for caller in list(module.meta.get(CALLERS, {}).values())
+        }
+        if not codes:
+            return not any(map(line_of_node, module.graph.nodes))
+        return any((code.co_filename, code.co_firstlineno) in callers or _traced_in(module, code) for code in codes)
 
-    return [info for info in backend.subgraph_infos if belongs(info.original_graph_module)] or list(
-        backend.subgraph_infos
-    )
+    return [info for info, module in modules if belongs(module)] or [info for info, _ in modules]
+
+
+def begins_outside(compiled: Any, graphs: Sequence[Any]) -> str | None:
+    """Return the first line of the user's function, if Dynamo made no graph of that function's beginning."""
+    code = _code_of(_dynamo.function_behind(compiled))
+    if code and graphs and not any(code.co_name in _traced_in(info.original_graph_module, code) for info in graphs):
+        return f"{code.co_filename}:{code.co_firstlineno}"
+    return None
+
+
+def _users_code(compiled: Any) -> list[CodeType]:
+    """Return the compiled function's code. For one of torch's containers, that of the modules inside it."""
+    function = _dynamo.function_behind(compiled)
+    owner = getattr(function, "__self__", None)
+    inside = (module.forward for module in owner.modules()) if isinstance(owner, torch.nn.Module) else ()
+    return [code] if (code := _code_of(function)) else list(filter(None, map(_code_of, inside)))
+
+
+def _code_of(function: Any) -> CodeType | None:
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    return code if code and not code.co_filename.startswith(_TORCH) else None
+
+
+def _traced_in(module: torch.fx.GraphModule, code: CodeType) -> set[str]:
+    """Return the names under which lines of `code` are in a graph. After a graph break, it has another."""
+    lines = {str(line) for _, _, line in code.co_lines()}
+    frames = (frame for node in module.graph.nodes for frame in _frames(node))
+    return {name for file, line, name in frames if file == code.co_filename and line in lines}
 
 
 def latest_subgraphs(compiled: Any, graphs: Sequence[Any]) -> list[Any]:

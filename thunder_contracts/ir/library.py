@@ -71,8 +71,13 @@ def _meta(op: Any, *args: Any, **kwargs: Any) -> Any:
         return None
 
     kwargs.pop(HISTORY, None)
-    with _torch.fake_tensors():
-        result = op(*tree_map(fake, args), **tree_map(fake, kwargs))
+    try:
+        with _torch.fake_tensors():
+            result = op(*tree_map(fake, args), **tree_map(fake, kwargs))
+    except Exception as error:
+        raise ContractError(
+            f"Thunder cannot tell the sizes that {op} returns from its fake implementation: {error}"
+        ) from error
     return tree_map(proxy, result) if result is not None else None
 
 

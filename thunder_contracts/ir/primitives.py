@@ -92,3 +92,10 @@ def at_any_depth(bsyms: Iterable[BoundSymbol]) -> Iterator[BoundSymbol]:
     for bsym in bsyms:
         yield bsym
         yield from at_any_depth(bsym.subsymbols)
+
+
+def is_elementwise(primitive: BoundSymbol) -> bool:
+    """Thunder has no tag for this, but lists its elementwise primitives in a row."""
+    name = primitive.sym.id
+    is_listed = isinstance(name, PrimIDs) and PrimIDs.ABS.value <= name.value <= PrimIDs.WHERE.value
+    return is_listed and isinstance(primitive.output, TensorProxy)

@@ -21,7 +21,7 @@ _checks_values = _names(
     cholesky cholesky_inverse cholesky_solve cond corrcoef cov ctc_loss det eig eigh eigvals eigvalsh gaussian_nll_loss
     histc inv inverse isin istft mode lstsq lu lu_factor lu_solve matrix_exp matrix_norm matrix_power matrix_rank
     multinomial multinomial_helper nanquantile nuclear_norm pinv pinverse qr quantile slogdet solve svd svdvals
-    tensorinv tensorsolve
+    pca_lowrank svd_lowrank tensorinv tensorsolve
     """
 )
 _shape_depends_on_values = _names(

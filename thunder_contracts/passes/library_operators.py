@@ -5,6 +5,7 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
+from thunder.core.proxies import ProxyTag
 from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx
 
@@ -12,6 +13,7 @@ from thunder_contracts._compat import compilation as _compilation
 from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts._compat import torch as _torch
 from thunder_contracts.ir import library
+from thunder_contracts.ir.gradients import Gradients
 from thunder_contracts.ir.proxies import tensors_in
 from thunder_contracts.ir.symbols import with_lines
 from thunder_contracts.passes.state import TraceState
@@ -40,6 +42,18 @@ def _traced(op: Any, /, *args: Any, **kwargs: Any) -> Any:
         )
     declare_from_schema(overload)
     return library.symbol_of(overload)(*args, **kwargs)
+
+
+def detach_constant_calls(trace: TraceCtx, state: TraceState) -> TraceCtx:
+    """Thunder applies a gradient rule even to a call that no gradient reaches."""
+    if any(bsym.sym.executor is library.executor for bsym in trace.bound_symbols):
+        gradients = Gradients(trace)
+        for bsym in trace.bound_symbols:
+            if bsym.sym.executor is library.executor and not gradients.reach(bsym.flat_proxy_args):
+                for output in tensors_in([bsym.output]):
+                    output.tags.add(ProxyTag.DETACHED_AUTOGRAD_GRAPH)
+            gradients.follow([bsym])
+    return trace
 
 
 def enforce_inside_backward(trace: TraceCtx, state: TraceState) -> TraceCtx:

@@ -20,5 +20,5 @@ def list_operators(trace: TraceCtx, state: TraceState) -> TraceCtx:
             state.record.rebinds.append(entry)
     if plan.direction == "forward":
         state.record.reroutes += state.reroutes.values()
-        state.record.workarounds += state.workarounds
+        state.record.workarounds = state.workarounds  # Some are noted as the function runs.
     return trace

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
@@ -14,9 +13,10 @@ from thunder_contracts._compat import dynamo as _dynamo
 from thunder_contracts._compat import torch as _torch
 from thunder_contracts.ir.dynamo import line_of_node
 from thunder_contracts.registry import library_operators
+from thunder_contracts.reporting.parts import Part
 from thunder_contracts.schemas import needs_by_tags
 
-_WITH_NEEDS = re.compile("scaled_dot_product|attention_by|triton_kernel_wrapper")
+_WITH_NEEDS = re.compile("scaled_dot_product|attention_by|multi_head_attention|_transformer_|triton_kernel_wrapper")
 _HIDES_CODE = re.compile("disable|skip", re.IGNORECASE)
 
 
@@ -41,7 +41,14 @@ class Outside:
     is_custom: bool = False
 
 
-def outside_of(graphs: Sequence[Any]) -> Iterator[Outside]:
+def outside_of(part: Part) -> Iterator[Outside]:
+    graphs = part.graphs
+    if not part.has_run:
+        yield Outside(part.name, "eager", "it has not run, or Dynamo gave up compiling it", None, True)
+    if part.eager_line:
+        yield Outside(
+            part.name or "the function", "eager", "Dynamo made no graph of its beginning", part.eager_line, True
+        )
     for graph in graphs:
         yield from (_in_inductor(node, reason) for node, reason in _dynamo.nodes_in_inductor(graph))
         if found := _dynamo.graph_break_after(graph.original_graph_module):

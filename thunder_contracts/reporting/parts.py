@@ -12,7 +12,7 @@ import torch
 
 from thunder_contracts._compat import compilation as _compilation
 from thunder_contracts._compat import dynamo as _dynamo
-from thunder_contracts.ir.dynamo import graphs_of, latest_subgraphs
+from thunder_contracts.ir.dynamo import begins_outside, graphs_of, latest_subgraphs
 from thunder_contracts.ir.proxies import static_shape, tensors_in
 
 _FOR_NEW_SIZES = (
@@ -39,12 +39,14 @@ class Part:
         functions: Every function from `thunder.jit` that has run for it.
         latest: Those of its latest call.
         graphs: Under Dynamo, what the backend knows of each graph.
+        eager_line: Where it begins, if Dynamo left that to eager.
     """
 
     name: str
     functions: list[Any]
     latest: list[Any]
     graphs: list[Any]
+    eager_line: str | None = None
 
     @property
     def has_run(self) -> bool:
@@ -71,7 +73,7 @@ def parts_of(thing: Any, name: str = "") -> Iterator[Part]:
         is_shared = bool(name) or getattr(backend, "is_shared", False)
         graphs = graphs_of(thing, backend) if is_shared else list(backend.subgraph_infos)
         functions = [function for graph in graphs for function in graph.thunder_compiled_fns if _has_run(function)]
-        yield Part(name, functions, latest_subgraphs(thing, graphs), graphs)
+        yield Part(name, functions, latest_subgraphs(thing, graphs), graphs, begins_outside(thing, graphs))
     elif isinstance(thing, torch.nn.Module):
         own = list(parts_of(vars(thing).get("forward"), f"{name}.forward".lstrip(".")))
         children = (parts_of(child, f"{name}.{key}".lstrip(".")) for key, child in thing.named_children())

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import os
 import textwrap
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from thunder_contracts.record import Reroute
+from thunder_contracts.record import Reroute, Total
 
 if TYPE_CHECKING:
     from thunder_contracts.report import Report
@@ -28,13 +28,7 @@ def lines_of(report: Report, sentence: str, every_reroute: Iterable[Reroute]) ->
         f"Edges: {verdicts['proven']} proven, {verdicts['guarded']} guarded, {verdicts['broken']} broken.",
         0,
     )
-    totals = (
-        (
-            (t.direction, t.op, t.argument, t.kind, f"{t.count:,}", f"{t.bytes:,}"),
-            (f"needs {t.requirement}; had {layout_text(t.shape, t.strides)}, from {t.producer}", _at(t.source)),
-        )
-        for t in report.totals
-    )
+    totals = _folded(report.totals)
     yield from _table(("pass", "operator", "argument", "fix-up", "runs", "bytes"), totals)
     reroutes = (((r.direction, r.op, r.executor, r.to), (r.reason, _at(r.source))) for r in every_reroute)
     yield from _table(("pass", "operator", "declined by", "runs in"), reroutes)
@@ -61,6 +55,17 @@ def lines_of(report: Report, sentence: str, every_reroute: Iterable[Reroute]) ->
             subjects.setdefault(hint, {})[subject] = None
     for hint, names in subjects.items():
         yield from ("", *_wrapped(f"Hint for {', '.join(names)}:", 0), *_wrapped(hint, 3))
+
+
+def _folded(totals: Iterable[Total]) -> Iterator[Row]:
+    """Add up the fix-ups of one line, over layers and compilations. The row stands once for each of them."""
+    groups = defaultdict(list)
+    for total in totals:
+        groups[total.direction, total.op, total.argument, total.kind, total.source].append(total)
+    for key, group in groups.items():
+        sums, last = (sum(total.count for total in group), sum(total.bytes for total in group)), group[-1]
+        had = f"needs {last.requirement}; had {layout_text(last.shape, last.strides)}, from {last.producer}"
+        yield from [((*key[:4], *(f"{number:,}" for number in sums)), (had, _at(last.source)))] * len(group)
 
 
 def layout_text(shape: Sequence[int] | None, strides: Sequence[int] | None) -> str:

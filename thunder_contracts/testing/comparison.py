@@ -52,9 +52,14 @@ def difference(
             error, size = (widened(found) - widened(wanted)).abs(), widened(wanted).abs().nan_to_num(0, 0, 0)
             error = torch.where(wrong & ~(found.isnan() & wanted.isnan()), error, 0).nan_to_num(torch.inf, torch.inf)
             allowed = relative * size + _floor(found, size)
-            if (error > allowed).any():
+            # Errors that all lean one way are no rounding, though each is small.
+            lean = ((widened(found) - widened(wanted)) * widened(wanted).conj()).real.nan_to_num(0, 0, 0).sum().abs()
+            lean -= ((allowed - 2 / 3 * relative * size) * size).sum()
+            if (error > allowed).any() or lean > 0:
                 noises = noises or _noises(function, values, expected, relative / 2)
                 noise = noises[position].to(found.device)
+                if lean > 2 * (noise * size).norm() and (error <= allowed).all():
+                    return position, f"is off by {(error * size).sum() / size.square().sum():.2%} throughout"
                 is_biased = error.norm() > allowed.norm() + noise.norm()
                 allowed = allowed if is_biased else allowed + 3 * noise
             wrong = (error > allowed) | error.isinf()
@@ -100,7 +105,12 @@ def against_reference(
     actual: Sequence[Tensor], reference: Function, values: Sequence[Tensor], tolerance: float | None
 ) -> tuple[int, str] | None:
     """Like `difference`, but a result may also follow the reference in float64, which the kernel may be nearer to."""
-    found = difference(actual, reference(values), reference, values, tolerance)
+    expected = reference(values)
+    given = min((value.itemsize for value in values if is_inexact(value)), default=4)
+    for position, (result, wanted) in enumerate(zip(actual, expected)):
+        if is_inexact(result) and result.itemsize < min(wanted.itemsize, given) and is_inexact(wanted):
+            return position, f"is {result.dtype}, not {wanted.dtype}"
+    found = difference(actual, expected, reference, values, tolerance)
     with suppress(Exception):
         if found:
 

@@ -42,6 +42,8 @@ class Examination:
     dense: Case
     sandbox: Sandbox
     index: int = 0
+    kept: Collection[int] = ()
+    """The slots whose values must stay, which rules out layouts that overlap."""
 
     def ask(self, method: str, *payload: Any) -> Outcome:
         return self.sandbox.ask(self.index, method, *payload)
@@ -76,7 +78,12 @@ def on_layouts(examination: Examination, mixes_only: int | None = None) -> Itera
     singles = [case for _, case in subject.singles(dense)] if mixes_only is None else []
     tried = [dense, *singles, *list(subject.mixes(dense))[:mixes_only]]
     allowed = dict.fromkeys(filter(None, (subject.conformed(call, case) for case in tried)))
-    for case in subject.progress(list(allowed), "Checking"):
+    keeping = [
+        case
+        for case in allowed
+        if case == dense or not any(as_layout(case[slot], 1).overlaps_itself() for slot in examination.kept)
+    ]
+    for case in subject.progress(keeping, "Checking"):
         if finding := finding_on(case):
             # Put back each tensor's dense layout, and failing that its offset, as long as the fault stays.
             for slot, base in enumerate(dense):
@@ -101,7 +108,12 @@ def aliasing_pairs(examination: Examination) -> Iterator[tuple[int, int]]:
     apart = {(demand.slot, other) for demand in call.demands for other in demand.apart}
     kinds = list(zip((example.dtype for example in examples), examination.subject.devices(call), dense))
     for a, b in combinations((slot for slot in range(len(examples)) if slot not in call.destroyed), 2):
-        if kinds[a] == kinds[b] and (a, b) not in apart and not {a, b} <= call.written:
+        if (
+            kinds[a] == kinds[b]
+            and (a, b) not in apart
+            and {a, b}.isdisjoint(examination.kept)
+            and not {a, b} <= call.written
+        ):
             yield (b, a) if b in call.written else (a, b)
 
 

@@ -73,6 +73,7 @@ def check_calls(
         if refused := refusal_of(subject, call := _call_of(subject)):
             raise refused
         axes = Axes(subject, vary or {}, keep.split() if isinstance(keep, str) else keep)
+        kept = axes.kept
         work.append((f"example {number}", subject, call, axes))
         for said, other in axes.resized():
             if not refusal_of(other, call := _call_of(other)):
@@ -82,7 +83,7 @@ def check_calls(
     given = [subject.example(call, dense, reference, tolerance) for (_, subject, call, _), dense in zip(work, layouts)]
     with closing(Sandbox(name := work[0][1].bsym.sym.name, given)) as sandbox:
         for index, (said, subject, call, its_axes) in enumerate(work):
-            examination = Examination(subject, call, layouts[index], sandbox, index)
+            examination = Examination(subject, call, layouts[index], sandbox, index, kept)
             for finding in _faults(examination, its_axes, reference, tolerance):
                 if finding.problem == "the reference raised" and its_axes is None:
                     break  # It knows no answer at that size.

@@ -24,7 +24,7 @@ class Axes:
         self._subject = subject
         self.names: list[list[str | None]] = [[None] * example.ndim for example in subject.examples]
         self.sizes: dict[str, int] = {}
-        self._kept = {slot for argument in keep for slot in self._slots(argument, "keep")}
+        self.kept = {slot for argument in keep for slot in self._slots(argument, "keep")}
         for arguments, spec in vary.items():
             for slot in (slot for argument in arguments.split() for slot in self._slots(argument, "vary")):
                 label, shape, names = subject.labels[slot], subject.examples[slot].shape, spec.split()
@@ -45,9 +45,15 @@ class Axes:
 
     def resized(self) -> Iterator[tuple[str, Subject]]:
         """Yield the example at each other size of each name, and then at an odd size of them all."""
-        tried = (*SIZES, *[_PAST_A_GRID] * self._subject.examples[0].is_cuda)
+        examples = self._subject.examples
+        if not all(example.numel() for example in examples):
+            return
+        changes = [{name: size} for size in SIZES for name in self.sizes]
+        changes += [
+            {name: _PAST_A_GRID} for name in list(self.sizes)[:1] if examples[0].is_cuda and len(self.sizes) > 1
+        ]
         odd = {name: size + 1 + size % 2 for name, size in self.sizes.items()}
-        for change in (*({name: size} for size in tried for name in self.sizes), *[odd] * (len(odd) > 1)):
+        for change in (*changes, *[odd] * (len(odd) > 1)):
             sizes = self.sizes | change
             shapes = [
                 [sizes.get(name or "", size) for name, size in zip(names, example.shape)]
@@ -71,18 +77,25 @@ class Axes:
         )
 
     def _values(self, slot: int, shape: list[int]) -> torch.Tensor:
-        """What is kept repeats the example along each axis. The rest is drawn from the example's values."""
+        """What is kept repeats the example along each axis. The rest is drawn from between its values, with no ties."""
         example = self._subject.examples[slot]
         if list(example.shape) == shape:
             return example
         tensor = example.detach()
-        if slot in self._kept:
+        if slot in self.kept:
             for axis, size in enumerate(shape):
                 tensor = tensor.index_select(axis, torch.arange(size, device=tensor.device) % tensor.size(axis))
         else:
-            tensor = tensor.flatten()[
-                torch.randint(tensor.numel(), shape, generator=torch.Generator().manual_seed(slot))
-            ]
+            ordered = tensor.flatten() if tensor.is_complex() else tensor.flatten().sort().values
+            generator = torch.Generator().manual_seed(slot)
+            lower, share = (
+                torch.randint(len(ordered), shape, generator=generator),
+                torch.rand(shape, generator=generator),
+            )
+            tensor, above = ordered[lower], ordered[(lower + 1) % len(ordered)]
+            if tensor.is_floating_point():
+                between = tensor.double().lerp(above.double(), share.to(tensor.device, torch.float64)).to(tensor.dtype)
+                tensor = between.where(between.isfinite(), tensor)
         return (tensor.pin_memory() if example.is_cpu and example.is_pinned() else tensor).requires_grad_(
             example.requires_grad
         )

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import ast
 import sys
+from contextlib import suppress
+from inspect import Parameter
 from typing import Any
 
 from thunder.core.dtypes import to_torch_dtype
@@ -22,9 +25,7 @@ def source_of(subject: Subject) -> tuple[str, str]:
         return importing, found
     parameters = _thunder.signature_of(subject.bsym.sym).parameters.values()
     stars = {"VAR_POSITIONAL": "*", "VAR_KEYWORD": "**"}
-    listed = [
-        f"{stars.get(p.kind.name, '')}{p.name}{'' if p.default is p.empty else f'={p.default!r}'}" for p in parameters
-    ]
+    listed = [f"{stars.get(p.kind.name, '')}{p.name}{_default(p, found)}" for p in parameters]
     for position in [
         i for i, p in enumerate(parameters) if p.kind is p.KEYWORD_ONLY and "*" not in "".join(listed[:i])
     ][:1]:
@@ -34,6 +35,7 @@ def source_of(subject: Subject) -> tuple[str, str]:
         f"({', '.join(_meta(subject, o) for o in output)})" if isinstance(output, tuple) else _meta(subject, output)
     )
     converting = "from thunder.core.dtypes import to_dtype\n" * ("to_dtype" in results)
+    converting = "import inspect\n" * ("inspect." in "".join(listed)) + converting
     lines = f"""\
 {converting}from thunder.core.proxies import TensorProxy
 from thunder.extend import OperatorExecutor
@@ -41,11 +43,20 @@ from thunder.extend import OperatorExecutor
 {name}_ex = OperatorExecutor("{name}")
 {name}_op = {name}_ex.register_operator(
     "{name}_op",
+    # Check that these sizes hold for other arguments than the example's.
     meta=lambda {", ".join(listed)}: {results},
     fn={found},
     replaces={found},
 )"""
     return lines, f"{name}_op"
+
+
+def _default(parameter: Parameter, function: str) -> str:
+    if parameter.default is parameter.empty:
+        return ""
+    with suppress(ValueError, SyntaxError):
+        return f"={ast.literal_eval(repr(parameter.default))!r}"
+    return f'=inspect.signature({function}).parameters["{parameter.name}"].default'
 
 
 def _import_of(value: Any, module: str, name: str) -> tuple[str, str]:

@@ -112,11 +112,15 @@ class Trials:
 
     def outputs(self) -> Outcome:
         """Look for outputs that are not written whole, are written past their end, or are NaN for no reason."""
-        runs = []
+        runs, results = [], []
         for allocations in (Allocations(poison_for), Allocations(lambda tensor: 0)):
-            runs.append(copies_of(self._call(self._placed(self._values, self._dense), around=allocations)))
+            results.append(self._call(self._placed(self._values, self._dense), around=allocations))
+            runs.append(copies_of(results[-1]))
             if allocations.were_overrun():
                 return Outcome("it wrote past the end of a tensor that it allocated")
+        for position, (a, b) in enumerate(zip(*results)):
+            if isinstance(a, Tensor) and a.numel() and a.data_ptr() == b.data_ptr():
+                return Outcome(f"output {position} lies in the same memory on every call")
         has_reason = self._example.reference or not all(value.isfinite().all() for value in self._values)
         for position, (poisoned, cleared) in enumerate(zip(*runs)):
             stale = poisoned.isnan() & ~cleared.isnan() if is_inexact(poisoned) else poisoned != cleared

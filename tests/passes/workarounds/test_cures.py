@@ -134,6 +134,20 @@ def fx(function, **options):
     return thunderfx(function, **options)
 
 
+def products_that_thunder_leaves_to_torch(jit, device):
+    def function(x, w):
+        return torch.addmm(w[0], x.mm(w), w) @ w
+
+    args = leaf(4, 4, device=device), leaf(4, 4, device=device)
+    with torch.autocast(device, torch.bfloat16):
+        assert_same(jit(function), function, *args, rtol=5e-2, atol=0.5)
+
+
+def a_scalar_that_broadcasts(jit, device):
+    for function in (lambda x, y: x.sum() + y, lambda x, y: y * x[0, 0] / x.amax()):
+        assert_same(jit(function), function, leaf(2, 2, device="cpu"), leaf(2, 2, device=device))
+
+
 CHECKS = [
     *(
         (check, thunder.jit)
@@ -149,6 +163,8 @@ CHECKS = [
             a_float32_mask,
             tensor_unfold,
             a_summed_loss,
+            products_that_thunder_leaves_to_torch,
+            a_scalar_that_broadcasts,
             running_statistics,
             assigned_weights,
         )
@@ -206,3 +222,17 @@ def test_the_gradient_of_a_repeated_index_is_as_exact_as_eagers(pick):
     runners = thunder.jit(pick, transforms=[ContractTransform()]), pick, thunder.jit(pick)
     ours, eagers, thunders = ((gradient(runner, table) - exact).norm() for runner in runners)
     assert ours <= 1.5 * eagers < thunders
+
+
+@pytest.mark.gpu
+@pytest.mark.nvfuser
+def test_a_returned_copy_is_new_memory():
+    def function(x, y):
+        return x.clone()[1:], torch.cat([y]), x.sin()
+
+    inputs, runners = (
+        torch.randn(2, 4, 4, device="cuda").unbind(),
+        (thunder.jit(function, transforms=t) for t in ([ContractTransform()], [])),
+    )
+    ours, thunders = ({t.untyped_storage().data_ptr() for t in runner(*inputs)} for runner in runners)
+    assert inputs[0].data_ptr() in thunders - ours

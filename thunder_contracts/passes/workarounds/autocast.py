@@ -15,7 +15,7 @@ from typing import Any
 import thunder.torch as ltorch
 import torch
 from thunder.core import dtypes
-from thunder.core.prims import PrimIDs
+from thunder.core.prims import OpTags, PrimIDs
 from thunder.core.proxies import Proxy, TensorProxy, variableify
 from thunder.core.pytree import tree_iter, tree_map
 from thunder.core.symbol import BoundSymbol
@@ -53,7 +53,7 @@ def cast_as_torch(trace: TraceCtx, state: TraceState) -> TraceCtx:
             return [bsym]
         region = regions.get(first.name, {})
         wanted = _dtype_in_torch(bsym, region, known) if first.device.type in region else None
-        if wanted in (None, _thunder.to_torch(first.dtype)) and bsym is original:
+        if _needs_no_cast(bsym, first, wanted) and bsym is original:
             return [bsym]
         with _thunder.recording(trace) as made:
             try:
@@ -75,7 +75,7 @@ def miscast_lines(trace: TraceCtx, state: TraceState) -> Iterator[BoundSymbol]:
     for bsym in trace.bound_symbols if regions or outer else ():
         for first in islice(filter(_is_eligible, tensors_in(bsym.output)), 1):
             if first.device.type in (region := regions.get(first.name, {})):
-                if _dtype_in_torch(bsym, region, known) not in (None, _thunder.to_torch(first.dtype)):
+                if not _needs_no_cast(bsym, first, _dtype_in_torch(bsym, region, known)):
                     yield bsym
             elif (
                 first.device.type in outer
@@ -85,13 +85,19 @@ def miscast_lines(trace: TraceCtx, state: TraceState) -> Iterator[BoundSymbol]:
                 yield bsym
 
 
+def _needs_no_cast(bsym: BoundSymbol, result: TensorProxy, wanted: torch.dtype | None) -> bool:
+    """Where Thunder only calls torch, it takes the result's dtype from a run under autocast, and then runs without."""
+    is_believed = OpTags.AUTO_REGISTERED not in (bsym.sym.tags or ())
+    return wanted is None or (is_believed and wanted == _thunder.to_torch(result.dtype))
+
+
 def _called(bsym: BoundSymbol, region: Mapping[str, torch.dtype], wanted: torch.dtype | None) -> Any:
     def cast(leaf: Any) -> Any:
         return ltorch.to(leaf, wanted) if _is_eligible(leaf) and _thunder.to_torch(leaf.dtype) != wanted else leaf
 
     with _compilation.autocast(region), _thunder.scratch_trace(bsym):
         first = next(tensors_in(bsym.sym(*bsym.args, **bsym.kwargs)))
-    if wanted in (None, _thunder.to_torch(first.dtype)):
+    if _needs_no_cast(bsym, first, wanted):
         with _compilation.autocast(region):
             return bsym.sym(*bsym.args, **bsym.kwargs)
     return bsym.sym(*tree_map(cast, bsym.args), **tree_map(cast, bsym.kwargs))

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,12 +15,17 @@ from thunder_contracts._compat import torch as _torch
 from thunder_contracts.errors import ContractError
 from thunder_contracts.ir.gradients import Gradients
 from thunder_contracts.ir.proxies import tensors_in
+from thunder_contracts.ir.sources import line_of
 from thunder_contracts.ir.symbols import bind
 from thunder_contracts.passes.state import TraceState
+from thunder_contracts.record import Workaround
 
 
 def refuse_second_derivatives(trace: TraceCtx, state: TraceState) -> TraceCtx:
-    """Have the epilogue hook backward. Gradients made under `create_graph` then raise if they are differentiated."""
+    """Have the epilogue hook backward. Gradients made under `create_graph` then raise if they are differentiated.
+
+    An audit only notes that.
+    """
     if state.epilogue is not None and _compilation.inputs_with_grad(trace):
         gradients = Gradients(trace)
         gradients.follow(trace.bound_symbols)
@@ -29,18 +35,25 @@ def refuse_second_derivatives(trace: TraceCtx, state: TraceState) -> TraceCtx:
         for output, name in zip(outputs, names):
             if isinstance(output, TensorProxy) and output.name not in inputs and gradients.reach(output):
                 why = "A second derivative must raise"
-                line = bind("once_differentiable", 0, _hook, [name], None, why, trace.bound_symbols[-1])
+                due = Workaround("backward", "Thunder drops a second derivative", line_of(trace.bound_symbols[-2]))
+                after = partial(_note, state.workarounds, due) if state.options.mode == "audit" else _after_backward
+                line = bind("once_differentiable", 0, partial(_hook, after), [name], None, why, trace.bound_symbols[-1])
                 state.epilogue = _compilation.extended(state.epilogue, [line])
                 break
     return trace
 
 
-def _hook(output: torch.Tensor) -> None:
+def _hook(after: Callable[..., Any], output: torch.Tensor) -> None:
     node = output.grad_fn
     if node is not None and node.name() == "ThunderOutputFunctionBackward":
         node = node.next_functions[0][0]
     if node is not None and node.name() == "ThunderFunctionBackward":
-        node.register_hook(_after_backward)
+        node.register_hook(after)
+
+
+def _note(workarounds: list[Workaround], due: Workaround, *gradients: Any) -> None:
+    if torch.is_grad_enabled() and due not in workarounds:
+        workarounds.append(due)
 
 
 def _after_backward(gradients: Sequence[torch.Tensor | None], incoming: Any) -> tuple[torch.Tensor | None, ...] | None:

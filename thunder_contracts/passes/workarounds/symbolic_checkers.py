@@ -1,9 +1,12 @@
-"""A checker that reads a symbolic size adds a line to the trace, for a tensor that autodiff has since renamed."""
+"""A checker that reads a symbolic size adds a line to the trace, for a tensor that autodiff has since renamed.
+
+One of a fusion executor, which runs with no trace, raises.
+"""
 
 from __future__ import annotations
 
 from thunder.core.trace import TraceCtx
-from thunder.extend import OperatorExecutor, get_always_executors
+from thunder.extend import get_always_executors
 
 from thunder_contracts._compat import compilation as _compilation
 from thunder_contracts._compat import thunder as _thunder
@@ -12,7 +15,7 @@ from thunder_contracts.passes.state import TraceState
 
 def keep_checkers_out_of_the_trace(trace: TraceCtx, state: TraceState) -> TraceCtx:
     if state.symbolic:
-        chosen = [ex for ex in state.executors if isinstance(ex, OperatorExecutor) and ex not in get_always_executors()]
+        chosen = [ex for ex in state.executors if ex not in get_always_executors()]
         state.executors = [_thunder.with_veto(ex, lambda bsym: False) if ex in chosen else ex for ex in state.executors]
         _compilation.use_executors(state.executors)
     return trace

@@ -16,7 +16,7 @@ from thunder.core.proxies import TensorProxy
 from thunder.core.symbol import BoundSymbol
 
 from thunder_contracts._compat import thunder as _thunder
-from thunder_contracts.ir.primitives import primitives
+from thunder_contracts.ir.primitives import is_elementwise, primitives
 from thunder_contracts.ir.proxies import tensors_in
 from thunder_contracts.ir.views import View, views_of
 from thunder_contracts.passes.state import TraceState
@@ -199,11 +199,7 @@ class Memory:
 
 
 def _is_elementwise(primitive: BoundSymbol) -> bool:
-    """Thunder has no tag for this, but lists its elementwise primitives in a row."""
-    name = primitive.sym.id
-    return name in _ELEMENT_BY_ELEMENT or (
-        isinstance(name, PrimIDs) and PrimIDs.ABS.value <= name.value <= PrimIDs.WHERE.value
-    )
+    return primitive.sym.id in _ELEMENT_BY_ELEMENT or is_elementwise(primitive)
 
 
 def _is_written_through(node: Node) -> bool:

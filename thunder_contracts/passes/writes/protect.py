@@ -106,7 +106,8 @@ def _refuse_lost_gradients(
             f"{call} writes to an argument and reads a tensor that requires a gradient, and the function's "
             "result depends on what it wrote. Thunder cannot differentiate that write. Detach the operator's "
             "arguments, call it under `torch.no_grad()`, or give the operator a `grad_transform`, have it "
-            "return the tensor that it writes, and use only that result afterwards."
+            "return the tensor that it writes, and use only that result afterwards. If it writes only to "
+            "save memory, in forward or in backward, declare that with `destroys` in place of `writes`."
         )
 
 

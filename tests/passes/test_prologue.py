@@ -1,0 +1,24 @@
+import pytest
+import thunder
+import torch
+
+from thunder_contracts import ContractTransform
+
+pytestmark = pytest.mark.versions
+
+
+def test_one_comparison_misses_the_cache_wherever_thunders_checks_do():
+    model = torch.nn.Sequential(*(torch.nn.Linear(4, 4) for _ in range(4)))
+    compiled, stock, x = thunder.jit(model, transforms=[ContractTransform()]), thunder.jit(model), torch.randn(2, 4)
+    for change in (
+        lambda: x,
+        lambda: x.t().contiguous().t(),
+        lambda: x[:1],
+        lambda: model[2].requires_grad_(False) and x,
+        lambda: model.double() and x.double(),
+    ):
+        given = change()
+        torch.testing.assert_close(compiled(given), stock(given))
+        assert thunder.cache_misses(compiled) == thunder.cache_misses(stock)
+    assert thunder.cache_misses(compiled) == 4
+    assert "check_tensor" not in thunder.last_prologue_traces(compiled)[-1].python(print_depth=1)

@@ -1,0 +1,63 @@
+"""nvFuser answers a `clone`, or a `cat` of one tensor, with that tensor. A later write to either then reaches both."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import torch
+from thunder.core.prims import PrimIDs
+from thunder.core.proxies import TensorProxy
+from thunder.core.symbol import BoundSymbol
+from thunder.core.trace import TraceCtx
+from thunder.core.transforms import get_grad, put_grad, register_grad
+from thunder.extend import FusionExecutor
+
+from thunder_contracts.ir.primitives import primitives
+from thunder_contracts.ir.proxies import tensors_in
+from thunder_contracts.ir.symbols import executor, inherit, with_lines, with_tensors
+from thunder_contracts.ir.views import views_of
+from thunder_contracts.passes.state import TraceState
+from thunder_contracts.runtime.stores import shares_memory
+
+
+def _apart(result: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
+    return result.clone() if shares_memory(result, source) else result
+
+
+apart = executor.register_operator("contract_apart", meta=lambda result, source: TensorProxy(like=result), fn=_apart)
+"""Makes the program's own copy, if the executor has not."""
+
+
+def _gradient(result: TensorProxy, source: TensorProxy) -> TensorProxy:
+    own = apart(result, source)
+    put_grad(result, get_grad(own))
+    return own
+
+
+register_grad(apart, _gradient)
+
+
+def keep_returned_copies(trace: TraceCtx, state: TraceState) -> TraceCtx:
+    """Inside the trace, `restate_writes` sees to this. What is returned may be written by anyone."""
+    if not any(isinstance(other, FusionExecutor) for other in state.executors):
+        return trace
+    returned = {tensor.name for tensor in tensors_in([trace.bound_symbols[-1].args[0]["output"]])}
+    for view in (view for bsym in reversed(trace.bound_symbols) for view in views_of(bsym)):
+        returned |= {view.base.name} if view.tensor.name in returned else set()
+
+    def lines(bsym: BoundSymbol) -> Iterator[BoundSymbol]:
+        sources = list(tensors_in((bsym.args, bsym.kwargs)))
+        copies = (part.sym.id in (PrimIDs.CLONE, PrimIDs.CAT, PrimIDs.PAD) for part in primitives(bsym))
+        is_copy = len(sources) == 1 and isinstance(bsym.output, TensorProxy) and any(copies)
+        if not (is_copy and bsym.output.name in returned and bsym.output.device.type == "cuda"):
+            yield bsym
+            return
+        made = TensorProxy(like=bsym.output)
+        added = [
+            with_tensors(bsym, sources, sources, {bsym.output.name: made}),
+            apart.bind(made, *sources, output=bsym.output),
+        ]
+        inherit(added, bsym)
+        yield from added
+
+    return with_lines(trace, (line for bsym in trace.bound_symbols for line in lines(bsym)))
