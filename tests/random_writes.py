@@ -142,6 +142,7 @@ def observed(function, seed, device="cpu"):
     return [tensor.detach().clone() for tensor in (*tensors, *gradients)]
 
 
+@torch.enable_grad()  # An error inside an autograd function may leave gradients off.
 def outcome(seed, entry="jit", device="cpu", **options):
     """Return "equal", "refused" or "different"."""
     source = source_of(seed)

@@ -119,8 +119,14 @@ def test_what_its_autograd_saved_is_not_destroyed_and_a_constant_call_needs_no_f
         setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
     )
     triple = kernels.add(lambda x: x.data.mul_(3), destroys="x")
-    x = torch.ones(2, requires_grad=True)
-    out = kernels.jit(lambda x: square(t := x + 1) + triple(t.detach()).detach() * plain(x.detach()))(x)
+
+    def function(x):
+        squared = square(t := x + 1)
+        with torch.no_grad():
+            tripled = triple(t)
+        return squared + tripled * plain(x.detach())
+
+    out = kernels.jit(function)(x := torch.ones(2, requires_grad=True))
     assert torch.autograd.grad(out.sum(), x)[0].tolist() == [4, 4]
 
 

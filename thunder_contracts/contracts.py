@@ -115,8 +115,8 @@ class Contract:
     """Whether the operator goes through torch's dispatcher, which resolves a conjugate or negative view itself."""
     holds_tensors: Clause | None = None
     """The calls that may keep their arguments and results for later, unseen by the trace."""
-    may_not_compile: bool = False
-    """Of a fusion: whether to run its parts in torch, if it raises before it has done anything."""
+    may_miscompile: bool = False
+    """Of a fusion: whether to run its parts in torch, if it raises without effect or first differs from them."""
 
     def __str__(self) -> str:
         """Return the call that declares this, where a function does not stand in the way. A draft's has its imports."""

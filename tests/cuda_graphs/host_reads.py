@@ -7,7 +7,6 @@ graphs, and called until it would be captured. Samples that Thunder cannot trace
 """
 
 import sys
-import time
 import warnings
 from collections import Counter
 from itertools import islice
@@ -81,7 +80,6 @@ def survey(part=0, parts=1):
         )
         if dtype is None or info.name.startswith(("jiterator", "sparse")) or is_never_captured(info.name):
             continue
-        print(info.full_name, time.process_time(), time.monotonic(), file=sys.stderr, flush=True)
         tally["operators"] += 1
         trains, kinds = info.supports_autograd and dtype is not torch.int64, Counter()
         for sample in islice(info.sample_inputs("cuda", dtype, requires_grad=trains), SAMPLES):

@@ -3,11 +3,11 @@ import copy
 import pytest
 import thunder
 import torch
-from gpu_support import counts, graphed, jit, operators
+from gpu_support import TOLERANCE, counts, graphed, jit, operators
 from support import relative_error
 from thunder.tests.nanogpt_model import GPT, GPTConfig
 
-from thunder_contracts.examples import train_gpt
+from thunder_contracts.examples import gpt, train_gpt
 
 pytestmark = pytest.mark.gpu
 
@@ -120,3 +120,16 @@ def test_the_main_job():
     errors = {name: max(error for _, error in steps) for name, steps in history.items()}
     assert errors[train_gpt.OURS] < 3 * errors[train_gpt.EAGER] < errors[train_gpt.STOCK]
     assert "cudnn" in operators(compiled, backward=True)
+
+
+@pytest.mark.parametrize("graphs", [False, True])
+def test_each_gradient_of_the_example_gpt_under_autocast(graphs):
+    model = gpt.GPT(vocabulary=256, length=192, width=256, heads=4, layers=1).cuda()
+    compiled = jit(model, cuda_graphs=graphs)
+    for tokens in torch.randint(256, (3, 16, 129), device="cuda"):
+        with torch.autocast("cuda", torch.bfloat16):
+            loss = compiled(tokens[:, :-1], tokens[:, 1:])
+        actual, exact = (
+            torch.autograd.grad(each, list(model.parameters())) for each in (loss, model(tokens[:, :-1], tokens[:, 1:]))
+        )
+        assert max(map(relative_error, actual, exact)) < TOLERANCE

@@ -87,3 +87,28 @@ def test_a_writer_between_fusions(kernels):
     compiled = kernels.jit(function, thunder.get_default_executors())
     torch.testing.assert_close((compiled(x), x), (function(other), other))
     assert "nvFusion" in operators(compiled)
+
+
+def _a_row_after_a_norm(x, y):
+    z = torch.nn.functional.layer_norm(x, (4,)) + y
+    return z + 1, z[-1:] * 3
+
+
+def _repeated_heads_beside_a_query(key, query):
+    return key[:, :, None].expand(1, 2, 4, 256, 16).reshape(query.shape).float(), query.float() * 2
+
+
+@pytest.mark.nvfuser
+@pytest.mark.filterwarnings("ignore:.*runs unfused")
+@pytest.mark.parametrize(
+    ("function", "shapes", "dtype"),
+    [
+        (_a_row_after_a_norm, [(2, 3, 4)] * 2, torch.float64),
+        (_repeated_heads_beside_a_query, [(1, 2, 256, 16), (1, 8, 256, 16)], torch.float16),
+    ],
+)
+def test_a_region_that_nvfuser_may_compile_wrongly_gives_eagers_results(function, shapes, dtype):
+    compiled = jit(function)
+    for _ in range(2):
+        inputs = [torch.randn(shape, device="cuda", dtype=dtype) for shape in shapes]
+        torch.testing.assert_close(compiled(*inputs), function(*inputs))

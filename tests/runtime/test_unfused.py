@@ -1,4 +1,4 @@
-"""A fusion that its executor cannot compile runs in torch."""
+"""A fusion that its executor cannot compile, or compiles wrongly, runs in torch."""
 
 import dataclasses
 import warnings
@@ -6,6 +6,7 @@ import warnings
 import pytest
 import thunder
 import torch
+from support import raw
 from thunder.core.symbol import BoundSymbol, Symbol
 from thunder.executors.torch_compile import TorchCompileExecutor, torch_compile_ex
 
@@ -89,3 +90,43 @@ def test_a_region_with_symbolic_sizes_runs_unfused(failing):
     with pytest.warns(UserWarning, match="runs unfused"):
         for x in (torch.randn(3, 4), torch.randn(5, 6)):
             torch.testing.assert_close(compiled(x), function(x))
+
+
+@pytest.mark.parametrize("fault", [torch.zeros_like, lambda y: y.flip(0), lambda y: y * torch.nan])
+def test_a_region_that_is_compiled_wrongly_runs_unfused(failing, fault):
+    compiled, x = failing(lambda x: x.sin() * 2, lambda x: [fault(x.sin() * 2)]), torch.randn(6, 5)
+    with pytest.warns(UserWarning, match="compiled wrongly"):
+        for _ in range(2):
+            torch.testing.assert_close(compiled(x), x.sin() * 2)
+    assert [(r.executor, r.to) for r in explain(compiled).reroutes] == [("failing", "torch")]
+
+
+def test_a_region_is_compared_again_when_its_executor_compiles_another_kernel(failing):
+    def fusion(x):
+        fusion.last_used = x.is_contiguous()
+        return [raw(x).cos() * 2]
+
+    compiled, x = failing(lambda x: x.cos() * 2, fusion), torch.randn(7, 7)
+    torch.testing.assert_close(compiled(x), x.cos() * 2)
+    assert not explain(compiled).reroutes
+    with pytest.warns(UserWarning, match="compiled wrongly"):
+        torch.testing.assert_close(compiled(x.t()), x.t().cos() * 2)
+
+
+@pytest.mark.parametrize(
+    ("function", "fusion"),
+    [
+        (lambda x: (x - x.mean()).sum(), lambda x: [(x - x.mean()).flip(0).cumsum(0)[-1] + 1e-5]),
+        (lambda x: torch.rand_like(x) + x, lambda x: [torch.rand_like(x) + x]),
+    ],
+    ids=["terms that cancel", "random numbers"],
+)
+def test_a_difference_that_is_no_fault_keeps_the_fusion_and_the_generator(failing, function, fusion):
+    compiled, x = failing(function, fusion), torch.randn(300)
+
+    def result_and_next_draw(run):
+        torch.manual_seed(0)
+        return run(x), torch.rand(1)
+
+    torch.testing.assert_close(*map(result_and_next_draw, (compiled, lambda x: fusion(x)[0])), rtol=0, atol=0)
+    assert not explain(compiled).reroutes

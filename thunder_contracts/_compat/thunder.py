@@ -176,9 +176,14 @@ def unfused(fusion: BoundSymbol) -> Callable[..., Any]:
     return lambda *args: function([args])
 
 
+def latest_kernel(fusion: Callable[..., Any]) -> object:
+    """Return what the function of a fusion last ran. nvFuser's defines another for each layout of its arguments."""
+    return getattr(fusion, "last_used", None)
+
+
 def evictable_kernels(bsyms: Sequence[BoundSymbol]) -> Iterator[object]:
     """Yield what these lines last ran, out of the bounded caches of nvFuser's wrapper and Thunder's cuDNN binding."""
-    yield from (getattr(implementation_of(bsym), "last_used", None) for bsym in bsyms if bsym.sym.is_fusion)
+    yield from (latest_kernel(implementation_of(bsym)) for bsym in bsyms if bsym.sym.is_fusion)
     if any(bsym.sym.name.startswith("cudnn_sdpa") for bsym in bsyms):
         yield from (entry[-1] for entry in list(import_module("thunder.executors.cudnn_sdpa")._cudnnex_cache.values()))
 

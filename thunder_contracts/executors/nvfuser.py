@@ -21,8 +21,9 @@ CONTRACTS = [
         gives=fresh_unless_viewed,
         writes=written_positions,
         capture=capturable,
-        may_not_compile=True,
+        may_miscompile=True,
         note="A fusion reads any strides, but writes an in-place result as if its target had no gaps. "
-        "It cannot compile some regions, such as ConvNeXt's in channels-last, which then run unfused.",
+        "It cannot compile some regions, such as ConvNeXt's in channels-last, and compiles a few wrongly, such as a "
+        "slice of one row after a layer norm. Those run unfused.",
     )
 ]

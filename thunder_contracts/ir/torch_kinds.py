@@ -21,7 +21,7 @@ _checks_values = _names(
     cholesky cholesky_inverse cholesky_solve cond corrcoef cov ctc_loss det eig eigh eigvals eigvalsh gaussian_nll_loss
     histc inv inverse isin istft mode lstsq lu lu_factor lu_solve matrix_exp matrix_norm matrix_power matrix_rank
     multinomial multinomial_helper nanquantile nuclear_norm pinv pinverse qr quantile slogdet solve svd svdvals
-    pca_lowrank svd_lowrank tensorinv tensorsolve
+    geqrf ldl_factor ldl_factor_ex ldl_solve normal pca_lowrank svd_lowrank tensorinv tensorsolve
     """
 )
 _shape_depends_on_values = _names(
@@ -68,7 +68,7 @@ def _checks_on_request(bsym: BoundSymbol) -> bool:
 
 
 def _backward_reads_values(bsym: BoundSymbol) -> bool:
-    return bsym.sym.name in ("cumprod_vjp", "index_fill_vjp", "trace_vjp")
+    return bsym.sym.name in ("cumprod_vjp", "index_fill_vjp", "norm_vjp", "trace_vjp", "vander_vjp")
 
 
 def _is_spectral_norm(bsym: BoundSymbol) -> bool:

@@ -53,7 +53,7 @@ def _wrapped(
 ) -> Callable[..., Any]:
     call, record = planned.call, state.record
     assert call.contract is not None
-    if call.contract.may_not_compile and state.options.mode != "audit":
+    if call.contract.may_miscompile and state.options.mode != "audit":
         reroute = partial(
             Reroute, call.bsym.sym.name, call.contract.executor, "torch", direction=direction, source=call.source
         )

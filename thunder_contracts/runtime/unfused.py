@@ -1,19 +1,26 @@
-"""Run a fusion's parts one by one in torch, where its executor cannot compile it."""
+"""Run a fusion's parts one by one in torch, where its executor cannot compile it, or compiles it wrongly."""
 
 from __future__ import annotations
 
+import logging
 import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts.analysis.call import Call
+from thunder_contracts.runtime.cross_check import discrepancy, is_repeatable
 from thunder_contracts.runtime.observation import bits_of
+
+logger = logging.getLogger("thunder_contracts")
 
 
 class Fallback:
-    """Runs `fusion` until it fails without effect, and from then on what `unfused` returns.
+    """Runs `fusion` until it fails without effect or is found wrong, and from then on what `unfused` returns.
+
+    The first results of each kernel that it compiles are compared with torch's, unless it writes or draws.
 
     Args:
         fusion: The executor's function.
@@ -32,6 +39,8 @@ class Fallback:
         self._fusion, self._call, self._build, self._report = fusion, call, unfused, report
         self._unfused: Callable[..., Any] | None = None
         self._has_run = False
+        self._is_comparable = not call.written and is_repeatable(call.bsym)
+        self._compared: object = self
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.__dict__.get("_fusion"), name)
@@ -45,10 +54,28 @@ class Fallback:
         except Exception as error:
             if _is_device_error(error) or not self._wrote_nothing(args, before):
                 raise
-            self._fall_back(error)
+            cause = next((line.strip() for line in str(error).splitlines() if line.strip()), "")
+            self._fall_back(f"it could not be compiled ({type(error).__name__}: {cause[:200]})")
             return self(*args)
         self._has_run = True
+        if self._is_comparable and _thunder.latest_kernel(self._fusion) is not self._compared:
+            return result if self._agrees(args, result) else self(*args)
         return result
+
+    def _agrees(self, args: Any, results: Any) -> bool:
+        if _is_capturing():
+            return True
+        self._compared = _thunder.latest_kernel(self._fusion)
+        try:
+            error = discrepancy(self._call.bsym, args, results, self._build)
+        except Exception as failure:  # torch lacks one of its parts, or the memory for what lies between them.
+            if _is_device_error(failure) and not isinstance(failure, torch.OutOfMemoryError):
+                raise
+            logger.info("%s could not be compared with torch: %r", self._call, failure)
+            return True
+        if error is not None:
+            self._fall_back(f"it was compiled wrongly (a relative error of {error:.2g} against torch)")
+        return error is None
 
     def _targets(self, args: Any) -> list[torch.Tensor]:
         names = {self._call.tensors[slot].name for slot in self._call.written}
@@ -58,17 +85,18 @@ class Fallback:
         """What a fusion writes to is copied before its first call alone, so a later failure there is final."""
         return not self._call.written or (before is not None and all(map(torch.equal, before, self._targets(args))))
 
-    def _fall_back(self, error: Exception) -> None:
+    def _fall_back(self, reason: str) -> None:
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()  # This raises a fault that the error did not name.
         self._unfused = self._build()
-        cause = next((line.strip() for line in str(error).splitlines() if line.strip()), "")
-        reason = f"it could not be compiled ({type(error).__name__}: {cause[:200]})"
         self._report(reason)
         warnings.warn(f"{self._call} runs unfused, in torch, because {reason}.", stacklevel=3)
 
 
+def _is_capturing() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
 def _is_device_error(error: Exception) -> bool:
-    capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
     named = any(words in str(error) for words in ("CUDA error", "CUDA_ERROR", "out of memory"))
-    return named or capturing or isinstance(error, torch.OutOfMemoryError)
+    return named or _is_capturing() or isinstance(error, torch.OutOfMemoryError)

@@ -129,6 +129,18 @@ def a_write_between_cuts(jit, device):
     assert_same(jit(written), written, leaf(6, device=device))
 
 
+def an_output_that_is_an_input(jit, device):
+    def function(x):
+        return x.contiguous(), x.to(x.dtype), x.detach(), x.sin()
+
+    def results(function):
+        outputs = function(x)
+        return [t.requires_grad for t in outputs], torch.autograd.grad(sum(outputs).sum(), x)
+
+    x = leaf(3, device=device)
+    assert_close(results(jit(function)), results(function))
+
+
 def fx(function, **options):
     torch._dynamo.reset()
     return thunderfx(function, **options)
@@ -178,6 +190,7 @@ CHECKS = [
             a_reentrant_checkpoint,
             a_second_derivative,
             a_write_between_cuts,
+            an_output_that_is_an_input,
         )
     ),
 ]

@@ -1,15 +1,17 @@
 """Under Dynamo, Thunder lists which outputs have a gradient by the FX graph's, and asserts that the trace has as many.
 
 It has fewer where one of the graph's is a number or a constant, as in Whisper's LayerDrop, and more after a write to
-an input.
+an input. And it leaves out an output that is an input in eager, as a needless `contiguous` is, and so its gradient.
 """
 
 from __future__ import annotations
 
 from thunder.core.pytree import tree_iter
 from thunder.core.trace import TraceCtx
+from torch.fx import GraphModule
 
 from thunder_contracts._compat import compilation as _compilation
+from thunder_contracts._compat import dynamo as _dynamo
 from thunder_contracts.ir.gradients import Gradients
 from thunder_contracts.passes.state import TraceState
 
@@ -17,8 +19,18 @@ from thunder_contracts.passes.state import TraceState
 def recount_outputs(trace: TraceCtx, state: TraceState) -> TraceCtx:
     listed = _compilation.options().get("is_differentiable_outputs")
     outputs = list(tree_iter(trace.bound_symbols[-1].args[0]["output"]))
-    if listed is not None and len(listed) != len(outputs):
+    if listed is not None and (subgraph := _dynamo.current_subgraph()):
         gradients = Gradients(trace)
         gradients.follow(trace.bound_symbols)
-        _compilation.options()["is_differentiable_outputs"] = list(map(gradients.reach, outputs))
+        reached = list(map(gradients.reach, outputs))
+        if len(listed) == len(outputs):
+            reached = [
+                was or (now and eagers) for was, now, eagers in zip(listed, reached, _require_gradients(subgraph))
+            ]
+        _compilation.options()["is_differentiable_outputs"] = reached
     return trace
+
+
+def _require_gradients(subgraph: GraphModule) -> list[bool]:
+    results = list(subgraph.graph.nodes)[-1].all_input_nodes
+    return [getattr(node.meta.get("example_value"), "requires_grad", False) for node in results]

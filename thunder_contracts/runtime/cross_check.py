@@ -1,0 +1,93 @@
+"""Compare what a fusion returns with what its parts give in torch, once for each kind of fusion and layout."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from thunder.core.prims import PrimIDs
+from thunder.core.proxies import Proxy
+from thunder.core.symbol import BoundSymbol
+
+from thunder_contracts.ir.primitives import draws, primitives
+
+GROSS = 2**-5
+"""The relative error, in norm, that rounding does not explain. Both sides round to the same dtypes."""
+_NUDGE = 2**-7
+"""One step of bfloat16."""
+_TINY = 2**-14
+_HUGE = 1e12
+"""Stands for NaN and infinity. Its square, summed over any tensor, fits float32."""
+
+_passed: set[int] = set()
+"""Equal layers have equal fusions, which their executor also compiles once."""
+
+
+def is_repeatable(fusion: BoundSymbol) -> bool:
+    return not any(draws(part) or part.sym.id is PrimIDs.EMPTY for part in primitives(fusion))
+
+
+def discrepancy(
+    fusion: BoundSymbol, args: Sequence[Any], results: Sequence[Any], unfused: Callable[[], Callable[..., Any]]
+) -> float | None:
+    """Return the largest relative error among `results` that is gross, or None. This waits for the device."""
+    layouts = [(a.shape, a.stride(), a.dtype, a.device) if isinstance(a, torch.Tensor) else type(a) for a in args]
+    if (key := hash((_structure(fusion), *layouts))) in _passed:
+        return None
+    reference = unfused()
+    expected = reference(*args)
+    errors = {index: error for index, error in enumerate(map(_error, results, expected)) if error > GROSS}
+    if errors:
+        # Where terms cancel, only rounding is left. That is tiny beside every input, or moves when they barely do.
+        moved = reference(*map(_nudged, args))
+        least = min(filter(None, (_size(arg) for arg in args if _is_inexact(arg))), default=0)
+        errors = {
+            index: error
+            for index, error in errors.items()
+            if error > 4 * _error(moved[index], expected[index])
+            and max(_size(results[index]), _size(expected[index])) > _TINY * least
+        }
+    if not errors:
+        _passed.add(key)
+    return max(errors.values(), default=None)
+
+
+def _structure(fusion: BoundSymbol) -> tuple[object, ...]:
+    """Return what a fusion computes, without the names of its tensors."""
+    numbers: dict[str, int] = {}
+
+    def described(leaves: Sequence[Any]) -> tuple[object, ...]:
+        return tuple(numbers.setdefault(x.name, len(numbers)) if isinstance(x, Proxy) else repr(x) for x in leaves)
+
+    return tuple(
+        (line is fusion or line.sym.name, described(line.flat_args), described(line.flat_outs))
+        for line in (fusion, *fusion.subsymbols)
+    )
+
+
+def _error(actual: Any, expected: Any) -> float:
+    if not isinstance(expected, torch.Tensor) or not isinstance(actual, torch.Tensor) or actual.shape != expected.shape:
+        return 0
+    actual, expected = _bounded(actual), _bounded(expected).to(actual.device)
+    return (actual.sub_(expected).norm() / expected.norm().clamp_min(torch.finfo().tiny)).item()
+
+
+def _bounded(tensor: torch.Tensor) -> torch.Tensor:
+    real = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+    return real.float().nan_to_num(_HUGE).clamp_(-_HUGE, _HUGE)
+
+
+def _size(tensor: torch.Tensor) -> float:
+    return _bounded(tensor).norm().item() / max(tensor.numel(), 1) ** 0.5
+
+
+def _is_inexact(arg: Any) -> bool:
+    return isinstance(arg, torch.Tensor) and (arg.is_floating_point() or arg.is_complex())
+
+
+def _nudged(arg: Any) -> Any:
+    if not _is_inexact(arg):
+        return arg
+    noise = torch.rand(arg.shape, device=arg.device, generator=torch.Generator(arg.device).manual_seed(0))
+    return (arg * (1 - _NUDGE * noise)).to(arg.dtype)
