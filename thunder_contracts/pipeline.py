@@ -50,6 +50,7 @@ from thunder_contracts.passes.workarounds.fused_clones import keep_returned_copi
 from thunder_contracts.passes.workarounds.host_lines import keep_host_lines_uncaptured
 from thunder_contracts.passes.workarounds.indexing import differentiated_takes, sum_repeated_indices_as_torch
 from thunder_contracts.passes.workarounds.instance_norm import norms_with_statistics, update_running_statistics
+from thunder_contracts.passes.workarounds.leaked_autocast import keep_autocast_off, leaks_before_products
 from thunder_contracts.passes.workarounds.math_attention import trace_attention_as_torch, use_eagers_formula
 from thunder_contracts.passes.workarounds.scalar_tensors import broadcast_scalars, lines_with_scalars
 from thunder_contracts.passes.workarounds.source_lines import note_lines_of_replacements, tag_origins
@@ -162,6 +163,7 @@ AFTER_FUSION = [
     Pass(place_tensors, "A tensor built on the right device needs no transfer", replans=True),
     Pass(order_fusion_outputs, "A fusion can write the order that its consumer needs", replans=True),
     Pass(set_output_orders, "The cuDNN binding can write the order that its consumer needs", replans=True),
+    Pass(keep_autocast_off, "An Inductor region turns autocast on again", replans=True, due=leaks_before_products),
     Pass(check_order, "No read may have crossed a declared write"),
     Pass(insert_fixups, "Each edge that is not proven gets a guard or a repair", when=always),
     Pass(capture_graphs, "What is capturable runs as CUDA graphs", when=own_graphs),

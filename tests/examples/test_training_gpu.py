@@ -7,6 +7,7 @@ from gpu_support import TOLERANCE, counts, graphed, jit, operators
 from support import relative_error
 from thunder.tests.nanogpt_model import GPT, GPTConfig
 
+from thunder_contracts import explain
 from thunder_contracts.examples import gpt, train_gpt
 
 pytestmark = pytest.mark.gpu
@@ -133,3 +134,4 @@ def test_each_gradient_of_the_example_gpt_under_autocast(graphs):
             torch.autograd.grad(each, list(model.parameters())) for each in (loss, model(tokens[:, :-1], tokens[:, 1:]))
         )
         assert max(map(relative_error, actual, exact)) < TOLERANCE
+    assert not explain(compiled).reroutes

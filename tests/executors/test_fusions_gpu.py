@@ -98,7 +98,6 @@ def _repeated_heads_beside_a_query(key, query):
     return key[:, :, None].expand(1, 2, 4, 256, 16).reshape(query.shape).float(), query.float() * 2
 
 
-@pytest.mark.nvfuser
 @pytest.mark.filterwarnings("ignore:.*runs unfused")
 @pytest.mark.parametrize(
     ("function", "shapes", "dtype"),

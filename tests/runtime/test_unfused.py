@@ -10,7 +10,7 @@ from support import raw
 from thunder.core.symbol import BoundSymbol, Symbol
 from thunder.executors.torch_compile import TorchCompileExecutor, torch_compile_ex
 
-from thunder_contracts import ContractTransform, explain, registry
+from thunder_contracts import ContractTransform, explain, fresh, registry
 from thunder_contracts.executors import builtin_contracts
 
 pytestmark = pytest.mark.versions
@@ -20,7 +20,7 @@ pytestmark = pytest.mark.versions
 def failing(monkeypatch):
     """Return a function that compiles with a fusion executor whose fusions call `fail`."""
 
-    def compile_(function, fail, **options):
+    def compile_(function, fail, before=(), **options):
         class Failing(TorchCompileExecutor):
             def fuse(self, region, fusion_counter):
                 symbol = Symbol(f"Failing{fusion_counter}", is_fusion=True, executor=self)
@@ -31,7 +31,7 @@ def failing(monkeypatch):
         executor._implmap = torch_compile_ex.implmap
         declared = dataclasses.replace(builtin_contracts("nvfuser")[None], executor="failing")
         monkeypatch.setitem(registry._declared, ("failing", None), declared)
-        return thunder.jit(function, executors=[executor], transforms=[ContractTransform()], **options)
+        return thunder.jit(function, executors=[*before, executor], transforms=[ContractTransform()], **options)
 
     return compile_
 
@@ -130,3 +130,10 @@ def test_a_difference_that_is_no_fault_keeps_the_fusion_and_the_generator(failin
 
     torch.testing.assert_close(*map(result_and_next_draw, (compiled, lambda x: fusion(x)[0])), rtol=0, atol=0)
     assert not explain(compiled).reroutes
+
+
+def test_a_region_is_not_rerun_on_a_tensor_of_another_dtype_than_the_traces(failing, kernels):
+    lying = kernels.add(lambda x: x.half(), gives=fresh)
+    compiled = failing(lambda x: lying(x).sin() * 2, cannot_compile, before=[kernels.executor])
+    with pytest.raises(RuntimeError, match="no scheduler"):
+        compiled(torch.randn(3))

@@ -52,7 +52,7 @@ class Fallback:
         try:
             result = self._fusion(*args)
         except Exception as error:
-            if _is_device_error(error) or not self._wrote_nothing(args, before):
+            if _is_device_error(error) or not self._has_traced_dtypes(args) or not self._wrote_nothing(args, before):
                 raise
             cause = next((line.strip() for line in str(error).splitlines() if line.strip()), "")
             self._fall_back(f"it could not be compiled ({type(error).__name__}: {cause[:200]})")
@@ -76,6 +76,11 @@ class Fallback:
         if error is not None:
             self._fall_back(f"it was compiled wrongly (a relative error of {error:.2g} against torch)")
         return error is None
+
+    def _has_traced_dtypes(self, args: Any) -> bool:
+        """If not, the fault lies earlier. torch would promote, and hand the next kernel what it cannot read."""
+        pairs = zip(self._call.bsym.args, args)
+        return all(arg.dtype == _thunder.to_torch(proxy.dtype) for proxy, arg in pairs if isinstance(arg, torch.Tensor))
 
     def _targets(self, args: Any) -> list[torch.Tensor]:
         names = {self._call.tensors[slot].name for slot in self._call.written}

@@ -1,10 +1,14 @@
 """Each check passes with the transform, and fails without. Once Thunder passes one, its workaround can go."""
 
+from functools import partial
+
 import pytest
 import thunder
 import torch
 import torch.nn.functional as F
+from thunder.core.prims import PrimIDs
 from thunder.dynamo import thunderfx
+from thunder.executors.torch_compile import TorchCompileExecutor, torch_compile_ex
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
@@ -129,16 +133,29 @@ def a_write_between_cuts(jit, device):
     assert_same(jit(written), written, leaf(6, device=device))
 
 
-def an_output_that_is_an_input(jit, device):
-    def function(x):
-        return x.contiguous(), x.to(x.dtype), x.detach(), x.sin()
+def an_attention_that_drops_everything(jit, device):
+    def function(q, k, v):
+        return F.scaled_dot_product_attention(q, k, v, dropout_p=1.0)
 
-    def results(function):
-        outputs = function(x)
-        return [t.requires_grad for t in outputs], torch.autograd.grad(sum(outputs).sum(), x)
+    inputs = [leaf(1, 2, 4, 8, device=device) for _ in range(3)]
+    out = jit(function)(*inputs)
+    assert not any(t.any() for t in (out, *torch.autograd.grad(out.sum(), inputs)))
 
-    x = leaf(3, device=device)
-    assert_close(results(jit(function)), results(function))
+
+def a_product_after_an_inductor_region(jit, device):
+    def function(x, w):
+        return (x @ w).float().sin()
+
+    executor = TorchCompileExecutor("torchcompile", required_ops={PrimIDs.SIN, PrimIDs.COS, "torch.sin", "torch.cos"})
+    executor._implmap = {op: how for op, how in torch_compile_ex.implmap.items() if op in executor.required_ops}
+    dtype = torch.float16 if device == "cpu" else torch.bfloat16  # Not the device's default.
+    # Its gradient is exact in that dtype, and in the default one rounds or underflows.
+    seed = torch.full((1, 1), 1 + 2**-10 if device == "cpu" else 2**-40, device=device)
+    args = torch.ones(1, 1, device=device), torch.zeros(1, 1, device=device, requires_grad=True)
+    with torch.compiler.set_stance("force_eager"):
+        with torch.autocast(device, dtype):
+            out = jit(function, executors=[executor])(*args)
+        assert torch.equal(torch.autograd.grad(out, args[1], seed)[0], seed)
 
 
 def fx(function, **options):
@@ -177,6 +194,8 @@ CHECKS = [
             a_summed_loss,
             products_that_thunder_leaves_to_torch,
             a_scalar_that_broadcasts,
+            an_attention_that_drops_everything,
+            a_product_after_an_inductor_region,
             running_statistics,
             assigned_weights,
         )
@@ -190,7 +209,6 @@ CHECKS = [
             a_reentrant_checkpoint,
             a_second_derivative,
             a_write_between_cuts,
-            an_output_that_is_an_input,
         )
     ),
 ]
@@ -201,7 +219,7 @@ CHECKS = [
 )
 @pytest.mark.parametrize(("check", "entry"), CHECKS)
 def test_the_transform_cures_it(check, entry, device, graphs):
-    check(lambda function: entry(function, transforms=[ContractTransform(cuda_graphs=graphs)]), device)
+    check(partial(entry, transforms=[ContractTransform(cuda_graphs=graphs)]), device)
 
 
 @pytest.mark.parametrize(("check", "entry"), CHECKS)
@@ -249,3 +267,18 @@ def test_a_returned_copy_is_new_memory():
     )
     ours, thunders = ({t.untyped_storage().data_ptr() for t in runner(*inputs)} for runner in runners)
     assert inputs[0].data_ptr() in thunders - ours
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_an_output_that_is_an_input_in_eager_keeps_its_gradient(device):
+    def function(x, y):
+        same = x.to(x.dtype)
+        y[:1] = 2.0
+        return same, same + y, x.sin().detach()
+
+    def results(function):
+        outputs = function(x, torch.zeros_like(x))
+        return [t.requires_grad for t in outputs], torch.autograd.grad(sum(outputs).sum(), x)
+
+    x = leaf(3, device=device)
+    assert_close(results(fx(function, transforms=[ContractTransform()])), results(function))

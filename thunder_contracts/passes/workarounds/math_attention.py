@@ -112,4 +112,6 @@ def _attention(
         )
         no_key = ltorch.eq(ltorch.amax(scores, -1, True), -math.inf)
         weights = ltorch.where(no_key, 0.0, ltorch.softmax(ltorch.where(no_key, 0.0, scores), -1))
-    return ltorch.to(ltorch.matmul(ltorch.dropout(weights, dropout_p), value), dtype)
+    # Thunder's dropout of everything is a constant, which would leave query and key without a gradient.
+    kept = ltorch.mul(weights, 0.0) if dropout_p == 1 else ltorch.dropout(weights, dropout_p)
+    return ltorch.to(ltorch.matmul(kept, value), dtype)
