@@ -267,18 +267,3 @@ def test_a_returned_copy_is_new_memory():
     )
     ours, thunders = ({t.untyped_storage().data_ptr() for t in runner(*inputs)} for runner in runners)
     assert inputs[0].data_ptr() in thunders - ours
-
-
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_an_output_that_is_an_input_in_eager_keeps_its_gradient(device):
-    def function(x, y):
-        same = x.to(x.dtype)
-        y[:1] = 2.0
-        return same, same + y, x.sin().detach()
-
-    def results(function):
-        outputs = function(x, torch.zeros_like(x))
-        return [t.requires_grad for t in outputs], torch.autograd.grad(sum(outputs).sum(), x)
-
-    x = leaf(3, device=device)
-    assert_close(results(fx(function, transforms=[ContractTransform()])), results(function))

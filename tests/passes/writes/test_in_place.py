@@ -189,6 +189,11 @@ def test_random_programs_match_eager_on_the_gpu(start):
         assert outcome(seed, "backend" if seed % 2 else "jit", "cuda", cuda_graphs=True) != "different", source_of(seed)
 
 
+@pytest.mark.parametrize(("seed", "device"), [(23094, "cpu"), pytest.param(21045, "cuda", marks=pytest.mark.gpu)])
+def test_an_output_that_is_an_input_in_eager_keeps_its_gradient(seed, device):
+    assert outcome(seed, "backend", device) == "equal", source_of(seed)
+
+
 def test_without_the_transform_many_do_not():
     right = 0
     for seed in range(20):
