@@ -98,6 +98,40 @@ def test_a_view_that_is_written_after_a_cut_keeps_its_gradient():
     torch.testing.assert_close(*(torch.autograd.grad(y.sum(), x) for y in (actual, expected)))
 
 
+def _written_while_detached(x, buffer):
+    detached = buffer.detach()
+    row = detached[0]
+    detached.copy_(x * 3)
+    return torch.sinc(x) + row
+
+
+def _written_under_windows(x, buffer):
+    detached = buffer.detach()
+    windows = detached.unfold(-1, 1, 1)
+    detached.copy_(x * 3)
+    return torch.cat([windows])
+
+
+def _written_detached_on_both_sides_of_a_cut(x, buffer):
+    detached = (y := x * 2).detach()
+    detached[0].mul_(2)
+    detached.add_(torch.sinc(buffer + 0.5))
+    return y + detached[1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "function", [_written_while_detached, _written_under_windows, _written_detached_on_both_sides_of_a_cut]
+)
+def test_a_write_through_a_detached_or_unfolded_view_gives_eagers_gradient(function):
+    def results(function):
+        out = function(x, torch.zeros(3, 3))
+        return out, torch.autograd.grad(out.sum(), x)
+
+    x = torch.randn(3, 3, requires_grad=True)
+    torch.testing.assert_close(results(torch.compile(function, backend=ContractsBackend())), results(function))
+
+
 def test_keywords_go_to_the_transform_or_to_thunder_however_they_are_given(kernels):
     def options(**keywords):
         torch._dynamo.reset()

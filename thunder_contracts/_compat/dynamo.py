@@ -129,7 +129,8 @@ def kept_in_thunder(function: Callable[..., Any]) -> Callable[..., Any]:
 def keep_fallback_in_thunder(node: torch.fx.Node) -> None:
     """Have Thunder run `node`, if the splitter would only give it up because Thunder runs it by calling torch."""
     target = node.target
-    if (getattr(torch.Tensor, target, None) if isinstance(target, str) else target) not in utils.auto_register_ops:
+    function = getattr(torch.Tensor, target, None) if isinstance(target, str) else target
+    if function not in utils.auto_register_ops and function is not torch.Tensor.unfold:  # That it takes for im2col.
         return
 
     def by_torch(first: Any, *args: Any, **kwargs: Any) -> Any:

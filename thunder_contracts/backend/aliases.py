@@ -9,7 +9,7 @@ from typing import Any
 from torch import fx
 
 from thunder_contracts._compat import dynamo as _dynamo
-from thunder_contracts.backend.nodes import CALLS, name_of, tensors_of
+from thunder_contracts.backend.nodes import CALLS, example, name_of, tensors_of
 from thunder_contracts.ir.dynamo import NEEDS_EAGER_STRIDES
 
 _IN_PLACE_OPERATORS = frozenset("iadd iand ifloordiv imod imul ior ipow isub itruediv ixor setitem".split())  # noqa: SIM905
@@ -28,13 +28,15 @@ def keep_aliases_together(module: fx.GraphModule, options: dict[str, Any]) -> No
     thunder_takes = cache(partial(_dynamo.thunder_takes, options=options))
     for group in (members for storage, members in sharing.items() if storage in written):
         views = [node for node in group if _is_view(node, group)]
+        # A write may give a detached tensor a history, which another `detach` would lack.
+        repeatable = [view for view in views if name_of(view) != "detach" or not example(view).requires_grad]
         for view in views:
             _dynamo.keep_fallback_in_thunder(view)
         last = max(positions[user] for node in group for user in (node, *node.users))
         span = [node for node in nodes[positions[group[0]] : last + 1] if node.op in CALLS]
         if views and not all(map(thunder_takes, span)):
             group[0].meta[NEEDS_EAGER_STRIDES] = True
-            _take_views_at_their_uses(module.graph, group, views)
+            _take_views_at_their_uses(module.graph, group, repeatable)
 
 
 def _writes(node: fx.Node) -> bool:
