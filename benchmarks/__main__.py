@@ -15,8 +15,7 @@ from rich.progress import Progress
 
 from benchmarks import graph_memory, memory, models, planning, prices, render
 from benchmarks.contenders import CONTENDERS, contenders_for
-from benchmarks.race import race
-from benchmarks.workloads import WORKLOADS
+from benchmarks.race import WORKLOADS, race
 
 PARTS = ("workloads", "models", "memory", "graphs", "prices", "planning")
 DOCS = Path(__file__).parent.parent / "docs"

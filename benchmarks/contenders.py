@@ -8,10 +8,10 @@ import thunder
 import torch
 from thunder.core.trace import from_trace
 from thunder.core.transform_common import Transform
-from thunder.dynamo import ThunderCompiler
+from thunder.dynamo import ThunderCompiler, thunderfx
 from thunder.transforms.cudagraph import CUDAGraphTransform
 
-from thunder_contracts import ContractTransform, explain
+from thunder_contracts import ContractsBackend, ContractTransform, explain
 from thunder_contracts._compat import thunder as _thunder
 
 
@@ -74,9 +74,13 @@ def _thunders_graphs(model):
     return compiled, lambda: explain(compiled).bytes_copied
 
 
+def _sharing_weights(model):
+    return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
+
+
 def _by_layer(model, backend):
-    """Return a twin of `model` that shares its weights, with each layer compiled."""
-    twin = copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
+    """Return a twin of `model` with each layer compiled."""
+    twin = _sharing_weights(model)
     for layer in twin.layers:
         layer.compile(backend=backend)
     return twin
@@ -85,6 +89,17 @@ def _by_layer(model, backend):
 def _contracts_by_layer(model):
     backend = ThunderCompiler(transforms=[ContractTransform()])
     return _by_layer(model, backend), lambda: explain(backend).bytes_copied * len(model.layers)
+
+
+def _backend(model, **options):
+    compiled = torch.compile(model, backend=ContractsBackend(**options))
+    return compiled, lambda: explain(compiled).bytes_copied
+
+
+def _flex_attention(model):
+    twin = _sharing_weights(model)
+    twin.model.set_attn_implementation("flex_attention")
+    return torch.compile(twin), lambda: None
 
 
 _USUAL = {
@@ -104,10 +119,19 @@ _BY_LAYER = {
     "torch.compile, by layer": lambda model: (_by_layer(model, "inductor"), lambda: None),
     "contracts, by layer": _contracts_by_layer,
 }
-CONTENDERS: dict[str, Callable] = _USUAL | _GRAPHS | _BY_LAYER | {"contracts, one thread": _one_thread}
+_DYNAMO = {
+    "stock thunderfx": lambda model: (thunderfx(model), lambda: None),
+    "contracts, backend": _backend,
+    "contracts, backend, cuda_graphs": partial(_backend, cuda_graphs=True),
+}
+_SPECIAL = {"contracts, one thread": _one_thread, "torch.compile, flex attention": _flex_attention}
+CONTENDERS: dict[str, Callable] = _USUAL | _GRAPHS | _BY_LAYER | _DYNAMO | _SPECIAL
 
 
 def contenders_for(workload: str) -> list[str]:
+    if workload.startswith("hf-"):
+        flex = ["torch.compile, flex attention"] * (workload in ("hf-padded", "hf-packed", "hf-window"))
+        return ["eager", "torch.compile", "torch.compile, reduce-overhead", *flex, *_DYNAMO]
     if workload in ("small-blocks", "decoding"):
         return ["eager", "stock Thunder", "contracts", *_GRAPHS]
     if workload in ("mask", "gpt2-step"):  # The host is the limit here, on a slow one.

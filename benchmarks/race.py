@@ -11,11 +11,12 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from benchmarks import host
+from benchmarks import host, hugging_face, workloads
 from benchmarks.contenders import CONTENDERS
 from benchmarks.timing import gpu_milliseconds, host_milliseconds
-from benchmarks.workloads import FILL_THE_GPU, WORKLOADS
+from benchmarks.workloads import FILL_THE_GPU
 
+WORKLOADS = workloads.WORKLOADS | hugging_face.WORKLOADS
 WRONG_ABOVE = 0.05
 """A relative error. Rounding in bfloat16 stays well below it."""
 PATIENCE_SECONDS = 900

@@ -25,8 +25,11 @@ class Workload:
     """In one timed turn."""
     tokens: int | None = None
     """In one call, where the rate is of interest."""
+    rewind: Callable[[], object] = lambda: None
+    """Undoes, before each call, what the last has changed."""
 
     def gradients(self, runner: Callable) -> tuple[tuple[torch.Tensor, ...], tuple[torch.Tensor, ...]]:
+        self.rewind()
         outputs = runner(*self.inputs)
         outputs = outputs if isinstance(outputs, tuple) else (outputs,)
         if not outputs[0].requires_grad:

@@ -4,8 +4,9 @@ import json
 import os
 
 import pytest
+import torch
 
-from benchmarks import render
+from benchmarks import hugging_face, render
 from benchmarks.__main__ import joined, main
 from benchmarks.race import race
 
@@ -48,6 +49,14 @@ def test_a_race_survives_faults_and_marks_wrong_results(tmp_path):
         assert marked in render.tables(results)
     render.chart(results, tmp_path / "chart.png")
     assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("name", hugging_face.WORKLOADS)
+def test_a_hugging_face_workload_repeats_itself_on_every_call(name):
+    sizes = {"hidden_size": 32, "num_attention_heads": 8, "num_hidden_layers": 1, "intermediate_size": 32}
+    workload = hugging_face.WORKLOADS[name][1](length=64, device="cpu", vocab_size=128, **sizes)
+    first, second = (workload.gradients(workload.model) for _ in range(2))
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
 
 
 def test_host_times_of_joined_runs_stand_under_their_own_headings():
