@@ -8,6 +8,7 @@ from support import Kernels, double
 from thunder.core import prims
 from thunder.core.proxies import TensorProxy
 from thunder.core.transforms import get_grad, put_grad
+from thunder.extend import OperatorExecutor
 
 from thunder_contracts import ContractError, ContractTransform, contract, explain, unsupported
 
@@ -135,3 +136,20 @@ def test_refuses_takes_a_list_and_declines_takes_no_values(kernels):
         kernels.add(double, declines=unsupported("negative", if_values=lambda x: (x < 0).any()))
     with pytest.raises(ContractError, match="`declines` must be"):
         kernels.add(double, declines="odd")
+
+
+def test_a_built_in_checker_is_asked_once_about_equal_layers():
+    asked, executor, attention = [], OperatorExecutor("sdpa"), ltorch.scaled_dot_product_attention
+    executor.register_implementation(
+        attention, execution_transform=attention, checker=lambda q, *args, **kwargs: bool(asked.append(q.shape[2]))
+    )
+
+    def layers(x):
+        for length in (8, 8, 8, 4):
+            x = x[:, :, :length]
+            x = torch.nn.functional.scaled_dot_product_attention(x, x, x)
+        return x
+
+    compiled = thunder.jit(layers, executors=[executor], transforms=[ContractTransform()])
+    torch.testing.assert_close(compiled(x := torch.randn(1, 2, 8, 8, requires_grad=True)), layers(x))
+    assert asked == [8, 4]

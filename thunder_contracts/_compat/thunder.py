@@ -286,16 +286,23 @@ def has_own_grad_rule(operator: Symbol) -> bool:
     return bool(rule) or operator.id in _grad_fn_map or operator.id in augmented_forward_impls
 
 
-def with_veto(executor: Executor, veto: Callable[[BoundSymbol], bool]) -> Executor:
+def with_veto(
+    executor: Executor, veto: Callable[[BoundSymbol], bool], key: Callable[[BoundSymbol], str | None] = lambda _: None
+) -> Executor:
     """Return a copy of `executor` that claims no call for which `veto` is true. That is asked before its checker.
 
-    Neither adds a line to the current trace.
+    Neither adds a line to the current trace. The checker is asked once about all calls with one `key`, if not None.
     """
-    copied = copy.copy(executor)
+    copied, answers = copy.copy(executor), dict[str | None, bool]()
+
+    def checked(bsym: BoundSymbol) -> bool:
+        if (call := key(bsym)) is None or call not in answers:
+            answers[call] = executor.can_execute(bsym)
+        return answers[call]
 
     def can_execute(bsym: BoundSymbol) -> bool:
         with recording(get_tracectx() or TraceCtx()):
-            return bsym.sym.id in executor.implmap and not veto(bsym) and executor.can_execute(bsym)
+            return bsym.sym.id in executor.implmap and not veto(bsym) and checked(bsym)
 
     copied.can_execute = can_execute
     copied.without_veto = getattr(executor, "without_veto", executor)

@@ -9,6 +9,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from functools import partial
 
+from thunder.core.proxies import TensorProxy
+from thunder.core.pytree import tree_map
 from thunder.core.symbol import BoundSymbol, BoundSymbolTag
 from thunder.core.trace import TraceCtx
 from thunder.extend import Executor, FusionExecutor
@@ -20,6 +22,7 @@ from thunder_contracts.analysis.conditions import declined_because, may_hold
 from thunder_contracts.analysis.plan import Direction
 from thunder_contracts.executors import claim_contracts
 from thunder_contracts.ir.primitives import at_any_depth
+from thunder_contracts.ir.proxies import static_shape
 from thunder_contracts.ir.sources import Origin, line_of
 from thunder_contracts.ir.symbols import replaced, with_lines
 from thunder_contracts.passes.state import TraceState
@@ -63,8 +66,24 @@ def _install(state: TraceState, chosen: list[Executor], judge: Callable[[Executo
         return declined is not None and state.options.mode != "audit"
 
     if chosen:
-        state.executors = [_thunder.with_veto(ex, partial(veto, ex)) if ex in chosen else ex for ex in state.executors]
+        state.executors = [
+            _thunder.with_veto(ex, partial(veto, ex), partial(_description, state, ex)) if ex in chosen else ex
+            for ex in state.executors
+        ]
         _compilation.use_executors(state.executors)
+
+
+def _description(state: TraceState, executor: Executor, bsym: BoundSymbol) -> str | None:
+    """Return all that a known checker reads of a call. cuDNN's builds two graphs each time that it is asked."""
+    if state.symbolic or bsym.sym.name not in claim_contracts(str(executor.name)):
+        return None
+
+    def described(leaf: object) -> object:
+        if isinstance(leaf, TensorProxy):
+            return type(leaf), static_shape(leaf), leaf.dtype, leaf.device, leaf.requires_grad
+        return leaf
+
+    return repr((bsym.sym.id, tree_map(described, (bsym.args, bsym.kwargs))))
 
 
 def _symbol_declined(executor: Executor, bsym: BoundSymbol) -> Declined:
