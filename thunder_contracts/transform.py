@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import reduce
 from operator import and_
@@ -39,7 +40,7 @@ class ContractTransform(Transform):
         mode: "fix" repairs. "audit" changes nothing, whatever the other keywords say, and records what is due.
             "strict" raises `ContractError` rather than copy or transfer, but still takes views and rebinds.
         rebind: Whether an operator may be replaced by an implementation with a looser contract. So far that is
-            Thunder's cuDNN attention, by a binding that tells cuDNN the true strides.
+            Thunder's cuDNN attention, by a binding that tells cuDNN the true strides. False also ignores `prefers`.
         cuda_graphs: Whether to run whatever is capturable as CUDA graphs.
         verify: Whether to check, as they run, what kernels' contracts promise, and each graph's first replay. It waits
             for the GPU around each kernel, so a CUDA fault is pinned on its operator.
@@ -136,7 +137,8 @@ def _tag_of(trace: TraceCtx, kind: type[T]) -> T | None:
 def _before_tracing() -> None:
     transform = next((t for t in _compilation.transforms_in_use() if isinstance(t, ContractTransform)), None)
     if transform:
-        load_plugins()
+        with suppress(ContractError):  # The interpreter would wrap it in its own error. The next hook raises it.
+            load_plugins()
         _compilation.restore_executors()  # The last compilation may have raised before it could.
         for run, in_audit in BEFORE_TRACING:
             if in_audit or transform._options_in_force().mode != "audit":
