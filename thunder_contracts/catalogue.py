@@ -29,9 +29,8 @@ def _cell(part: object) -> str:
 def _row(names: list[str], contract: Contract) -> Iterator[str]:
     yield ", ".join(names)
     needs = contract.needs
-    yield (
-        _cell(needs) if callable(needs) else "; ".join(f"`{keys}`: `{need}`" for keys, need in contract.grouped_needs())
-    )
+    cells = [_cell(needs)] if callable(needs) else [f"`{keys}`: `{need}`" for keys, need in contract.grouped_needs()]
+    yield "; ".join(cells + [f"Prefers: {_cell(contract.prefers)}"] * bool(contract.prefers))
     yield _cell(contract.gives)
     yield _cell(contract.writes)
     reasons = [f"{'Not where' if entry.when else 'No:'} {entry.reason}." for entry in contract.capture if entry.reason]

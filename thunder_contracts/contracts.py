@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from importlib.metadata import distributions
@@ -14,22 +14,15 @@ from packaging.requirements import InvalidRequirement
 from packaging.requirements import Requirement as PackageRequirement
 
 from thunder_contracts.errors import ContractError, suggest
+from thunder_contracts.parsing import Gives, Key, Needs, Writes, parse_gives, parse_needs, parse_writes
 from thunder_contracts.requirements import (
-    DEVICE_WORDS,
     NOTHING,
-    OUTPUT_WORDS,
     PARTNER_WORDS,
     SHAPE_WORDS,
     Requirement,
     as_requirement,
 )
 
-Key = str | int
-"""An argument's name or position, or "*" for every tensor."""
-
-Needs = tuple[tuple[Key, Requirement], ...]
-Gives = Requirement | tuple[Requirement, ...]
-Writes = tuple[Key, ...]
 Clause = Callable[..., Any]
 ClauseT = TypeVar("ClauseT", bound=Clause)
 
@@ -101,6 +94,7 @@ class Contract:
     declines: tuple[Refusal, ...] = ()
     destroys: Writes | Clause = ()
     never_copy: Writes = ()
+    prefers: Needs | Clause = ()
     source: tuple[str, str] | None = field(default=None, compare=False)
     """Of a draft: the lines that import or define the operator, and the expression for it."""
     builtin: bool = field(default=False, compare=False)
@@ -123,7 +117,8 @@ class Contract:
         needs = self.needs if callable(self.needs) else dict(self.grouped_needs())
         gives = tuple(g if g.terms else None for g in self.gives) if isinstance(self.gives, tuple) else self.gives
         capture = ["capturable" if c == capturable else f"not_capturable({c.reason!r})" for c in self.capture]
-        keywords = {"needs": needs, "gives": gives}
+        prefers = self.prefers if callable(self.prefers) else dict(self.prefers)
+        keywords = {"needs": needs, "prefers": prefers, "gives": gives}
         keywords |= {name: getattr(self, name) for name in ("writes", "destroys", "never_copy", "versions", "note")}
         lines = [f"{name}={value!r}" for name, value in keywords.items() if value not in ({}, (), "", None, NOTHING)]
         setup, name = self.source or (None, self.operator or self.executor)
@@ -168,7 +163,8 @@ class Contract:
 
     def clauses(self) -> Iterator[Clause]:
         """Yield the functions that make this contract depend on the call."""
-        yield from (part for part in (self.needs, self.gives, self.writes, self.destroys) if callable(part))
+        parts = self.needs, self.prefers, self.gives, self.writes, self.destroys
+        yield from (part for part in parts if callable(part))
         yield from (capture.when for capture in self.capture if capture.when)
         for refusal in (*self.refuses, *self.declines):
             yield from filter(None, (refusal.when, refusal.if_values))
@@ -193,14 +189,14 @@ class Contract:
                 raise ContractError(f"The {self.title} names `{key}`, which is not an argument.{hint}")
 
     def _requirements(self) -> Iterator[Requirement]:
-        if not callable(self.needs):
-            yield from (requirement for _, requirement in self.needs)
+        for needs in (self.needs, self.prefers):
+            yield from () if callable(needs) else (requirement for _, requirement in needs)
         if not callable(self.gives):
             yield from self.gives if isinstance(self.gives, tuple) else (self.gives,)
 
     def _keys(self) -> Iterator[Key]:
-        if not callable(self.needs):
-            yield from (key for key, _ in self.needs)
+        for needs in (self.needs, self.prefers):
+            yield from () if callable(needs) else (key for key, _ in needs)
         for keys in (self.writes, self.destroys, self.never_copy):
             yield from () if callable(keys) else keys
         for requirement in self._requirements():
@@ -222,6 +218,7 @@ def declare(
     operator: str | None,
     *,
     needs: Any = None,
+    prefers: Any = None,
     gives: Any = None,
     writes: Any = None,
     capture: Any = None,
@@ -273,6 +270,7 @@ def declare(
         declined,
         destroys if callable(destroys) else parse_writes(destroys, subject),
         parse_writes(never_copy, subject),
+        prefers if callable(prefers) else parse_needs(prefers, subject, "prefers"),
         **builtin_fields,
     )
 
@@ -284,56 +282,6 @@ def _parse_refusals(given: object, keyword: str, subject: str) -> tuple[Refusal,
             f"In the {subject}, `{keyword}` must be `unsupported(reason)`, or a list of them, not {given!r}."
         )
     return refusals
-
-
-def parse_needs(needs: object, subject: str) -> Needs:
-    if needs is None:
-        return ()
-    if not isinstance(needs, Mapping):
-        raise ContractError(
-            f'In the {subject}, `needs` is {needs!r}. It must map arguments to requirements, like {{"*": dense}}.'
-        )
-    parsed: list[tuple[Key, Requirement]] = []
-    for keys, value in needs.items():
-        place = f"In the {subject}, the need of `{keys}`"
-        requirement = _without(as_requirement(value, place), OUTPUT_WORDS, place, "gives")
-        parsed += ((key, requirement) for key in _parse_keys(keys, subject))
-    return tuple(parsed)
-
-
-def parse_gives(gives: object, subject: str) -> Gives:
-    def parse(value: object) -> Requirement:
-        place = f"In the {subject}, `gives`"
-        promise = (
-            NOTHING
-            if value is None
-            else _without(as_requirement(value, place), (*SHAPE_WORDS, *DEVICE_WORDS, "same_dtype"), place, "needs")
-        )
-        if promise.has("fresh") and promise.has("alias_of"):
-            raise ContractError(f"{place} is `{promise}`, but new memory is no alias. Keep one of the two.")
-        return promise
-
-    return tuple(map(parse, gives)) if isinstance(gives, (tuple, list)) else parse(gives)
-
-
-def parse_writes(writes: object, subject: str) -> Writes:
-    return () if writes is None or writes == "" else _parse_keys(writes, subject)
-
-
-def _parse_keys(keys: object, subject: str) -> tuple[Key, ...]:
-    if isinstance(keys, (tuple, list, set, frozenset)):
-        return tuple(key for item in keys for key in _parse_keys(item, subject))
-    if isinstance(keys, str) and keys.split():
-        return tuple(keys.split())
-    if type(keys) is int:
-        return (keys,)
-    raise ContractError(f'In the {subject}, {keys!r} names no argument. Use names, a position or "*".')
-
-
-def _without(requirement: Requirement, words: Sequence[str], place: str, home: str) -> Requirement:
-    for word in (word for option in requirement.options() for word in words if option.has(word)):
-        raise ContractError(f"{place} has `{word}`, which belongs in `{home}`.")
-    return requirement
 
 
 def structural(clause: ClauseT) -> ClauseT:

@@ -35,9 +35,9 @@ class Fixup:
         requirement: What the operator needs of the argument.
         kind: "view"; "copy"; "cast" to another dtype; "transfer" to another device; "build" for a tensor made on the
             device that needs it; "write_back" for the copy that returns a write to the original tensor; "snapshot" for
-            a copy of what backward needs and a write is about to change; or "unshare" for a clone of a tensor that is
-            written while Thunder uses it for an equal one. In audit mode, "refusal" marks a call that would have
-            raised.
+            a copy of what backward needs and a write is about to change; "unshare" for a clone of a tensor that is
+            written while Thunder uses it for an equal one; "pad" for a copy to or from the sizes that a matrix product
+            prefers. In audit mode, "refusal" marks a call that would have raised.
         bytes: How many bytes the repair wrote.
         direction: "forward" or "backward".
         source: The user's `file:line`, or None if Thunder recorded none.
@@ -81,6 +81,8 @@ class Site:
     producer: str
     direction: Direction
     mode: Mode = "fix"
+    for_speed: bool = False
+    """Whether it serves a preference, so that the result would be right without it."""
     latest: Fixup | None = None
     seen: tuple[Sequence[int], Sequence[int]] | None = None
     """The sizes and strides of the latest tensor."""

@@ -17,12 +17,13 @@ from thunder_contracts._compat import compilation as _compilation
 from thunder_contracts._compat import dynamo as _dynamo
 from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts._compat import torch as _torch
-from thunder_contracts.contracts import Capture, Clause, Contract, Key, Refusal, declare, structural
+from thunder_contracts.contracts import Capture, Clause, Contract, Refusal, declare, structural
 from thunder_contracts.errors import ContractError
 from thunder_contracts.executors import builtin_contracts
 from thunder_contracts.ir import library
 from thunder_contracts.ir.proxies import tensors_in
 from thunder_contracts.ir.symbols import signatures_of
+from thunder_contracts.parsing import Key
 from thunder_contracts.requirements import Requirement
 from thunder_contracts.schemas import library_contract, needs_by_tags
 
@@ -38,6 +39,7 @@ def contract(
     /,
     *,
     needs: Mapping[Key, Requirement] | Mapping[str, Requirement] | Mapping[int, Requirement] | Clause | None = None,
+    prefers: Mapping[Key, Requirement] | Mapping[str, Requirement] | Mapping[int, Requirement] | Clause | None = None,
     gives: Requirement | Sequence[Requirement | None] | Clause | None = None,
     writes: Key | Sequence[Key] | Clause | None = None,
     destroys: Key | Sequence[Key] | Clause | None = None,
@@ -51,13 +53,14 @@ def contract(
     """Declare what an operator needs of its arguments and promises of its outputs.
 
     The contract replaces any earlier one for `op`, and applies to traces that are compiled afterwards.
-    `needs`, `gives`, `writes` and `destroys` may each be a function, which receives by name the arguments that it asks
-    for, or `bsym`.
+    `needs`, `prefers`, `gives`, `writes` and `destroys` may each be a function, which receives by name the arguments
+    that it asks for, or `bsym`.
 
     Args:
         op: A symbol from `register_operator`; a `torch.library` operator; or an executor, for all its operators that
             have no contract of their own.
         needs: Requirements by argument. A key is one or more names, a position, or "*" for every tensor.
+        prefers: The same, for layouts that only buy speed. A tensor is copied for one only where that pays.
         gives: What holds of every output, or a tuple with one entry for each.
         writes: The arguments that the operator changes.
         destroys: The arguments that it uses as scratch. One that is still needed, or is the caller's, is copied first.
@@ -85,6 +88,7 @@ def contract(
     declaring = partial(library_contract, overload) if overload else partial(declare, str(executor.name), operator)
     declared = declaring(
         needs=needs,
+        prefers=prefers,
         gives=gives,
         writes=writes,
         destroys=destroys,

@@ -24,6 +24,7 @@ from thunder_contracts.record import (
     Record,
     RecordedEdge,
     Reroute,
+    Site,
     Total,
     Workaround,
 )
@@ -149,8 +150,8 @@ def explain(compiled: Any) -> Report:
         Outside(part.name, "thunder", "it was compiled without ContractTransform", None, True) for part in stock
     ]
     custom = [Operator(entry.op, entry.runs_in, "forward", entry.source) for entry in outside if entry.is_custom]
-    totals = _totals(ever)
-    verdict, sentence = judge(ever, totals, outside, custom)
+    sites = [site for record in ever for site in record.sites]
+    verdict, sentence = judge(ever, _totals(site for site in sites if not site.for_speed), outside, custom)
     notes = {edge: edge.checked() for record in found for edge in record.edges}
     return Report(
         fixups=[site.latest for record in found for site in record.sites if site.latest],
@@ -162,7 +163,7 @@ def explain(compiled: Any) -> Report:
         audit=any(record.mode == "audit" for record in found),
         reroutes=[reroute for record in found for reroute in record.reroutes],
         verdict=verdict,
-        totals=totals,
+        totals=_totals(sites),
         outside=outside,
         workarounds=list(dict.fromkeys(entry for record in ever for entry in record.workarounds)),
         compilations=[part.compilation() for part in parts],
@@ -178,6 +179,6 @@ def _records_in(traces: Iterable[TraceCtx]) -> dict[Record, TraceCtx]:
     return {tag: trace for trace in traces for tag in trace.tags if isinstance(tag, Record)}
 
 
-def _totals(records: Iterable[Record]) -> list[Total]:
-    tallies = (tally for record in records for site in record.sites for tally in list(site.totals.values()))
+def _totals(sites: Iterable[Site]) -> list[Total]:
+    tallies = (tally for site in sites for tally in list(site.totals.values()))
     return [Total(**{**vars(fixup), "bytes": size}, count=count) for fixup, count, size in tallies]

@@ -212,6 +212,11 @@ def viewable_as(shape_of: ShapeOf) -> Requirement:
     return _word("viewable_as", shape_of)
 
 
+def padded_to(multiple: int) -> Requirement:
+    """Preferred of a matrix product: the innermost size of each operand, and of the result, is such a multiple."""
+    return _word("padded_to", multiple)
+
+
 def same_tensor(position: int) -> Requirement:
     """Of an output: it is the very tensor at `position` among the call's tensor arguments."""
     return _word("same_tensor", position)
@@ -245,6 +250,7 @@ _WORDS_WITHOUT_RULE = (
     "same_strides",
     "disjoint_from",
     "as_in_eager",
+    "padded_to",
 )
 
 # What the package exports, for messages to offer.

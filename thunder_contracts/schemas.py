@@ -3,8 +3,9 @@
 from typing import Any
 
 from thunder_contracts._compat import torch as _torch
-from thunder_contracts.contracts import Capture, Contract, declare, not_capturable, parse_writes, structural
+from thunder_contracts.contracts import Capture, Contract, declare, not_capturable, structural
 from thunder_contracts.ir import library
+from thunder_contracts.parsing import parse_writes
 from thunder_contracts.requirements import Requirement, as_in_eager, contiguous, fresh
 
 IN_AUTOGRAD = "its backward runs in torch's autograd"

@@ -14,10 +14,11 @@ from thunder.core.trace import detached_trace
 
 from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts.analysis.dtype_clauses import as_in_torch, speaks_of_torch_dtypes
-from thunder_contracts.contracts import Clause, Key, parameters_of
+from thunder_contracts.contracts import Clause, parameters_of
 from thunder_contracts.errors import ContractError
 from thunder_contracts.ir.proxies import static_shape, static_value, tensors_in
 from thunder_contracts.ir.sources import located
+from thunder_contracts.parsing import Key
 
 
 class Arguments:

@@ -15,10 +15,11 @@ from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts.analysis.arguments import Arguments
 from thunder_contracts.analysis.demands import Demand, demands_of
 from thunder_contracts.analysis.promises import Promise, promises_of
-from thunder_contracts.contracts import Clause, Contract, Needs, Writes, parse_gives, parse_needs, parse_writes
+from thunder_contracts.contracts import Clause, Contract
 from thunder_contracts.errors import ContractError
 from thunder_contracts.ir.sources import line_of, located
 from thunder_contracts.ir.symbols import kind_of, signatures_of
+from thunder_contracts.parsing import Needs, Writes, parse_gives, parse_needs, parse_writes
 from thunder_contracts.requirements import NOTHING, SHAPE_WORDS
 
 REMEMBERED_LAYOUTS = 32
@@ -77,6 +78,17 @@ class Call:
         if self.contract is None:
             return []
         return demands_of(self.arguments, self._needs, self.written, self.destroyed, self.never_copied)
+
+    @cached_property
+    def preferences(self) -> list[Demand]:
+        """What would make the call faster. Nothing, if the answer is known only at run time."""
+        if self.contract is None or self.decided_late or self.arguments.reads_varying(self.contract.prefers):
+            return []
+        prefers = self.contract.prefers
+        if callable(prefers):
+            prefers = parse_needs(self.arguments.evaluate(prefers), self.contract.title, "prefers")
+            self._check(prefers=prefers)
+        return demands_of(self.arguments, prefers, (), (), ())
 
     @cached_property
     def widest_alignment(self) -> int:

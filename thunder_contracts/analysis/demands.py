@@ -15,9 +15,9 @@ from thunder.core.dtypes import to_torch_dtype
 from thunder_contracts.analysis import messages
 from thunder_contracts.analysis.arguments import Arguments
 from thunder_contracts.analysis.devices import device_for
-from thunder_contracts.contracts import Needs
 from thunder_contracts.ir.proxies import static_value
 from thunder_contracts.layout.need import Need, UnmeetableError
+from thunder_contracts.parsing import Needs
 from thunder_contracts.requirements import (
     DEVICE_WORDS,
     NOTHING,

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 
-from thunder_contracts.contracts import Key
 from thunder_contracts.layout.need import UnmeetableError
+from thunder_contracts.parsing import Key
 from thunder_contracts.requirements import NOTHING, Requirement
 
 

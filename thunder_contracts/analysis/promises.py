@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from thunder.core.proxies import TensorProxy
 
 from thunder_contracts.analysis.arguments import Arguments
-from thunder_contracts.contracts import Gives
 from thunder_contracts.errors import ContractError
 from thunder_contracts.ir.proxies import static_shape, tensors_in
 from thunder_contracts.ir.sources import located
 from thunder_contracts.layout.need import Need, UnmeetableError
+from thunder_contracts.parsing import Gives
 from thunder_contracts.requirements import Requirement
 
 

@@ -5,12 +5,14 @@ from thunder.core.proxies import TensorProxy
 from thunder.core.symbol import BoundSymbol
 
 from thunder_contracts.contracts import Contract, capturable, declare, not_capturable, structural
+from thunder_contracts.executors.vectors import ROW_MAJOR
 from thunder_contracts.ir.symbols import kind_of
 from thunder_contracts.ir.views import MAY_COPY
 from thunder_contracts.requirements import Requirement, alias_of, as_in_eager, fresh, same_dtype, same_tensor
 
 # A check of values counts as a write, so that the operator that it protects cannot run first.
 _WRITES: dict[str | None, int | str] = {"check": "*", "await": "*", "write_back": 0}
+_GIVES: dict[str | None, Requirement] = {"unshare": fresh, "padded": fresh & ROW_MAJOR}
 
 
 @structural
@@ -20,7 +22,7 @@ def _written(bsym: BoundSymbol) -> int | str | None:
 
 @structural
 def _gives(bsym: BoundSymbol) -> Requirement | None:
-    return fresh if kind_of(bsym) == "unshare" else None
+    return _GIVES.get(kind_of(bsym))
 
 
 def _marker(name: str, gives: Requirement) -> Contract:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from thunder.core.dtypes import to_dtype
+from thunder.core.dtypes import bfloat16, float16, to_dtype
 from thunder.core.proxies import TensorProxy
 from thunder.core.pytree import tree_iter
 from thunder.core.symbol import BoundSymbol
@@ -21,6 +21,7 @@ from thunder_contracts.requirements import (
     as_on_meta,
     contiguous,
     fresh,
+    padded_to,
     same_tensor,
     unit_stride,
     viewable_as,
@@ -66,6 +67,13 @@ def _each_as_given(bsym: BoundSymbol) -> tuple[Requirement, ...]:
     return tuple(map(same_tensor, range(len(bsym.args[0]))))
 
 
+@structural
+def _product_prefers(bsym: BoundSymbol) -> dict[str, Requirement]:
+    """In half precision on a GPU, innermost sizes that are multiples of 8."""
+    a = bsym.flat_proxy_args[0]
+    return {"*": padded_to(8)} if a.device.type == "cuda" and a.dtype in (float16, bfloat16) else {}
+
+
 def _declare(name: str | None, **terms: Any) -> Contract:
     return declare("torch", name, capture=CAPTURE, **terms)
 
@@ -84,9 +92,15 @@ CONTRACTS = [
     ),
     *_each("flatten reshape torch_prims_reshape_impl", gives=as_on_meta, note="A view where the strides allow one."),
     *_each(
-        "arange bmm empty full linear matmul ones rand randint randn uniform zeros",
+        "arange bmm empty full ones rand randint randn uniform zeros",
         gives=_NEW,
         note="ATen allocates the result row-major.",
+    ),
+    *_each(
+        "linear matmul",
+        prefers=_product_prefers,
+        gives=_NEW,
+        note="ATen allocates the result row-major. cuBLAS's fastest kernels load 16 bytes at a time.",
     ),
     _declare("view", needs=_view_needs, gives=_VIEW, note="Axes that it joins must be evenly spaced."),
     _declare("view_as", needs=lambda a, b: _view_needs(a, b.shape), gives=alias_of(0), note="As `view`."),

@@ -1,0 +1,163 @@
+"""`prefers`: layouts and sizes that only buy speed."""
+
+import itertools
+
+import pytest
+import thunder
+import torch
+import torch.nn.functional as F
+from gpu_support import assert_matches, jit, randn
+from support import built, embed, fake_cuda, inserted, layouts
+from thunder.executors import torchex
+
+from thunder_contracts import (
+    ContractError,
+    ContractTransform,
+    aligned,
+    contiguous,
+    contract,
+    dense_like,
+    explain,
+    fresh,
+    registry,
+    unit_stride,
+)
+from thunder_contracts.layout import costs
+from thunder_contracts.layout.strides import Layout, dense_strides
+from thunder_contracts.requirements import padded_to
+
+pytestmark = pytest.mark.versions
+
+LARGE = 1024, 1024
+
+
+def negation(kernels, **terms):
+    return kernels.add(lambda x: -x, **{"prefers": {"x": contiguous}, "gives": fresh, **terms})
+
+
+def run(kernels, op, x, **options):
+    compiled = kernels.jit(lambda x: op(x), transforms=[ContractTransform(**options)])
+    torch.testing.assert_close(compiled(x), -x)
+    return explain(compiled), kernels.seen[-1][0]
+
+
+def test_a_large_tensor_is_copied_for_a_preference_and_the_verdict_does_not_count_it(kernels):
+    op = negation(kernels, needs={"x": aligned(4)})
+    report, seen = run(kernels, op, torch.randn(LARGE).t())
+    assert seen.is_contiguous()
+    assert [(f.kind, f.argument, f.bytes) for f in report.fixups] == [("copy", "x", seen.nbytes)]
+    assert (report.verdict, len(report.totals)) == ("clean", 1)
+
+
+@pytest.mark.parametrize(
+    ("x", "terms", "options"),
+    [
+        (torch.zeros(8, 8).t(), {}, {}),
+        (torch.zeros(LARGE), {}, {}),
+        (torch.zeros(LARGE).expand(2, *LARGE), {}, {}),
+        (torch.zeros(LARGE).t(), {"never_copy": "x"}, {}),
+        (torch.zeros(LARGE).t(), {"gives": None}, {}),
+        (torch.zeros(LARGE).t(), {"writes": "x"}, {}),
+        (torch.zeros(LARGE).t(), {"needs": {"x": unit_stride(0)}}, {}),
+        (torch.zeros(LARGE).t(), {}, {"mode": "strict"}),
+        (torch.zeros(LARGE).t(), {}, {"mode": "audit"}),
+        (torch.zeros(LARGE).t(), {}, {"rebind": False}),
+    ],
+    ids=["small", "met", "broadcast", "never_copy", "may alias", "written", "need", "strict", "audit", "no rebind"],
+)
+def test_no_copy_is_made_that_would_not_pay_or_is_not_allowed(kernels, x, terms, options):
+    report, seen = run(kernels, negation(kernels, **terms), x, **options)
+    assert (seen.data_ptr(), report.totals) == (x.data_ptr(), [])
+
+
+def test_one_copy_meets_a_need_and_a_preference(kernels):
+    op = negation(kernels, needs={"x": aligned(64)}, prefers=lambda x: {"x": unit_stride(x.ndim - 1)})
+    report, seen = run(kernels, op, torch.randn(1025, 1025).t())
+    assert (seen.stride(), len(report.fixups)) == ((1040, 1), 1)
+
+
+def test_a_preference_that_is_no_layout_of_one_argument_is_an_error(kernels):
+    with pytest.raises(ContractError, match="preference of `x` has `dense_like`, which belongs in `needs`"):
+        negation(kernels, prefers={"x": dense_like("x")})
+    with pytest.raises(ContractError, match="`y`, which is not an argument"):
+        negation(kernels, prefers={"y": contiguous})
+
+
+def half(*shape, by_columns=False):
+    return Layout(shape, dense_strides(shape, (1, 0) if by_columns else tuple(range(len(shape)))), 2)
+
+
+@pytest.mark.parametrize(
+    ("operands", "transposed", "padded"),
+    [
+        ((half(4, 1024, 768), half(50257, 768)), True, ((4, 1024, 768), (50264, 768))),
+        ((half(4096, 50257), half(50257, 768)), False, ((4096, 50264), (50264, 768))),
+        ((half(50257, 4096, by_columns=True), half(4096, 768)), False, ((50264, 4096), (4096, 768))),
+        ((half(8192, 768), half(30522, 768), half(30522)), True, ((8192, 768), (30528, 768), (30528,))),
+        ((half(4, 768), half(50257, 768)), True, None),
+        ((half(8191, 4096), half(4096, 4096)), True, None),
+        ((half(4096, 8191, by_columns=True), half(8191, 4096)), False, None),
+    ],
+    ids=["logits", "input's gradient", "weight's gradient", "bias", "decoding", "odd tokens", "their gradient"],
+)
+def test_only_innermost_sizes_are_padded_and_only_in_large_products(operands, transposed, padded):
+    found = costs.padding_for(operands, transposed, 8)
+    assert (found and found.operands) == padded
+
+
+@pytest.mark.parametrize(
+    ("dtype", "words", "pads"), [(torch.bfloat16, 50257, True), (torch.bfloat16, 50304, False), (None, 50257, False)]
+)
+def test_torchs_products_prefer_padding_in_half_precision_on_a_gpu(dtype, words, pads):
+    compiled = thunder.jit(lambda x, w: F.linear(x, w), executors=[], transforms=[ContractTransform()])
+    trace = built(compiled, fake_cuda(4096, 768, dtype=dtype), fake_cuda(words, 768, dtype=dtype))
+    assert ("contract_padded" in trace.python()) == pads
+
+
+@pytest.fixture
+def padding_always_pays(monkeypatch):
+    monkeypatch.setattr(costs, "MARGIN", -1)
+    monkeypatch.setattr(registry, "_declared", dict(registry._declared))
+    for op in (torchex.linear, torchex.matmul):
+        contract(op, prefers={"*": padded_to(8)}, gives=fresh & contiguous)
+    costs.padding_for.cache_clear()
+    yield
+    costs.padding_for.cache_clear()
+
+
+@pytest.mark.usefixtures("padding_always_pays")
+@pytest.mark.parametrize(
+    ("function", "shapes"),
+    [
+        (lambda x, w, b: F.linear(x, w, b), [(2, 3, 5), (7, 5), (7,)]),
+        (lambda x, w: F.linear(x, w), [(3, 8), (7, 8)]),
+        (lambda a, b: a @ b, [(3, 5), (5, 8)]),
+    ],
+    ids=["bias", "linear", "matmul"],
+)
+def test_a_padded_product_gives_eagers_values_strides_and_gradients_on_every_layout(function, shapes):
+    compiled = thunder.jit(function, executors=[], transforms=[ContractTransform()])
+    first, second, *bias = (torch.randn(shape, dtype=torch.float64) for shape in shapes)
+    for (_, a), (_, b) in itertools.product(layouts(first), layouts(second)):
+        inputs = [t.requires_grad_() for t in (a, b, *(embed(t, step=2) for t in bias))]
+        actual, expected = compiled(*inputs), function(*inputs)
+        gradient = torch.randn_like(expected)
+        torch.testing.assert_close(*([y, *torch.autograd.grad(y, inputs, gradient)] for y in (actual, expected)))
+        assert actual.is_contiguous()
+        actual.add_(1)  # autograd forbids that on a view that a function has made.
+    assert ("padded" in inserted(compiled), inserted(compiled, backward=True)) == (True, ["padded"] * 2)
+    assert {total.kind for total in explain(compiled).totals} == {"pad"}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("graphs", [False, True])
+def test_a_head_with_an_odd_vocabulary_is_padded_in_both_passes(graphs):
+    def head(x, w, b):
+        return F.linear(x, w, b)
+
+    compiled = jit(head, cuda_graphs=graphs)
+    for _ in range(4):
+        assert_matches(compiled, head, [randn(4, 512, 768), randn(20001, 768), randn(20001)], randn(4, 512, 20001))
+        padded = [(f.direction, f.op) for f in explain(compiled).fixups if f.kind == "pad"]
+        assert padded == [("forward", "linear")] * 3 + [("backward", "matmul")] * 3
+    assert [graph.replays > 0 for graph in explain(compiled).graphs] == [True, True] * graphs
