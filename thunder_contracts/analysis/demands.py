@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 from operator import or_
@@ -92,7 +93,10 @@ def _in_reach(arguments: Arguments, slot: int, requirement: Requirement) -> Requ
     if not any(option.has(word) for option in options for word in (*DEVICE_WORDS, "pinned")):
         return requirement
     devices = [tensor.device.device_str() for tensor in arguments.tensors]
-    reachable = [o for o in options if device_for(slot, {slot: o}, devices, arguments.slots) == devices[slot]]
+    reachable = []
+    for option in options:
+        with suppress(UnmeetableError):  # If that option is taken, `_demand` names the operator.
+            reachable += [option] * (device_for(slot, {slot: option}, devices, arguments.slots) == devices[slot])
     if len(reachable) < 2:
         return (reachable or options)[0]
     return reduce(or_, (Requirement(tuple(t for t in o.terms if t.word not in DEVICE_WORDS)) for o in reachable))
