@@ -145,3 +145,25 @@ def test_one_that_thunder_cannot_trace_warns():
     contract(op, needs={"x": contiguous})
     with pytest.warns(UserWarning, match="is not kept"):
         ENTRIES["backend"](lambda x: op(x)[0])(torch.ones(2))
+
+
+@pytest.mark.skipif(not hasattr(torch.Tag, "needs_exact_strides"), reason="torch has no such tag")
+@pytest.mark.parametrize("terms", [None, {"prefers": {"x": contiguous}}], ids=["no contract", "a preference"])
+def test_a_tag_for_exact_strides_gets_eagers(terms):
+    tagged = torch.library.custom_op(
+        f"library_test::op{next(_numbers)}",
+        lambda x: x.new_full(x.shape, x.stride(0)),
+        mutates_args=(),
+        schema="(Tensor x) -> Tensor",
+        tags=[torch.Tag.needs_exact_strides],
+    )
+    tagged.register_fake(lambda x: x.new_empty(x.shape))
+    tagged.register_autograd(lambda context, gradient: gradient)
+    if terms:
+        contract(tagged, **terms)
+
+    def function(x):
+        return tagged(torch.nn.functional.layer_norm(x, (1024,))), tagged(x)
+
+    x = torch.randn(1024, 1024).t().requires_grad_()
+    torch.testing.assert_close(ENTRIES["jit"](function)(x), function(x))

@@ -11,13 +11,15 @@ from thunder_contracts.requirements import Requirement, as_in_eager, contiguous,
 IN_AUTOGRAD = "its backward runs in torch's autograd"
 _has_history = structural(lambda bsym: bsym.kwargs.get(library.HISTORY) is not None)
 _TRAINS = not_capturable(IN_AUTOGRAD, when=_has_history)
+_FOLLOWS_EAGER = not_capturable("its arguments are compared with eager's strides on the host")
+_EAGERS = {"*": as_in_eager}
 
 
 def needs_by_tags(op: Any) -> dict[str, Requirement]:
     tags = {tag.name for tag in getattr(op, "tags", ())}
     if "needs_contiguous_strides" in tags:
         return {"*": contiguous}
-    return {"*": as_in_eager} if tags & {"needs_exact_strides", "needs_fixed_stride_order"} else {}
+    return _EAGERS if tags & {"needs_exact_strides", "needs_fixed_stride_order"} else {}
 
 
 def library_contract(
@@ -30,13 +32,14 @@ def library_contract(
         for at, name in enumerate(_torch.signature_of(op).parameters)
         if name in _torch.written_by(op) and {at, name, "*"}.isdisjoint(scratch)
     ]
+    needs = needs_by_tags(op) if needs is None else needs
     return declare(
         "torch_library",
         library.name_of(op),
-        needs=needs_by_tags(op) if needs is None else needs,
+        needs=needs,
         gives=fresh if gives is None and not _torch.returns_views(op) else gives,
         writes=writes if callable(writes) else [*mutated, *([] if writes is None else [writes])],
-        capture=capture and (_TRAINS, capture),
+        capture=capture and (*[_FOLLOWS_EAGER] * (needs == _EAGERS), _TRAINS, capture),
         reads_lazy_bits=True,
         holds_tensors=_has_history,
         **terms,

@@ -12,6 +12,7 @@ from thunder.extend import Executor
 
 from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts.analysis.call import Call
+from thunder_contracts.ir import library
 from thunder_contracts.ir.dynamo import feeds_a_reader_of_strides
 from thunder_contracts.ir.proxies import static_shape, tensors_in
 from thunder_contracts.ir.sources import Origin, new_origin
@@ -38,7 +39,9 @@ def keep_original(trace: TraceCtx, state: TraceState) -> TraceCtx:
     state.written = run_tensor_unfold(trace, state)
     custom = [executor for executor in state.executors if executor.name == "custom_op" and executor.implmap]
     for bsym in trace.bound_symbols:
-        if any(_needs_eager_arguments(bsym, executor, state) for executor in custom):
+        # A copy would take the write of an operator that has one.
+        by_name = bsym.sym.executor is library.executor and eager_slots(call := state.call(bsym)) and not call.changed
+        if by_name or any(_needs_eager_arguments(bsym, executor, state) for executor in custom):
             state.eager_arguments[new_origin(bsym)] = list(tensors_in((bsym.args, bsym.kwargs)))
             for output in bsym.flat_proxy_outs:  # Backward no longer has the inputs that the strides follow from.
                 output.tags.discard(ProxyTag.RECOMPUTE_IN_BACKWARD)
