@@ -24,6 +24,10 @@ class Options:
             if not isinstance(value := getattr(self, flag.name), bool):
                 raise ContractError(f"`{flag.name}` must be True or False, not {value!r}.")
 
+    @property
+    def copies_for_speed(self) -> bool:
+        return self.mode == "fix" and self.rebind
+
     def __and__(self, other: Options) -> Options:
         """Return what does the work of both. An audit's other keywords change nothing, so it yields."""
         if (self.mode == "audit") != (other.mode == "audit"):

@@ -30,8 +30,8 @@ from thunder_contracts.passes.library_operators import (
     trace_library_operators,
 )
 from thunder_contracts.passes.list_operators import list_operators
+from thunder_contracts.passes.pad_products import pad_products
 from thunder_contracts.passes.placement import place_tensors
-from thunder_contracts.passes.preferences import meet_preferences
 from thunder_contracts.passes.producer_layouts import order_fusion_outputs
 from thunder_contracts.passes.prologue import join_tensor_checks
 from thunder_contracts.passes.reroute import decline_operators, decline_symbols
@@ -81,7 +81,7 @@ def rebinding(state: TraceState) -> bool:
 
 
 def may_copy_for_speed(state: TraceState) -> bool:
-    return state.options.mode == "fix" and state.options.rebind
+    return state.options.copies_for_speed
 
 
 def any_graphs(state: TraceState) -> bool:
@@ -166,7 +166,7 @@ AFTER_FUSION = [
     Pass(enforce_inside_backward, "A custom operator's backward may call others", when=always, replans=True),
     Pass(list_operators, "The report names what is unchecked or rebound", when=always),
     Pass(place_tensors, "A tensor built on the right device needs no transfer", replans=True),
-    Pass(meet_preferences, "A copy may buy more time than it takes", when=may_copy_for_speed, replans=True),
+    Pass(pad_products, "Aligned sizes may save more time than the copies take", when=may_copy_for_speed, replans=True),
     Pass(order_fusion_outputs, "A fusion can write the order that its consumer needs", replans=True),
     Pass(set_output_orders, "The cuDNN binding can write the order that its consumer needs", replans=True),
     Pass(keep_autocast_off, "An Inductor region turns autocast on again", replans=True, due=leaks_before_products),

@@ -44,6 +44,7 @@ class Fixup:
         shape: The sizes of the tensor before the repair.
         strides: Its strides before the repair.
         hint: A change to the model that would make the repair unnecessary, if one is known.
+        for_speed: Whether the operator only prefers it.
     """
 
     op: str
@@ -57,6 +58,7 @@ class Fixup:
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     hint: str | None = None
+    for_speed: bool = False
 
 
 @dataclass(frozen=True)
@@ -82,7 +84,6 @@ class Site:
     direction: Direction
     mode: Mode = "fix"
     for_speed: bool = False
-    """Whether it serves a preference, so that the result would be right without it."""
     latest: Fixup | None = None
     seen: tuple[Sequence[int], Sequence[int]] | None = None
     """The sizes and strides of the latest tensor."""
@@ -106,7 +107,7 @@ class Site:
         names = call.bsym.sym.name, call.labels[self.slot], self.producer, repr(requirement)
         order_hint = call.contract.order_hint if call.contract else None
         hint = hint_for(need, found, kind, self.producer, order_hint) if need else None
-        return Fixup(*names, kind, size, self.direction, call.source, found.shape, found.strides, hint)
+        return Fixup(*names, kind, size, self.direction, call.source, found.shape, found.strides, hint, self.for_speed)
 
     def note(self, fixup: Fixup) -> bool:
         """Record a repair that is due, and return whether to carry it out.

@@ -24,7 +24,6 @@ from thunder_contracts.record import (
     Record,
     RecordedEdge,
     Reroute,
-    Site,
     Total,
     Workaround,
 )
@@ -150,8 +149,8 @@ def explain(compiled: Any) -> Report:
         Outside(part.name, "thunder", "it was compiled without ContractTransform", None, True) for part in stock
     ]
     custom = [Operator(entry.op, entry.runs_in, "forward", entry.source) for entry in outside if entry.is_custom]
-    sites = [site for record in ever for site in record.sites]
-    verdict, sentence = judge(ever, _totals(site for site in sites if not site.for_speed), outside, custom)
+    totals = _totals(ever)
+    verdict, sentence = judge(ever, [total for total in totals if not total.for_speed], outside, custom)
     notes = {edge: edge.checked() for record in found for edge in record.edges}
     return Report(
         fixups=[site.latest for record in found for site in record.sites if site.latest],
@@ -163,7 +162,7 @@ def explain(compiled: Any) -> Report:
         audit=any(record.mode == "audit" for record in found),
         reroutes=[reroute for record in found for reroute in record.reroutes],
         verdict=verdict,
-        totals=_totals(sites),
+        totals=totals,
         outside=outside,
         workarounds=list(dict.fromkeys(entry for record in ever for entry in record.workarounds)),
         compilations=[part.compilation() for part in parts],
@@ -179,6 +178,6 @@ def _records_in(traces: Iterable[TraceCtx]) -> dict[Record, TraceCtx]:
     return {tag: trace for trace in traces for tag in trace.tags if isinstance(tag, Record)}
 
 
-def _totals(sites: Iterable[Site]) -> list[Total]:
-    tallies = (tally for site in sites for tally in list(site.totals.values()))
+def _totals(records: Iterable[Record]) -> list[Total]:
+    tallies = (tally for record in records for site in record.sites for tally in list(site.totals.values()))
     return [Total(**{**vars(fixup), "bytes": size}, count=count) for fixup, count, size in tallies]

@@ -1,6 +1,7 @@
 """`prefers`: layouts and sizes that only buy speed."""
 
 import itertools
+import weakref
 
 import pytest
 import thunder
@@ -59,21 +60,37 @@ def test_a_large_tensor_is_copied_for_a_preference_and_the_verdict_does_not_coun
         (torch.zeros(LARGE).t(), {"gives": None}, {}),
         (torch.zeros(LARGE).t(), {"writes": "x"}, {}),
         (torch.zeros(LARGE).t(), {"needs": {"x": unit_stride(0)}}, {}),
+        (torch.zeros(LARGE).t(), {"gives": fresh & dense_like("x")}, {}),
         (torch.zeros(LARGE).t(), {}, {"mode": "strict"}),
         (torch.zeros(LARGE).t(), {}, {"mode": "audit"}),
         (torch.zeros(LARGE).t(), {}, {"rebind": False}),
     ],
-    ids=["small", "met", "broadcast", "never_copy", "may alias", "written", "need", "strict", "audit", "no rebind"],
+    ids=["small", "met", "broadcast", "never_copy", "alias", "written", "need", "tied", "strict", "audit", "no rebind"],
 )
 def test_no_copy_is_made_that_would_not_pay_or_is_not_allowed(kernels, x, terms, options):
     report, seen = run(kernels, negation(kernels, **terms), x, **options)
     assert (seen.data_ptr(), report.totals) == (x.data_ptr(), [])
 
 
-def test_one_copy_meets_a_need_and_a_preference(kernels):
+def test_a_copy_for_a_preference_keeps_the_need_met_and_does_not_hide_its_repair(kernels):
     op = negation(kernels, needs={"x": aligned(64)}, prefers=lambda x: {"x": unit_stride(x.ndim - 1)})
     report, seen = run(kernels, op, torch.randn(1025, 1025).t())
-    assert (seen.stride(), len(report.fixups)) == ((1040, 1), 1)
+    assert (seen.stride(), [f.for_speed for f in report.fixups]) == ((1040, 1), [False, True])
+    assert (report.verdict, "prefers unit_stride(1)" in str(report)) == ("repaired", True)
+
+
+def test_a_copy_for_a_preference_is_freed_after_its_call(kernels):
+    given, alive = [], []
+
+    def negate(x):
+        kernels.seen.clear()
+        given.append(weakref.ref(x))
+        alive.append(sum(reference() is not None for reference in given))
+        return -x
+
+    op = kernels.add(negate, prefers={"x": contiguous}, gives=fresh)
+    kernels.jit(lambda x: op(op(op(x.t()).t()).t()))(torch.zeros(LARGE))
+    assert alive == [1, 1, 1]
 
 
 def test_a_preference_that_is_no_layout_of_one_argument_is_an_error(kernels):
@@ -147,6 +164,13 @@ def test_a_padded_product_gives_eagers_values_strides_and_gradients_on_every_lay
         actual.add_(1)  # autograd forbids that on a view that a function has made.
     assert ("padded" in inserted(compiled), inserted(compiled, backward=True)) == (True, ["padded"] * 2)
     assert {total.kind for total in explain(compiled).totals} == {"pad"}
+
+
+@pytest.mark.usefixtures("padding_always_pays")
+def test_a_sparse_operand_is_left_as_it_is():
+    a, b = torch.randn(3, 5), torch.randn(5, 7)
+    compiled = thunder.jit(lambda a, b: a @ b, executors=[], transforms=[ContractTransform()])
+    torch.testing.assert_close(compiled(a.to_sparse(), b), a @ b)
 
 
 @pytest.mark.gpu

@@ -31,6 +31,7 @@ def test_a_tiling_pairs_each_element_with_its_place_and_its_vectors_divide_the_s
             assert all(axis.source % tiling.source_vector == 0 for axis in axes if axis.source != 1), name
 
 
-def test_too_many_axes_are_left_to_torch():
+def test_too_many_axes_and_a_target_with_gaps_are_left_to_torch():
+    assert tile((64, 1), (1, 1), (8, 1), 2) is None
     x = torch.empty([2] * 6)
     assert tile(x.shape, x.stride()[::-1], x.stride(), x.itemsize) is None

@@ -16,8 +16,10 @@ from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx, from_trace, tracectx
 
 from thunder_contracts.analysis import messages
+from thunder_contracts.analysis.demands import Demand
 from thunder_contracts.analysis.inference import Verdict
 from thunder_contracts.analysis.plan import CallPlan, Plan, Step
+from thunder_contracts.analysis.preferences import layout_preferences
 from thunder_contracts.ir.liveness import free_after_last_use
 from thunder_contracts.ir.sources import new_origin
 from thunder_contracts.ir.symbols import bind, renamed, with_tensors
@@ -29,13 +31,14 @@ from thunder_contracts.requirements import NOTHING
 from thunder_contracts.runtime import results
 from thunder_contracts.runtime.guard import make_guard, only_once
 from thunder_contracts.runtime.joint import JointGuard
+from thunder_contracts.runtime.preferences import prefer
 from thunder_contracts.runtime.refusals import make_check
 
 
 def insert_fixups(trace: TraceCtx, state: TraceState) -> TraceCtx:
     """Return `trace` with the plan's fix-ups in place. The record gains their sites."""
     plan, rewritten = state.plan(trace), from_trace(trace)
-    rewriter = _Rewriter(plan, state.record, state.constants)
+    rewriter = _Rewriter(plan, state.record, state.constants, state.options.copies_for_speed)
     for tensor, tag in plan.private_saved:
         tensor.tags.add(tag)
     calls = {id(planned.call.bsym): planned for planned in plan.calls}
@@ -55,7 +58,8 @@ def insert_fixups(trace: TraceCtx, state: TraceState) -> TraceCtx:
 
 
 class _Rewriter:
-    def __init__(self, plan: Plan, record: Record, constants: Collection[str]) -> None:
+    def __init__(self, plan: Plan, record: Record, constants: Collection[str], copies_for_speed: bool) -> None:
+        self._copies_for_speed = copies_for_speed
         self.direction = plan.direction
         self._is_constant = lambda tensor: plan.aliasing.canonical(tensor).name in constants
         self.bsyms: list[BoundSymbol] = []
@@ -77,14 +81,15 @@ class _Rewriter:
             self._emit("check", make_check(site, call), call.arguments.variables, None, reason, call.bsym, [site])
         sites, repaired = self._guard_arguments(planned)
         self._record_edges(planned, sites)
+        preferences = list(layout_preferences(call)) if self._copies_for_speed else []
         if self.record.mode == "audit":
             consumer = call.bsym
             self.bsyms.append(consumer)
             for slot in planned.write_backs:
                 note = partial(results.note_write_back, self._site(planned, slot), sites[slot])
                 self._emit("write_back", note, [call.tensors[slot]], None, "Only recorded", call.bsym)
-        elif sites or planned.moved_outputs or planned.saved_before_write:
-            consumer = self._call_repaired(planned, sites, repaired)
+        elif sites or preferences or planned.moved_outputs or planned.saved_before_write:
+            consumer = self._call_repaired(planned, sites, repaired, self._preferred(planned, preferences, repaired))
         else:
             consumer = call.bsym
             self.bsyms.append(consumer)
@@ -114,8 +119,22 @@ class _Rewriter:
             recorded = RecordedEdge(site, new_origin(call.bsym), requirement, verdict, layout, sites.get(slot))
             self.record.edges.append(recorded)
 
-    def _call_repaired(self, planned: CallPlan, sites: dict[int, Site], repaired: list[TensorProxy]) -> BoundSymbol:
-        """Add the call on its repaired arguments, and what must come around it."""
+    def _preferred(
+        self, planned: CallPlan, preferences: list[tuple[Demand, Need]], repaired: list[TensorProxy]
+    ) -> list[TensorProxy]:
+        call, tensors = planned.call, list(repaired)
+        for preference, needed in preferences:
+            slot, site = preference.slot, self._site(planned, preference.slot)
+            site.for_speed, tensors[slot] = True, TensorProxy(like=repaired[slot])
+            function = partial(prefer, site, preference, needed)
+            reason = f"{call.bsym.sym.name} prefers `{call.labels[slot]}` to be {preference.requirement}"
+            self._emit("prefer", function, [repaired[slot]], tensors[slot], reason, call.bsym, [site])
+        return tensors
+
+    def _call_repaired(
+        self, planned: CallPlan, sites: dict[int, Site], repaired: list[TensorProxy], preferred: list[TensorProxy]
+    ) -> BoundSymbol:
+        """Add the call on its repaired arguments, or the copies of those that it prefers, and what comes around it."""
         call = planned.call
         if planned.saved_before_write:
             self._snapshot(planned)
@@ -139,7 +158,7 @@ class _Rewriter:
         outputs = [promise.output for promise in call.promises if promise.output.name in after]
         raw = {output.name: TensorProxy(like=output) for output in outputs}
 
-        consumer = with_tensors(call.bsym, call.tensors, repaired, raw)
+        consumer = with_tensors(call.bsym, call.tensors, preferred, raw)
         self.bsyms.append(consumer)
         for slot in planned.awaited:
             reason = f"{call.bsym.sym.name} may read a pinned copy from the GPU"

@@ -64,7 +64,8 @@ def _folded(totals: Iterable[Total]) -> Iterator[Row]:
         groups[total.direction, total.op, total.argument, total.kind, total.source].append(total)
     for key, group in groups.items():
         sums, last = (sum(total.count for total in group), sum(total.bytes for total in group)), group[-1]
-        had = f"needs {last.requirement}; had {layout_text(last.shape, last.strides)}, from {last.producer}"
+        verb = "prefers" if last.for_speed else "needs"
+        had = f"{verb} {last.requirement}; had {layout_text(last.shape, last.strides)}, from {last.producer}"
         yield from [((*key[:4], *(f"{number:,}" for number in sums)), (had, _at(last.source)))] * len(group)
 
 

@@ -20,9 +20,9 @@ from thunder_contracts.runtime.guard import carry_out
 
 
 def prefer(site: Site, preference: Demand, needed: Need, tensor: Any) -> Any:
-    """A copy meets what is `needed` too, so that no second one follows."""
+    """A copy meets what is `needed` too, as `tensor` does by now."""
     site.latest = None
-    if not isinstance(tensor, torch.Tensor):
+    if not _is_plain(tensor):
         return tensor
     both = preference.need & needed
     found = layout_of(tensor, both.widest_alignment)
@@ -43,6 +43,8 @@ class PaddedProduct:
     def __call__(self, *operands: torch.Tensor) -> torch.Tensor:
         for site in self.sites:
             site.latest = None
+        if not all(map(_is_plain, operands)):
+            return self.kernel(*operands)
         layouts = tuple(map(layout_of, operands))
         padding = padding_for(layouts, self.transposed, *self.requirement.args_of("padded_to"))
         if padding is None:
@@ -69,6 +71,11 @@ class PaddedProduct:
                 if wanted > size:
                     padded.narrow(axis, size, wanted - size).zero_()
         return padded
+
+
+def _is_plain(tensor: Any) -> bool:
+    """A sparse tensor has no strides, and a subclass may have kernels of its own."""
+    return type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
 
 
 def _corner(tensor: torch.Tensor, shape: Shape) -> torch.Tensor:

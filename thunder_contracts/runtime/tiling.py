@@ -41,14 +41,14 @@ class Tiling(NamedTuple):
 
 @lru_cache(maxsize=1024)
 def tile(shape: Shape, source: Strides, target: Strides, itemsize: int) -> Tiling | None:
-    """Return how to copy from `source` to a `target` whose innermost stride is 1, or None if it has too many axes."""
+    """Return how to copy from `source` to `target`, or None if that has too many axes, or none of stride 1."""
     axes: list[Axis] = []
     for index in (index for index in Layout(shape, target, itemsize).order if shape[index] > 1):
         axis = Axis(shape[index], source[index], target[index])
         if axes and axes[-1][1:] == (axis.source * axis.size, axis.target * axis.size):
             axis = axis._replace(size=axis.size * axes.pop().size)
         axes.append(axis)
-    if not 0 < len(axes) <= OUTER_AXES + 2:
+    if not 0 < len(axes) <= OUTER_AXES + 2 or axes[-1].target != 1:
         return None
     columns = axes.pop()
     axes = [Axis(1, 0, 0)] * (OUTER_AXES + 1 - len(axes)) + axes
