@@ -11,7 +11,7 @@ demo: $(READY)
 	$(BIN)/python -m thunder_contracts.examples.train_gpt
 
 test: $(READY)
-	$(BIN)/python -m pytest -n 2 $(SELECT)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist worksteal $(SELECT)
 
 test-fast:
 	$(MAKE) test SELECT="-m 'not slow and not gpu'"

@@ -206,6 +206,7 @@ def test_what_only_a_call_reveals_is_refused_on_the_first_call(kernels, terms, m
     assert kernels.seen == []
 
 
+@pytest.mark.slow
 def test_importing_loads_no_built_in_contracts():
     code = "import sys, thunder_contracts; print([m for m in sys.modules if 'thunder_contracts.executors.' in m])"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "[]\n"

@@ -84,6 +84,7 @@ def test_a_cache_update_happens_in_order(entry):
 
 
 @each_entry
+@pytest.mark.slow
 def test_one_with_neither_tag_nor_contract_is_listed(entry):
     _, op = defined(lambda x: x * 2)
     compiled, x = ENTRIES[entry](lambda x: op(x.sin())), torch.randn(4)
@@ -92,6 +93,7 @@ def test_one_with_neither_tag_nor_contract_is_listed(entry):
     assert (op.__name__ in listed.op, explain(compiled).verdict) == (True, "unchecked")
 
 
+@pytest.mark.slow
 def test_without_the_transform_thunder_is_as_it_was():
     op, _ = defined(increment, "(Tensor(a!) x) -> ()", ("x",))
     contract(op, needs={"x": contiguous})

@@ -173,6 +173,7 @@ def test_a_fixup_has_a_hint(kernels, need, x, hint):
     assert hint in str(explain(compiled))
 
 
+@pytest.mark.slow
 def test_repeated_layers_fold_into_one_row():
     model = GPT(vocabulary=8, length=4, width=8, heads=2, layers=3, interleaved=True)
     compiled = thunder.jit(model, executors=[cpu_attention_ex], transforms=[ContractTransform()])

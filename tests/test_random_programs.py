@@ -9,12 +9,14 @@ pytestmark = pytest.mark.versions
 
 
 @pytest.mark.parametrize("start", range(0, 100, 25))
+@pytest.mark.slow
 def test_random_programs_match_eager(start):
     runner = Runner()
     for seed in range(start, start + 25):
         assert runner.outcome(seed) == "equal", source_of(seed)
 
 
+@pytest.mark.slow
 def test_without_the_transform_most_do_not():
     runner, right = Runner(), 0
     for seed in range(20):

@@ -41,6 +41,7 @@ def test_twenty_lengths_through_the_gpt_take_one_compilation_or_two(entry, devic
     assert (thunder.cache_misses(compiled) if entry == "jit" else len(backend.subgraph_infos)) <= 2
 
 
+@pytest.mark.slow
 def test_thunder_alone_still_fails_on_a_checker_that_reads_a_symbolic_size():
     torch._dynamo.reset()
     backend = ThunderCompiler(executors=[cpu_attention_ex], cache="symbolic values")

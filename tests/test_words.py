@@ -147,6 +147,7 @@ def test_never_copy_raises_in_place_of_a_copy_and_an_audit_notes_it(kernels):
         (narrow_offsets, [(3, 4)], {"x": indexable_with(torch.int32)}),
     ],
 )
+@pytest.mark.slow
 def test_each_word_is_drafted_from_a_plain_function_and_the_text_runs(kernel, examples, needs):
     examples, names = list(map(torch.randn, examples)), {}
     draft = draft_contract(kernel, *examples)

@@ -53,6 +53,7 @@ SPLITS = {
 
 
 @pytest.mark.parametrize("name", SPLITS)
+@pytest.mark.slow
 def test_a_packed_projection_gets_one_gradient_and_no_cat(name):
     def function(x, w):
         q, k, v = SPLITS[name](linear(x, w))
@@ -85,6 +86,7 @@ def stopped(p):
     ],
     ids=["same", "overlapping", "with gaps", "interleaved", "computed", "detached", "no_grad"],
 )
+@pytest.mark.slow
 def test_operands_that_do_not_tile_the_projection_stay_apart(split):
     symbols = build(lambda x, w: attention(*list(split(linear(x, w)))), randn(B, S, 8), randn(3 * H * D, 8))
     assert [bsym.kwargs["windows"] for name in ("sdpa", "sdpa_fwd") for bsym in symbols.get(name, ())] == [()]

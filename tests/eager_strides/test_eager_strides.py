@@ -31,6 +31,7 @@ def transposed():
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.slow
 def test_results_have_eagers_order_for_each_layout_of_one_compiled_function(name):
     function, differs = PROGRAMS[name], False
     compiled, without = jit(function), thunder.jit(function, transforms=[ContractTransform()])

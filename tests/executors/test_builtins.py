@@ -72,6 +72,7 @@ print(explain(compiled).bytes_copied)
 """
 
 
+@pytest.mark.slow
 def test_contracts_load_through_an_entry_point_and_a_broken_one_is_named(tmp_path):
     info = tmp_path / "shipped-1.dist-info"
     info.mkdir()

@@ -75,6 +75,7 @@ def test_each_of_torchs_contracts_has_an_example():
 
 @on_each_device
 @pytest.mark.parametrize("name", EXAMPLES)
+@pytest.mark.slow
 def test_one_of_torchs_contracts_holds(name, device):
     op, args, kwargs = example(name, device)
     check_contract(op, *args, **kwargs)
@@ -90,6 +91,7 @@ def test_it_fails_without_its_need(monkeypatch, name, argument, device):
 
 
 @on_each_device
+@pytest.mark.slow
 def test_a_custom_operator_defined_here(monkeypatch, device):
     # On the CPU too, send it to a new interpreter as for a GPU.
     monkeypatch.setattr(sandbox, "_uses_cuda", lambda example: True)

@@ -192,6 +192,7 @@ def as_function(steps, **names):
 
 
 @pytest.mark.parametrize("seed", range(40))
+@pytest.mark.slow
 def test_every_inferred_fact_is_true_of_the_real_tensor(kernels, seed):
     rng = random.Random(seed)
     x = random_tensor(rng).unsqueeze(-1).requires_grad_(seed % 2 == 1)
@@ -205,6 +206,7 @@ def test_every_inferred_fact_is_true_of_the_real_tensor(kernels, seed):
 
 
 @pytest.mark.parametrize("seed", range(20))
+@pytest.mark.slow
 def test_a_kernel_at_the_end_of_any_chain_gets_what_it_needs(kernels, seed):
     rng = random.Random(seed)
     x = torch.randn(4, 6, 8)

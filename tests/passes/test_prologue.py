@@ -7,6 +7,7 @@ from thunder_contracts import ContractTransform
 pytestmark = pytest.mark.versions
 
 
+@pytest.mark.slow
 def test_one_comparison_misses_the_cache_wherever_thunders_checks_do():
     model = torch.nn.Sequential(*(torch.nn.Linear(4, 4) for _ in range(4)))
     compiled, stock, x = thunder.jit(model, transforms=[ContractTransform()]), thunder.jit(model), torch.randn(2, 4)

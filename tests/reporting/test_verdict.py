@@ -114,6 +114,7 @@ def test_what_ran_outside_thunder_is_listed(other, runs_in, verdict):
     assert report.outside[0].source.startswith(__file__)
 
 
+@pytest.mark.slow
 def test_models_that_name_the_backend_keep_their_own_totals():
     options = {"executors": [cpu_attention_ex]}
     bad = torch.compile(Attention(8, 2, interleaved=True), backend="thunder_contracts", options=options)
@@ -184,6 +185,7 @@ def test_a_function_whose_beginning_dynamo_skips_is_unchecked():
     assert (explain(compiled).verdict, bool(explain(compiled).edges)) == ("unchecked", True)
 
 
+@pytest.mark.slow
 def test_a_graph_that_two_functions_share_counts_for_both_but_not_under_other_options():
     def helper(x):
         torch._dynamo.graph_break()
@@ -205,6 +207,7 @@ def test_a_graph_that_two_functions_share_counts_for_both_but_not_under_other_op
     assert [explain(function).verdict for function in compiled] == ["affected", "affected", "repaired"]
 
 
+@pytest.mark.slow
 def test_an_audit_notes_a_second_derivative_and_replaced_weights():
     for spoil in (
         lambda model, compiled, x: torch.autograd.grad(compiled(x).sum(), x, create_graph=True),

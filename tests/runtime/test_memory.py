@@ -11,6 +11,7 @@ from thunder_contracts.layout.need import cheapest_repair
 
 
 @pytest.mark.parametrize(("eager_strides", "calls"), [(False, 10_000), (True, 300)])
+@pytest.mark.slow
 def test_ever_new_layouts_leave_no_objects_behind(eager_strides, calls):
     transform = ContractTransform(eager_strides=eager_strides)
     compiled = thunder.jit(lambda x: attention(x, x, x), executors=[cpu_attention_ex], transforms=[transform])

@@ -186,6 +186,7 @@ def transposing_executor(kernels, **terms):
         lambda x: torch.view_as_complex(x.sin().view(4, 3, 2)),
     ],
 )
+@pytest.mark.slow
 def test_a_view_that_eager_accepts_works_on_any_executors_layout(kernels, function, terms):
     transposing_executor(kernels, **terms)
     x = torch.randn(4, 6)

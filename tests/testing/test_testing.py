@@ -144,12 +144,14 @@ def attention_arguments():
     return (q, k, v, True, None), (grad, q, k, v, out, logsumexp, True, None)
 
 
+@pytest.mark.slow
 def test_the_examples_contracts_hold():
     forward, backward = attention_arguments()
     check_contract(cpu_attention, *forward)
     check_contract(cpu_attention_backward, *backward)
 
 
+@pytest.mark.slow
 def test_the_draft_for_cpu_attention_finds_the_unit_stride_and_no_contiguity():
     declared = contract_of(cpu_attention)
     draft = draft_contract(cpu_attention, *attention_arguments()[0])
@@ -169,6 +171,7 @@ def test_the_draft_for_cpu_attention_finds_the_unit_stride_and_no_contiguity():
         (in_step, 2, None, {"a": dense, "b": dense_like("a")}, ()),
     ],
 )
+@pytest.mark.slow
 def test_a_draft_is_the_weakest_contract_and_its_source_declares_it(kernels, kernel, count, meta, needs, writes):
     symbol, tensors = kernels.add(kernel, meta=meta).symbol, torch.randn(count, 3, 4, 8)
     draft = draft_contract(symbol, *tensors)
@@ -178,6 +181,7 @@ def test_a_draft_is_the_weakest_contract_and_its_source_declares_it(kernels, ker
     check_contract(symbol, *tensors)
 
 
+@pytest.mark.slow
 def test_the_guides_triton_kernel():
     """Triton's interpreter runs the real kernel on the CPU. It must be chosen before Triton is imported."""
     guide = (Path(__file__).parents[2] / "docs" / "contracts.md").read_text()

@@ -218,11 +218,13 @@ CHECKS = [
     ("device", "graphs"), [("cpu", False), *(pytest.param("cuda", g, marks=pytest.mark.gpu) for g in (False, True))]
 )
 @pytest.mark.parametrize(("check", "entry"), CHECKS)
+@pytest.mark.slow
 def test_the_transform_cures_it(check, entry, device, graphs):
     check(partial(entry, transforms=[ContractTransform(cuda_graphs=graphs)]), device)
 
 
 @pytest.mark.parametrize(("check", "entry"), CHECKS)
+@pytest.mark.slow
 def test_thunder_still_has_the_fault(check, entry):
     with pytest.raises((Exception, pytest.fail.Exception)):
         check(entry, "cpu")

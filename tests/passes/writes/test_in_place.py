@@ -172,9 +172,8 @@ def test_a_gradient_that_cannot_follow_a_write_is_refused():
     assert x.tolist() == [0] * 4
 
 
-@pytest.mark.parametrize(
-    ("entry", "seeds"), [("jit", range(60)), pytest.param("backend", range(30), marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize(("entry", "seeds"), [("jit", range(60)), ("backend", range(30))])
+@pytest.mark.slow
 def test_random_programs_match_eager(entry, seeds):
     outcomes = {seed: outcome(seed, entry) for seed in seeds}
     for seed, found in outcomes.items():
@@ -194,6 +193,7 @@ def test_an_output_that_is_an_input_in_eager_keeps_its_gradient(seed, device):
     assert outcome(seed, "backend", device) == "equal", source_of(seed)
 
 
+@pytest.mark.slow
 def test_without_the_transform_many_do_not():
     right = 0
     for seed in range(20):
