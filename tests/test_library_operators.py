@@ -86,7 +86,11 @@ def test_a_cache_update_happens_in_order(entry):
 @each_entry
 @pytest.mark.slow
 def test_one_with_neither_tag_nor_contract_is_listed(entry):
-    _, op = defined(lambda x: x * 2)
+    name = f"op{next(_numbers)}"  # In torch 2.7, `custom_op` adds a tag of its own.
+    torch.library.define(f"library_test::{name}", "(Tensor x) -> Tensor")
+    torch.library.impl(f"library_test::{name}", "cpu", lambda x: x * 2)
+    torch.library.register_fake(f"library_test::{name}", lambda x: x.new_empty(x.shape))
+    op = getattr(torch.ops.library_test, name)
     compiled, x = ENTRIES[entry](lambda x: op(x.sin())), torch.randn(4)
     torch.testing.assert_close(compiled(x), x.sin() * 2)
     (listed,) = explain(compiled).uncontracted
@@ -99,6 +103,8 @@ def test_without_the_transform_thunder_is_as_it_was():
     contract(op, needs={"x": contiguous})
     with pytest.raises(Exception, match=r"ContractTransform|not yet supported"):
         thunder.jit(lambda x: op(x))(torch.zeros(2))
+    if torch.__version__ >= "2.12":
+        pytest.skip("on this torch, thunderfx works only with the transform")
     stock = thunderfx(lambda x: (op(x), x + 1)[1])
     assert stock(torch.zeros(2)).tolist() == [2, 2]
 

@@ -6,6 +6,7 @@ import pytest
 import thunder
 import torch
 from support import double, layouts
+from thunder.executors.custom_op_ex import custom_op_ex
 from thunder.torch.custom_op import _register_custom_op
 
 from thunder_contracts import ContractError, ContractTransform, explain, fresh
@@ -28,8 +29,8 @@ def registered(function, tag):
 
 def test_needs_contiguous_strides():
     x, op = torch.randn(3, 4).t(), registered(double, "needs_contiguous_strides")
-    assert not torch.equal(thunder.jit(lambda x: op(x))(x), x * 2)
-    compiled = thunder.jit(lambda x: op(x), transforms=[ContractTransform()])
+    assert not torch.equal(thunder.jit(lambda x: op(x), executors=[custom_op_ex])(x), x * 2)
+    compiled = thunder.jit(lambda x: op(x), executors=[custom_op_ex], transforms=[ContractTransform()])
     assert torch.equal(compiled(x), x * 2)
     assert explain(compiled).bytes_copied == 48
 
@@ -43,7 +44,7 @@ def test_the_other_tags_get_eagers_strides_whatever_an_executor_gives(kernels, t
     def function(x):
         return op(x.sin()[:, ::2])
 
-    executors = [thunder.get_executor("custom_op")]
+    executors = [custom_op_ex]
     compiled, x = kernels.jit(function, executors), torch.randn(4, 6)
     for name, given in layouts(x):
         assert torch.equal(compiled(given), function(given)), name

@@ -6,6 +6,7 @@ import torch
 from support import assert_needed, built, double
 from thunder.core.proxies import TensorProxy
 from thunder.executors import torchex
+from thunder.executors.custom_op_ex import custom_op_ex
 from thunder.torch.custom_op import _register_custom_op
 
 from thunder_contracts import capturable
@@ -101,7 +102,7 @@ def test_a_custom_operator_defined_here(monkeypatch, device):
     defined = torch.library.custom_op(f"checked::double_{device}", double, **options)
     defined.register_fake(lambda x: x.new_empty(x.shape))
     _register_custom_op(defined)
-    op, x = thunder.get_executor("custom_op").opmap[f"checked_double_{device}"], torch.randn(3, 4, device=device)
+    op, x = custom_op_ex.opmap[f"checked_double_{device}"], torch.randn(3, 4, device=device)
     check_contract(op, x)
     assert_needed(monkeypatch, op, "args[0]", x)
 
