@@ -5,8 +5,14 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-_OURS = ("contracts", "contracts, one thread", "contracts, cuda_graphs", "contracts, by layer")
-_OURS += ("contracts, backend", "contracts, backend, cuda_graphs")
+_OURS = (
+    "contracts",
+    "contracts, one thread",
+    "contracts, cuda_graphs",
+    "contracts, by layer",
+    "contracts, backend",
+    "contracts, backend, cuda_graphs",
+)
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

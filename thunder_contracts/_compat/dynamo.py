@@ -130,7 +130,8 @@ def keep_fallback_in_thunder(node: torch.fx.Node) -> None:
     """Have Thunder run `node`, if the splitter would only give it up because Thunder runs it by calling torch."""
     target = node.target
     function = getattr(torch.Tensor, target, None) if isinstance(target, str) else target
-    if function not in utils.auto_register_ops and function is not torch.Tensor.unfold:  # That it takes for im2col.
+    # Thunder takes `Tensor.unfold` for im2col, so the transform has torch run that too.
+    if function not in utils.auto_register_ops and function is not torch.Tensor.unfold:
         return
 
     def by_torch(first: Any, *args: Any, **kwargs: Any) -> Any:

@@ -293,10 +293,12 @@ def with_veto(
 
     Neither adds a line to the current trace. The checker is asked once about all calls with one `key`, if not None.
     """
-    copied, answers = copy.copy(executor), dict[str | None, bool]()
+    copied, answers = copy.copy(executor), dict[str, bool]()
 
     def checked(bsym: BoundSymbol) -> bool:
-        if (call := key(bsym)) is None or call not in answers:
+        if (call := key(bsym)) is None:
+            return executor.can_execute(bsym)
+        if call not in answers:
             answers[call] = executor.can_execute(bsym)
         return answers[call]
 

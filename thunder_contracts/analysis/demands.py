@@ -96,7 +96,8 @@ def _in_reach(arguments: Arguments, slot: int, requirement: Requirement) -> Requ
     reachable = []
     for option in options:
         with suppress(UnmeetableError):  # If that option is taken, `_demand` names the operator.
-            reachable += [option] * (device_for(slot, {slot: option}, devices, arguments.slots) == devices[slot])
+            if device_for(slot, {slot: option}, devices, arguments.slots) == devices[slot]:
+                reachable.append(option)
     if len(reachable) < 2:
         return (reachable or options)[0]
     return reduce(or_, (Requirement(tuple(t for t in o.terms if t.word not in DEVICE_WORDS)) for o in reachable))

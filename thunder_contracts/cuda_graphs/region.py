@@ -27,7 +27,7 @@ from thunder_contracts.cuda_graphs.sharing import GraphOutputs
 from thunder_contracts.errors import ContractError
 from thunder_contracts.ir.sources import line_of
 from thunder_contracts.record import Fixup, GraphCounts, Site
-from thunder_contracts.runtime.copy import ALLOCATOR_ALIGNMENT
+from thunder_contracts.runtime.copy import ALLOCATOR_ALIGNMENT, is_ordinary
 from thunder_contracts.runtime.observation import are_close
 
 GRAPHS_PER_REGION = 8
@@ -213,11 +213,7 @@ def _key(context: object, args: Sequence[Any]) -> object | None:
     """Return what a warm-up must share with a capture, or None if some argument cannot go into a graph."""
     key: list[object] = [context, torch.is_inference_mode_enabled()]
     for arg in args:
-        if (
-            type(arg) in (torch.Tensor, torch.nn.Parameter)
-            and arg.layout is torch.strided
-            and not (arg.is_conj() or arg.is_neg())
-        ):
+        if is_ordinary(arg) and not (arg.is_conj() or arg.is_neg()):
             key.append((arg.shape, arg.stride(), arg.data_ptr() % ALLOCATOR_ALIGNMENT))
         elif isinstance(arg, _PLAIN_VALUES):
             key.append(repr(arg))

@@ -124,8 +124,9 @@ class _Rewriter:
     ) -> list[TensorProxy]:
         call, tensors = planned.call, list(repaired)
         for preference, needed in preferences:
-            slot, site = preference.slot, self._site(planned, preference.slot)
-            site.for_speed, tensors[slot] = True, TensorProxy(like=repaired[slot])
+            slot = preference.slot
+            site = self._site(planned, slot, for_speed=True)
+            tensors[slot] = TensorProxy(like=repaired[slot])
             function = partial(prefer, site, preference, needed)
             reason = f"{call.bsym.sym.name} prefers `{call.labels[slot]}` to be {preference.requirement}"
             self._emit("prefer", function, [repaired[slot]], tensors[slot], reason, call.bsym, [site])
@@ -193,9 +194,10 @@ class _Rewriter:
         self._emit("snapshot", function, [*targets, *current], list(kept.values()), reason, call.bsym, [site])
         self.saved.update(kept)
 
-    def _site(self, planned: CallPlan, slot: int) -> Site:
-        self.record.sites.append(Site(planned.call, slot, planned.producers[slot], self.direction, self.record.mode))
-        return self.record.sites[-1]
+    def _site(self, planned: CallPlan, slot: int, for_speed: bool = False) -> Site:
+        site = Site(planned.call, slot, planned.producers[slot], self.direction, self.record.mode, for_speed)
+        self.record.sites.append(site)
+        return site
 
     def _guard(self, step: Step, site: Site) -> None:
         call, demand = step.edge.call, step.edge.demand

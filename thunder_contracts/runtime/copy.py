@@ -24,6 +24,11 @@ def layout_of(tensor: torch.Tensor, alignment: int = 1) -> Layout:
     return Layout(tuple(tensor.shape), tensor.stride(), tensor.itemsize, math.gcd(tensor.data_ptr(), alignment))
 
 
+def is_ordinary(value: Any) -> bool:
+    """Return whether `value` is a tensor with strides, and no subclass, which may have kernels of its own."""
+    return type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout is torch.strided
+
+
 def allocate(
     layout: Layout,
     like: torch.Tensor,

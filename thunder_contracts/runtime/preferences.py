@@ -15,14 +15,14 @@ from thunder_contracts.layout.need import Need
 from thunder_contracts.layout.strides import Layout, Shape, dense_strides
 from thunder_contracts.record import RESULT, Site
 from thunder_contracts.requirements import Requirement
-from thunder_contracts.runtime.copy import fill, layout_of
+from thunder_contracts.runtime.copy import fill, is_ordinary, layout_of
 from thunder_contracts.runtime.guard import carry_out
 
 
 def prefer(site: Site, preference: Demand, needed: Need, tensor: Any) -> Any:
     """A copy meets what is `needed` too, as `tensor` does by now."""
     site.latest = None
-    if not _is_plain(tensor):
+    if not is_ordinary(tensor):
         return tensor
     both = preference.need & needed
     found = layout_of(tensor, both.widest_alignment)
@@ -43,7 +43,7 @@ class PaddedProduct:
     def __call__(self, *operands: torch.Tensor) -> torch.Tensor:
         for site in self.sites:
             site.latest = None
-        if not all(map(_is_plain, operands)):
+        if not all(map(is_ordinary, operands)):
             return self.kernel(*operands)
         layouts = tuple(map(layout_of, operands))
         padding = padding_for(layouts, self.transposed, *self.requirement.args_of("padded_to"))
@@ -71,11 +71,6 @@ class PaddedProduct:
                 if wanted > size:
                     padded.narrow(axis, size, wanted - size).zero_()
         return padded
-
-
-def _is_plain(tensor: Any) -> bool:
-    """A sparse tensor has no strides, and a subclass may have kernels of its own."""
-    return type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
 
 
 def _corner(tensor: torch.Tensor, shape: Shape) -> torch.Tensor:
