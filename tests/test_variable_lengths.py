@@ -7,6 +7,8 @@ import thunder
 import torch
 from support import relative_error
 from thunder.dynamo import ThunderCompiler
+from thunder.executors.torch_compile import torch_compile_xentropy_ex
+from thunder.extend import ImplInfo
 
 from thunder_contracts import ContractsBackend, ContractTransform, explain
 from thunder_contracts.attention.declined import InTorch, reason_against
@@ -60,3 +62,19 @@ def test_a_size_that_cudnn_declines_runs_in_torch():
     out, stats = plan.run(q, k, v, None, None)
     actual = plan.run(q, k, v, None, None, out, stats, gradient)
     torch.testing.assert_close([out, *actual[2:]], [expected, *torch.autograd.grad(expected, v, gradient), None])
+
+
+@pytest.mark.slow
+def test_a_loss_in_an_inductor_region_is_not_compiled_again_for_each_length(monkeypatch):
+    def loss(x, labels):
+        return torch.nn.functional.cross_entropy(x.view(-1, 7), labels.view(-1))
+
+    torch._dynamo.reset()
+    for symbol in torch_compile_xentropy_ex.implmap:  # Its checkers take CUDA tensors alone.
+        monkeypatch.setitem(torch_compile_xentropy_ex.implmap, symbol, ImplInfo())
+    backend = ContractsBackend(executors=[torch_compile_xentropy_ex], cache="symbolic values")
+    compiled = torch.compile(loss, backend=backend)
+    for length in range(8, 20):
+        x, labels = torch.randn(3, length, 7, requires_grad=True), torch.randint(7, (3, length))
+        torch.testing.assert_close(*(torch.autograd.grad(f(x, labels), x) for f in (compiled, loss)))
+    assert {reroute.op for reroute in explain(compiled).reroutes} == {"take_along_dim"}

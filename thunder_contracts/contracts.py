@@ -105,6 +105,8 @@ class Contract:
     """What the report advises where a need of an axis order takes a copy, in place of its general advice."""
     considers: Clause | None = None
     """The calls that the contract speaks of; for one of Thunder's symbols, those that the executor would look at."""
+    takes_only_considered: bool = False
+    """Whether every other call is kept from the executor and its checker. That changes no result, and is no reroute."""
     reads_lazy_bits: bool = False
     """Whether the operator goes through torch's dispatcher, which resolves a conjugate or negative view itself."""
     holds_tensors: Clause | None = None

@@ -1,12 +1,16 @@
 """Which attention calls the built-in contracts decline. That is decided on proxies, and so needs no GPU."""
 
 import pytest
+import thunder
 import thunder.torch as ltorch
 import torch
+import torch.nn.functional as F
 from thunder.core import devices, dtypes
 from thunder.core.proxies import TensorProxy
 from thunder.core.trace import detached_trace
+from thunder.extend import OperatorExecutor
 
+from thunder_contracts import ContractTransform, explain
 from thunder_contracts.analysis.call import Call
 from thunder_contracts.analysis.conditions import declined_because
 from thunder_contracts.executors import claim_contracts
@@ -65,3 +69,17 @@ def test_aten_declines_a_mask_whose_offsets_would_wrap():
 def test_versions_are_those_of_the_cudnn_that_torch_has():
     assert cudnn_is(">=9,<10")
     assert not cudnn_is("<9")
+
+
+def test_cudnns_checker_is_not_asked_about_a_call_that_it_could_never_take():
+    def checker(*args, **kwargs):
+        raise ValueError("As cuDNN's does, for dropout 1 in float32.")
+
+    executor = OperatorExecutor("cudnn")
+    executor.register_implementation(ltorch.scaled_dot_product_attention, checker=checker, execution_transform=checker)
+    compiled = thunder.jit(
+        lambda q: F.scaled_dot_product_attention(q, q, q), executors=[executor], transforms=[ContractTransform()]
+    )
+    q = torch.randn(2, 2, 4, 8)
+    torch.testing.assert_close(compiled(q), F.scaled_dot_product_attention(q, q, q))
+    assert explain(compiled).reroutes == []

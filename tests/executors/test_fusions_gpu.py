@@ -2,9 +2,9 @@ import pytest
 import thunder
 import torch
 from gpu_support import jit, operators, randn
-from support import layouts
+from support import layouts, relative_error
 
-from thunder_contracts import ContractError, explain
+from thunder_contracts import ContractError, ContractTransform, explain
 
 pytestmark = [pytest.mark.gpu, pytest.mark.nvfuser]
 
@@ -111,3 +111,41 @@ def test_a_region_that_nvfuser_may_compile_wrongly_gives_eagers_results(function
     for _ in range(2):
         inputs = [torch.randn(shape, device="cuda", dtype=dtype) for shape in shapes]
         torch.testing.assert_close(compiled(*inputs), function(*inputs))
+
+
+def test_a_mask_that_is_built_by_indexing_leaves_its_regions_fused():
+    def function(padding):
+        batch, position = (torch.arange(size, device="cuda") for size in padding.shape)
+        rows = torch.ones((), dtype=torch.bool, device="cuda") & (position[None, None, :, None] >= 0)
+        return rows & padding.bool()[batch[:, None, None, None], position[None, None, None, :]]
+
+    compiled, padding = jit(function), torch.randint(2, (16, 512), device="cuda")
+    assert torch.equal(compiled(padding), function(padding))
+    assert ("nvFusion" in operators(compiled), explain(compiled).reroutes) == (True, [])
+
+
+@pytest.mark.filterwarnings("ignore:.*runs unfused")
+def test_a_loss_over_an_odd_vocabulary_with_nvfuser_alone():
+    def loss(logits):
+        return torch.nn.functional.cross_entropy(logits.float().view(-1, 50257), labels)
+
+    logits, labels = randn(4, 1024, 50257).requires_grad_(), torch.randint(50257, (4096,), device="cuda")
+    compiled = thunder.jit(loss, executors=["nvfuser"], transforms=[ContractTransform()])
+    actual, expected = ((y, *torch.autograd.grad(y, logits)) for y in (compiled(logits), loss(logits)))
+    assert max(map(relative_error, actual, expected)) < 0.01
+
+
+@pytest.mark.filterwarnings("ignore:.*runs unfused")
+@pytest.mark.parametrize("executors", [None, ["nvfuser"]], ids=["default", "nvfuser"])
+@pytest.mark.parametrize("option", ["label_smoothing", "weight", "ignore_index", "reduction"])
+def test_a_loss_keeps_its_options_in_training(option, executors):
+    weight = torch.rand(32, device="cuda")
+    value = {"label_smoothing": 0.3, "weight": weight, "ignore_index": 1, "reduction": "sum"}[option]
+
+    def loss(x, labels, value):
+        return torch.nn.functional.cross_entropy(x, labels, **{option: value})
+
+    x, labels = randn(64, 32, dtype=torch.float32).requires_grad_(), torch.arange(64, device="cuda") % 4
+    compiled = thunder.jit(loss, executors=executors, transforms=[ContractTransform()])
+    actual, expected = ((y, *torch.autograd.grad(y, x)) for y in (compiled(x, labels, value), loss(x, labels, value)))
+    torch.testing.assert_close(actual, expected, atol=1e-5, rtol=1e-4)

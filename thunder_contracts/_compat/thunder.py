@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import dataclasses
 import inspect
 from collections.abc import Callable, Iterator, Sequence
@@ -284,31 +283,6 @@ def has_own_grad_rule(operator: Symbol) -> bool:
     """Return whether an executor's operator can be differentiated when a program calls it by name."""
     rule = getattr(operator.executor.implmap.get(operator.id), "grad_transform", None)
     return bool(rule) or operator.id in _grad_fn_map or operator.id in augmented_forward_impls
-
-
-def with_veto(
-    executor: Executor, veto: Callable[[BoundSymbol], bool], key: Callable[[BoundSymbol], str | None] = lambda _: None
-) -> Executor:
-    """Return a copy of `executor` that claims no call for which `veto` is true. That is asked before its checker.
-
-    Neither adds a line to the current trace. The checker is asked once about all calls with one `key`, if not None.
-    """
-    copied, answers = copy.copy(executor), dict[str, bool]()
-
-    def checked(bsym: BoundSymbol) -> bool:
-        if (call := key(bsym)) is None:
-            return executor.can_execute(bsym)
-        if call not in answers:
-            answers[call] = executor.can_execute(bsym)
-        return answers[call]
-
-    def can_execute(bsym: BoundSymbol) -> bool:
-        with recording(get_tracectx() or TraceCtx()):
-            return bsym.sym.id in executor.implmap and not veto(bsym) and checked(bsym)
-
-    copied.can_execute = can_execute
-    copied.without_veto = getattr(executor, "without_veto", executor)
-    return copied
 
 
 def is_constant(bsym: BoundSymbol) -> bool:

@@ -49,10 +49,6 @@ def _broadcasts(query: TensorProxy, key: TensorProxy, value: TensorProxy) -> boo
     return any(query.shape[1] < tensor.shape[1] for tensor in (key, value))
 
 
-def _trains(bsym: BoundSymbol) -> bool:
-    return _compilation.differentiates() and not _thunder.is_constant(bsym)
-
-
 OF_EVERY_BINDING = (
     _limit(
         "an operand is empty, which kills the process",
@@ -88,7 +84,7 @@ OF_THE_CALL = (
     ),
     _limit(
         "its deterministic backward keeps every score in memory",
-        structural(lambda bsym: switches_of(bsym).deterministic and _trains(bsym)),
+        structural(lambda bsym: switches_of(bsym).deterministic and _compilation.gets_a_backward(bsym)),
         f"{_TORCH}. {_MEASURED}: five times eager's memory",
     ),
 )

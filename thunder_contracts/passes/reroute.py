@@ -30,7 +30,7 @@ from thunder_contracts.record import Reroute
 from thunder_contracts.registry import declares_declines
 
 Declined = tuple[str, str] | None
-"""The name of what declines a call, and its reason."""
+"""The name of what declines a call, and its reason. That is empty if the contract does not consider the call."""
 
 
 def decline_symbols(trace: TraceCtx, state: TraceState) -> TraceCtx:
@@ -61,13 +61,13 @@ def decline_operators(trace: TraceCtx, state: TraceState) -> TraceCtx:
 
 def _install(state: TraceState, chosen: list[Executor], judge: Callable[[Executor, BoundSymbol], Declined]) -> None:
     def veto(executor: Executor, bsym: BoundSymbol) -> bool:
-        if declined := judge(executor, bsym):
+        if (declined := judge(executor, bsym)) and declined[1]:
             _record(state, executor, bsym, declined, bsym)
         return declined is not None and state.options.mode != "audit"
 
     if chosen:
         state.executors = [
-            _thunder.with_veto(ex, partial(veto, ex), partial(_description, state, ex)) if ex in chosen else ex
+            _compilation.with_veto(ex, partial(veto, ex), partial(_description, state, ex)) if ex in chosen else ex
             for ex in state.executors
         ]
         _compilation.use_executors(state.executors)
@@ -88,9 +88,9 @@ def _description(state: TraceState, executor: Executor, bsym: BoundSymbol) -> st
 
 def _symbol_declined(executor: Executor, bsym: BoundSymbol) -> Declined:
     call = Call(bsym, claim_contracts(str(executor.name)).get(bsym.sym.name))
-    if call.contract and may_hold(call, call.contract.considers) and (reason := declined_because(call)):
-        return bsym.sym.name, reason
-    return None
+    if call.contract and not may_hold(call, call.contract.considers):
+        return (bsym.sym.name, "") if call.contract.takes_only_considered else None
+    return (bsym.sym.name, reason) if (reason := declined_because(call)) else None
 
 
 def _operators_declined(state: TraceState, trains: bool, executor: Executor, bsym: BoundSymbol) -> Declined:

@@ -12,7 +12,6 @@ from thunder.core.trace import TraceCtx
 from thunder.extend import Executor, FusionExecutor, get_always_executors
 
 from thunder_contracts._compat import compilation as _compilation
-from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts.passes.state import TraceState
 
 
@@ -20,7 +19,7 @@ def keep_checkers_out_of_the_trace(trace: TraceCtx, state: TraceState) -> TraceC
     if state.symbolic:
         chosen = [ex for ex in state.executors if ex not in get_always_executors()]
         state.executors = [
-            _thunder.with_veto(ex, partial(_checker_fails, ex)) if ex in chosen else ex for ex in state.executors
+            _compilation.with_veto(ex, partial(_checker_fails, ex)) if ex in chosen else ex for ex in state.executors
         ]
         _compilation.use_executors(state.executors)
     return trace
