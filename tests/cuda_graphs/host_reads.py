@@ -73,6 +73,7 @@ def survey(part=0, parts=1):
     """Return the failed captures by operator, and counts of what was tried."""
     from torch.testing._internal.common_methods_invocations import op_db
 
+    assert waits(torch.Tensor.item, [torch.ones((), device="cuda")]), "A wait would go unseen."
     found, tally = {}, Counter()
     for info in op_db[part::parts]:
         dtype = next(

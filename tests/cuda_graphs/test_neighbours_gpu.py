@@ -6,10 +6,12 @@ from functools import partial
 
 import pytest
 import torch
-from gpu_support import assert_matches, counts, graphed, qkv, randn
+from gpu_support import assert_matches, counts, graphed, operators, qkv, randn
 from support import relative_error
-from torch.nn.functional import conv2d, dropout, linear, scaled_dot_product_attention
+from torch.nn.functional import conv2d, cross_entropy, dropout, linear, scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
+
+from thunder_contracts import ContractTransform, capturable, fresh
 
 pytestmark = pytest.mark.gpu
 
@@ -179,3 +181,23 @@ def test_training_follows_a_capture_in_inference_mode():
         with torch.inference_mode(inference):
             assert len({compiled(torch.ones(4096, device="cuda")).sum().item() for _ in range(5)}) > 2
         assert counts(compiled)[0][1] >= 4
+
+
+def test_an_inductor_region_is_captured_on_an_input_that_moves_and_requires_a_gradient():
+    def loss(logits):
+        return cross_entropy(logits.view(-1, 1000), labels)
+
+    compiled, labels = graphed(loss), torch.randint(1000, (64,), device="cuda")
+    for logits in [floats(2, 32, 1000).requires_grad_() for _ in range(4)]:
+        torch.testing.assert_close(*(torch.autograd.grad(run(logits), logits) for run in (compiled, loss)))
+    assert "TorchCompile" in operators(compiled, inside_graphs=True)
+    assert counts(compiled) == [(1, 3)] * 2
+
+
+def test_a_kernel_that_chooses_by_requires_grad_does_the_same_in_a_graph(kernels):
+    op = kernels.add(lambda x: x * (2 if x.requires_grad else 3), gives=fresh, capture=capturable)
+    compiled = kernels.jit(lambda x: op(x), transforms=[ContractTransform(cuda_graphs=True)])
+    with torch.no_grad():
+        for x in [floats(8).requires_grad_() for _ in range(4)]:
+            torch.testing.assert_close(compiled(x), op(x))
+    assert counts(compiled) == [(1, 3)]

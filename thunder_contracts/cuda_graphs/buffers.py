@@ -94,6 +94,7 @@ def stand_ins(args: Sequence[Any], fixed: Collection[int], alignment: int) -> li
     """Return `args` with a buffer for each tensor that is not fixed.
 
     Buffers have their tensor's strides, alignment and aliases, so what was proven or checked of one holds of the other.
+    They have its `requires_grad` too: a kernel may choose by that, and an Inductor region would compile again.
     """
     loose = [position for position, arg in enumerate(args) if is_resident(arg) and position not in fixed]
     groups = defaultdict(list)
@@ -107,7 +108,8 @@ def stand_ins(args: Sequence[Any], fixed: Collection[int], alignment: int) -> li
         # Deterministic mode fills a new tensor, and a capture would record that. It leaves a bare storage alone.
         memory = torch.UntypedStorage(end - start + alignment, device=tensors[0].device)
         for position, tensor in zip(positions, tensors):
-            inputs[position] = View(tensor, start).on(memory, (start - memory.data_ptr()) % alignment)
+            buffer = View(tensor, start).on(memory, (start - memory.data_ptr()) % alignment)
+            inputs[position] = buffer.requires_grad_(tensor.requires_grad)
     return inputs
 
 
