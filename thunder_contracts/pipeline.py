@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx, TraceProvenance
 
+from thunder_contracts.attention.masks import report_biases
 from thunder_contracts.attention.output_orders import set_output_orders
 from thunder_contracts.attention.rebind import rebind_attention
 from thunder_contracts.attention.switches import guard_switches
@@ -30,6 +31,7 @@ from thunder_contracts.passes.library_operators import (
     trace_library_operators,
 )
 from thunder_contracts.passes.list_operators import list_operators
+from thunder_contracts.passes.pad_gradients import mark_padded_results, pad_gradients
 from thunder_contracts.passes.pad_products import pad_products
 from thunder_contracts.passes.placement import place_tensors
 from thunder_contracts.passes.producer_layouts import order_fusion_outputs
@@ -155,6 +157,7 @@ BEFORE_CLAIMING = [
     Pass(recount_outputs, "Thunder may miscount the outputs of a subgraph"),
     Pass(refuse_second_derivatives, "Thunder drops them silently", when=always),
     Pass(protect_writers, "Thunder takes a declared write for a pure function"),
+    Pass(mark_padded_results, "Backward's two products should share one padded gradient", when=may_copy_for_speed),
     Pass(join_tensor_checks, "The host should spend little on a call"),
     Pass(prepare_original, "Some tensors will need eager's strides", when=always),
 ]
@@ -166,7 +169,9 @@ AFTER_FUSION = [
     Pass(enforce_inside_backward, "A custom operator's backward may call others", when=always, replans=True),
     Pass(list_operators, "The report names what is unchecked or rebound", when=always),
     Pass(place_tensors, "A tensor built on the right device needs no transfer", replans=True),
+    Pass(pad_gradients, "A fusion can write a gradient with its padding", when=may_copy_for_speed, replans=True),
     Pass(pad_products, "Aligned sizes may save more time than the copies take", when=may_copy_for_speed, replans=True),
+    Pass(report_biases, "Every byte that is written is in the report", replans=True),
     Pass(order_fusion_outputs, "A fusion can write the order that its consumer needs", replans=True),
     Pass(set_output_orders, "The cuDNN binding can write the order that its consumer needs", replans=True),
     Pass(keep_autocast_off, "An Inductor region turns autocast on again", replans=True, due=leaks_before_products),

@@ -95,7 +95,7 @@ class ContractTransform(Transform):
             return computation_trace
         _compilation.restore_executors()
         earlier = _tag_of(computation_trace, TraceState) or self._new_state(executors_list)
-        state = replace(earlier, record=Record(earlier.options.mode))
+        state = replace(earlier, record=Record(earlier.options.mode), zero_padded=[])
         trace = run_passes(AFTER_FUSION, computation_trace, state)
         trace.tags.discard(earlier)
         trace.tags.add(state.record)

@@ -66,12 +66,13 @@ def test_trailing_padding_is_skipped_with_the_same_results(monkeypatch, hidden, 
 @pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 1, 3)])
 @pytest.mark.parametrize("ends", [[2056, 1, 130], [2049, 0, 128], [1000]], ids=["own", "one empty", "shared"])
 def test_both_passes_find_the_lengths_and_backward_clears_the_hidden_keys_alone(hidden, order, ends):
-    from thunder_contracts.attention import kernels, padding, problem
+    from thunder_contracts.attention import padding, problem
+    from thunder_contracts.attention.operators import additive
 
     columns = torch.arange(2056, device="cuda")
     shown = (columns < torch.tensor(ends, device="cuda").view(-1, 1, 1, 1)) & (columns % 7 != 6)
     mask = shown if hidden is False else randn(*shown.shape).masked_fill(~shown, hidden)
-    bias = kernels._additive(mask, torch.bfloat16)
+    bias = additive(mask, torch.bfloat16) if hidden is False else mask
     q, k, v = (embed(randn(3, 2, length, size), order) for length, size in ((72, 40), (2056, 40), (2056, 72)))
     operands, described = tuple((t.shape, t.stride(), 0) for t in (q, k, v)), (bias.shape, bias.stride(), bias.dtype)
     call = problem.Problem(0, q.dtype, operands, None, described, 0.0, False, None, (None,) * 3, False)
@@ -207,6 +208,6 @@ def test_one_symbolic_trace_serves_other_lengths_and_those_that_cudnn_declines(m
     for rows, columns in [(128, 128), (64, 192), (77, 50), (1, 64), (16, 1)]:
         masks = {None: [], "bool": [randn(B, 1, rows, columns) > -1], "bias": [randn(B, 1, 1, columns)]}
         assert_matches(compiled, function, [qkv(rows)[0], *qkv(columns)[1:], *masks[mask]], case=(rows, columns))
-        assert explain(compiled).bytes_copied == 0 or mask == "bias"
+        assert explain(compiled).bytes_copied == (B * rows * columns * 2 if mask else 0) or mask == "bias"
     assert "strided_cudnn_sdpa_bwd" in operators(compiled, backward=True)
     assert thunder.cache_misses(compiled) == 1

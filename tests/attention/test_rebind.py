@@ -3,40 +3,18 @@
 import pytest
 import thunder
 import torch
-from thunder.core.transform_common import Transform
+from rebound import build, randn
 from thunder.extend import OperatorExecutor
 from torch.nn.functional import linear
 from torch.nn.functional import scaled_dot_product_attention as attention
 
 from thunder_contracts import ContractError, ContractTransform
 from thunder_contracts.attention.problem import Problem
-from thunder_contracts.attention.rebind import rebind_where
-from thunder_contracts.passes.workarounds.checkpoint_rng import inline_checkpoints
 
 pytestmark = pytest.mark.versions
 
 B, H, S, D = 2, 4, 16, 8
 BSHD = (0, 2, 1, 3)
-
-
-class RebindEverywhere(Transform):
-    def transform_traces_pre_prologue(self, prologue, computation, epilogue, **kwargs):
-        return prologue, rebind_where(inline_checkpoints(computation, None), lambda bsym: True), epilogue
-
-
-def randn(*shape, grad=True):
-    return torch.randn(shape, dtype=torch.bfloat16, requires_grad=grad)
-
-
-def build(function, *inputs):
-    """Return the final traces' symbols by name, forward and backward together."""
-    compiled = thunder.jit(function, executors=[], transforms=[RebindEverywhere(), ContractTransform()])
-    entry, _, _ = thunder.compile_data(compiled).get_computation_and_inputs(*inputs)
-    symbols = {}
-    for trace in (entry.computation_traces[-1], *entry.backward_traces[-1:]):
-        for bsym in trace.bound_symbols:
-            symbols.setdefault(bsym.sym.name.removeprefix("strided_cudnn_"), []).append(bsym)
-    return symbols
 
 
 def heads(t):

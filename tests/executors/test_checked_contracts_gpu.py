@@ -47,6 +47,11 @@ def examples(name):
     forward, args, kwargs = {
         "cudnn": lambda: (symbol("cudnn", "cudnn_sdpa_fwd"), (q, k, v, mask), {}),
         "strided": lambda: (operators.attention_forward, (q, k, v, mask, None), options),
+        "blocks": lambda: (
+            operators.attention_forward,
+            (q, k, v, mask, None),
+            {**options, "blocks": run(operators.find_blocks, mask, 0)[0]},
+        ),
         "inference": lambda: (operators.attention, (q, k, v, mask > -1, None), options),
         "flash": lambda: (symbol("sdpa", "sdpafx_grad"), (q, k, v), {}),
         "efficient": lambda: (symbol("sdpa", "sdpaex_grad"), (q, k, v, mask), {}),
@@ -72,6 +77,11 @@ def examples(name):
             (grad, *args, out, *saved),
             {**options, "orders": (None,) * 3, "mask_grad": True},
         ),
+        "blocks": lambda: (
+            operators.attention_backward,
+            (grad, *args, out, *saved),
+            {**kwargs, "orders": (None,) * 3, "mask_grad": False},
+        ),
         "flash": lambda: (symbol("sdpa", "sdpafx_scaled"), (grad, *args, out, *saved[:5], 0.0, False, *saved[5:7]), {}),
         "efficient": lambda: (symbol("sdpa", "sdpaex_scaled"), (grad, *args, out, *saved, 0.0, False), {}),
         "layernorm": lambda: (
@@ -87,6 +97,8 @@ NEEDED = {
     "cudnn backward": "grad_out",
     "strided forward": "query",
     "strided backward": "grad_out",
+    "blocks forward": "key",
+    "blocks backward": "grad_out",
     "inference": "value",
     "flash forward": "key",
     "flash backward": "value",

@@ -8,8 +8,9 @@ import thunder
 import torch
 import torch.nn.functional as F
 from gpu_support import assert_matches, jit, randn
-from support import built, embed, fake_cuda, inserted, layouts
+from support import built, embed, fake_cuda, inserted, layouts, raw, relative_error
 from thunder.executors import torchex
+from thunder.executors.torch_compile import TorchCompileExecutor, torch_compile_ex
 
 from thunder_contracts import (
     ContractError,
@@ -25,6 +26,7 @@ from thunder_contracts import (
 )
 from thunder_contracts.layout import costs
 from thunder_contracts.layout.strides import Layout, dense_strides
+from thunder_contracts.record import RESULT
 from thunder_contracts.requirements import padded_to
 
 pytestmark = pytest.mark.versions
@@ -162,8 +164,83 @@ def test_a_padded_product_gives_eagers_values_strides_and_gradients_on_every_lay
         torch.testing.assert_close(*([y, *torch.autograd.grad(y, inputs, gradient)] for y in (actual, expected)))
         assert actual.is_contiguous()
         actual.add_(1)  # autograd forbids that on a view that a function has made.
-    assert ("padded" in inserted(compiled), inserted(compiled, backward=True)) == (True, ["padded"] * 2)
+    backward = ["padded_rows"] * (expected.shape[-1] == 7) + ["padded"] * 2
+    assert ("padded" in inserted(compiled), inserted(compiled, backward=True)) == (True, backward)
     assert {total.kind for total in explain(compiled).totals} == {"pad"}
+
+
+def head_and_loss(x, w, b, labels):
+    logits = F.linear(x, w, b)
+    return F.cross_entropy(logits.float().view(-1, w.shape[0]), labels.view(-1)), logits
+
+
+def pads_of(compiled):
+    return [(f.direction, f.argument) for f in explain(compiled).fixups if f.kind == "pad"]
+
+
+WEIGHTS = [("forward", "w"), ("forward", "bias")]
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("padding_always_pays")
+@pytest.mark.parametrize(
+    ("fuses", "returned", "pads"),
+    [
+        (True, 1, [*WEIGHTS, ("backward", "b")]),
+        (True, 2, [*WEIGHTS, ("forward", RESULT), ("backward", "b")]),
+        (False, 1, [*WEIGHTS, ("forward", RESULT), ("backward", "gradient"), ("backward", "b")]),
+    ],
+    ids=["loss", "loss and logits", "no fusion"],
+)
+def test_the_padding_stays_through_a_fused_loss_and_the_gradient_is_padded_once(fuses, returned, pads):
+    def function(*inputs):
+        return head_and_loss(*inputs)[:returned]
+
+    compiled = thunder.jit(function, executors=[fusing()] * fuses, transforms=[ContractTransform()])
+    leaves = [torch.randn(shape, requires_grad=True) for shape in [(2, 4, 8), (13, 8), (13,)]]
+    labels = torch.randint(13, (2, 4))
+    actual, expected = compiled(*leaves, labels), function(*leaves, labels)
+    incoming = list(map(torch.randn_like, expected))
+    results = [[*ys, *torch.autograd.grad(ys, leaves, incoming)] for ys in (actual, expected)]
+    torch.testing.assert_close(*results, check_stride=True)
+    assert pads_of(compiled) == pads
+
+
+def fusing():
+    executor, products = TorchCompileExecutor("torchcompile"), ("linear", "matmul")
+    executor._implmap = {k: v for k, v in torch_compile_ex.implmap.items() if not str(k).lower().endswith(products)}
+    return executor
+
+
+@pytest.mark.usefixtures("padding_always_pays")
+def test_a_kernel_of_backward_gets_a_saved_result_without_gaps(kernels):
+    times_cosine = kernels.add(lambda y, gradient: raw(y).cos() * gradient)
+
+    class Sine(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, y):
+            ctx.save_for_backward(y)
+            return y.sin()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return times_cosine(*ctx.saved_tensors, gradient)
+
+    def function(x, w):
+        return Sine.apply(F.linear(x, w)).sum()
+
+    leaves = [torch.randn(shape, requires_grad=True) for shape in [(2, 4, 8), (13, 8)]]
+    with torch.compiler.set_stance("force_eager"):
+        runners = kernels.jit(function, [fusing()]), function
+        torch.testing.assert_close(*(torch.autograd.grad(run(*leaves), leaves) for run in runners))
+
+
+@pytest.mark.usefixtures("padding_always_pays")
+def test_a_kernel_of_someone_else_gets_a_padded_products_result_without_gaps(kernels):
+    op = kernels.add(lambda x: -x, gives=fresh)
+    x, w = torch.randn(3, 8), torch.randn(7, 8)
+    torch.testing.assert_close(kernels.jit(lambda x, w: op(F.linear(x, w)))(x, w), -F.linear(x, w))
+    assert kernels.seen[-1][0].is_contiguous()
 
 
 @pytest.mark.usefixtures("padding_always_pays")
@@ -181,7 +258,29 @@ def test_a_head_with_an_odd_vocabulary_is_padded_in_both_passes(graphs):
 
     compiled = jit(head, cuda_graphs=graphs)
     for _ in range(4):
-        assert_matches(compiled, head, [randn(4, 512, 768), randn(20001, 768), randn(20001)], randn(4, 512, 20001))
+        assert_matches(compiled, head, [randn(8, 512, 1024), randn(20001, 1024), randn(20001)], randn(8, 512, 20001))
         padded = [(f.direction, f.op) for f in explain(compiled).fixups if f.kind == "pad"]
-        assert padded == [("forward", "linear")] * 3 + [("backward", "matmul")] * 3
+        assert padded == [("forward", "linear")] * 3 + [("backward", "contract_pad_gradient"), ("backward", "matmul")]
     assert [graph.replays > 0 for graph in explain(compiled).graphs] == [True, True] * graphs
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("graphs", [False, True])
+@pytest.mark.parametrize("returned", [1, 2])
+def test_a_loss_over_an_odd_vocabulary_follows_eager_and_pads_its_gradient_once_at_most(graphs, returned):
+    labels = torch.randint(20001, (8, 512), device="cuda")
+
+    def function(x, w, b):
+        loss, logits = head_and_loss(x, w / 32, b, labels)
+        return (loss, logits)[:returned]
+
+    compiled, leaves = jit(function, cuda_graphs=graphs), [randn(8, 512, 1024), randn(20001, 1024), randn(20001)]
+    leaves = [leaf.requires_grad_() for leaf in leaves]
+    for _ in range(4):
+        incoming = [torch.full((), 4096.0, device="cuda"), randn(8, 512, 20001) / 256][:returned]
+        actual, expected = (
+            [*ys, *torch.autograd.grad(ys, leaves, incoming)] for ys in (compiled(*leaves), function(*leaves))
+        )
+        assert all(a.stride() == e.stride() and relative_error(a, e) < 0.01 for a, e in zip(actual, expected))
+        pads = set(pads_of(compiled)) - {("backward", "gradient")} if returned == 2 else set(pads_of(compiled))
+        assert pads == {*WEIGHTS, ("backward", "b"), *[("forward", RESULT)] * (returned - 1)}

@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from thunder_contracts.attention import block_sparse
+from thunder_contracts.attention.operators import additive
 from thunder_contracts.attention.plans import backward_plan, forward_plan
 from thunder_contracts.attention.problem import Problem
-from thunder_contracts.runtime.copy import layout_of
 
 
 def forward(
@@ -22,13 +23,16 @@ def forward(
     attn_mask: Tensor | None,
     rng: Tensor | None,
     *,
+    blocks: Tensor | None = None,
     with_stats: bool = True,
     **options: Any,
 ) -> list[Tensor | None]:
     """Return the output and the statistics."""
-    bias = _additive(attn_mask, query.dtype)
-    problem = _describe(query, key, value, bias, (), with_stats, False, **options)
-    return forward_plan(problem).run(query, key, value, bias, rng)
+    attn_mask = _as_bias(attn_mask, query)
+    problem = _describe(query, key, value, attn_mask, (), with_stats, False, **options)
+    if blocks is not None:
+        return block_sparse.forward(problem, blocks, query, key, value, attn_mask)
+    return forward_plan(problem).run(query, key, value, attn_mask, rng)
 
 
 def backward(
@@ -42,14 +46,22 @@ def backward(
     stats: Tensor,
     *,
     mask_grad: bool,
+    blocks: Tensor | None = None,
     **options: Any,
 ) -> list[Tensor | None]:
     """Return the gradients of query, key, value and mask."""
-    bias = _additive(attn_mask, query.dtype)
+    attn_mask = _as_bias(attn_mask, query)
     more = (out.shape, out.stride(), 0), (grad_out.shape, grad_out.stride(), 0)
     deterministic = torch.are_deterministic_algorithms_enabled()
-    problem = _describe(query, key, value, bias, more, mask_grad, deterministic, **options)
-    return backward_plan(problem).run(query, key, value, bias, rng, out, stats, grad_out)
+    problem = _describe(query, key, value, attn_mask, more, mask_grad, deterministic, **options)
+    if blocks is not None:
+        return block_sparse.backward(problem, blocks, out, stats, grad_out, query, key, value, attn_mask)
+    return backward_plan(problem).run(query, key, value, attn_mask, rng, out, stats, grad_out)
+
+
+def _as_bias(mask: Tensor | None, query: Tensor) -> Tensor | None:
+    """The transform converts a bool mask beforehand. A caller of the operator itself need not."""
+    return additive(mask, query.dtype) if mask is not None and mask.dtype is torch.bool else mask
 
 
 def _describe(
@@ -75,12 +87,3 @@ def _describe(
     described = None if bias is None else (bias.shape, bias.stride(), bias.dtype)
     settings = dropout_p, is_causal, scale, orders, extra, deterministic
     return Problem(query.get_device(), query.dtype, (*operands, *more), packed, described, *settings)
-
-
-def _additive(mask: Tensor | None, dtype: torch.dtype) -> Tensor | None:
-    """Return a bool mask as a bias, which is all that cuDNN takes. Axes that broadcast, but the last, still do."""
-    if mask is None or mask.dtype is not torch.bool:
-        return mask
-    shape = (*layout_of(mask).distinct_shape[:-1], mask.shape[-1])
-    bias = mask.new_full(shape, -torch.inf, dtype=dtype)
-    return bias.masked_fill_(mask.as_strided(shape, mask.stride()), 0).expand(mask.shape)

@@ -4,6 +4,9 @@ Each takes the keywords `dropout_p`, `is_causal` and `scale`, and two that say w
 
 - `orders`: for each of the output, or the three gradients, an axis order, or None to follow the operand.
 - `windows`: empty, or if query, key and value are one packed tensor, the (shape, strides, offset) of each within it.
+
+`attn_mask` is a bias. If its block mask is given, as `blocks`, this package's kernels run in place of cuDNN's, and it
+may also be the bits of a bool mask.
 """
 
 from __future__ import annotations
@@ -17,17 +20,20 @@ import torch
 from thunder.core import dtypes
 from thunder.core.devices import to_device
 from thunder.core.prims import OpTags
-from thunder.core.proxies import TensorProxy
+from thunder.core.proxies import ProxyTag, TensorProxy
 from thunder.core.transforms import get_grad, put_grad, register_grad
 from thunder.extend import OperatorExecutor
+
+from thunder_contracts.attention.problem import block_mask_shapes
+from thunder_contracts.runtime.copy import layout_of
 
 executor = OperatorExecutor("strided_cudnn")
 
 
 @cache
-def _kernels() -> ModuleType:
-    """Import cuDNN only once an operator runs."""
-    return import_module("thunder_contracts.attention.kernels")
+def _kernels(name: str = "kernels") -> ModuleType:
+    """Import cuDNN and Triton only once an operator runs."""
+    return import_module(f"thunder_contracts.attention.{name}")
 
 
 def _forward_meta(
@@ -42,6 +48,7 @@ def _forward_meta(
     scale: float | None,
     orders: Any,
     windows: Any,
+    blocks: TensorProxy | None = None,
 ) -> tuple[TensorProxy, TensorProxy]:
     queries, values = (windows[0][0], windows[2][0]) if windows else (query.shape, value.shape)
     rows, width = queries[:3], values[3]
@@ -73,6 +80,7 @@ def _backward_meta(
     orders: Any,
     windows: Any,
     mask_grad: bool,
+    blocks: TensorProxy | None = None,
 ) -> tuple[TensorProxy | None, ...]:
     inputs = (query, *((None, None) if windows else (key, value)), attn_mask if mask_grad else None)
     return tuple(None if tensor is None else TensorProxy(like=tensor) for tensor in inputs)
@@ -105,11 +113,49 @@ draw_rng = executor.register_operator(
 """Draws dropout's seed and offset, 16 bytes apart, from torch's generator. `draw` keeps two draws from being merged."""
 
 
+def additive(mask: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Return a bool mask as a bias. Axes that broadcast, but the last, still do."""
+    shape = (*layout_of(mask).distinct_shape[:-1], mask.shape[-1])
+    bias = mask.new_full(shape, -torch.inf, dtype=dtype)
+    return bias.masked_fill_(mask.as_strided(shape, mask.stride()), 0).expand(mask.shape)
+
+
+def _constant(mask: TensorProxy, dtype: dtypes.dtype, **more: Any) -> TensorProxy:
+    return TensorProxy(like=mask, dtype=dtype, tags={ProxyTag.DETACHED_AUTOGRAD_GRAPH}, **more)
+
+
+def _blocks_meta(attn_mask: TensorProxy, number: int) -> tuple[TensorProxy, TensorProxy | None]:
+    entries, bits = block_mask_shapes(attn_mask.shape)
+    is_bool = dtypes.is_boolean_dtype(attn_mask.dtype)
+    return _constant(attn_mask, dtypes.int32, shape=entries), _constant(
+        attn_mask, dtypes.int64, shape=bits
+    ) if is_bool else None
+
+
+# `number` keeps Thunder from merging two calls across a write to the mask.
+as_bias = executor.register_operator(
+    "strided_cudnn_bias",
+    meta=lambda attn_mask, dtype, number: _constant(attn_mask, dtypes.to_dtype(dtype)),
+    fn=lambda attn_mask, dtype, number: additive(attn_mask, dtype),
+    tags=_COSTLY,
+)
+find_blocks = executor.register_operator(
+    "strided_cudnn_block_mask",
+    meta=_blocks_meta,
+    fn=lambda attn_mask, number: _kernels("block_mask").find_blocks(attn_mask),
+    tags=_COSTLY,
+)
+
+
 def _gradient(
     query: TensorProxy, key: TensorProxy, value: TensorProxy, attn_mask: TensorProxy | None, rng: Any, **options: Any
 ) -> TensorProxy:
     out, stats = attention_forward(query, key, value, attn_mask, rng, **options)
-    mask_grad = attn_mask is not None and not dtypes.is_boolean_dtype(attn_mask.dtype)
+    mask_grad = (
+        attn_mask is not None
+        and options.get("blocks") is None
+        and ProxyTag.DETACHED_AUTOGRAD_GRAPH not in attn_mask.tags
+    )
     options = {**options, "orders": (None,) * 3, "mask_grad": mask_grad}
     grads = attention_backward(get_grad(out), query, key, value, attn_mask, rng, out, stats, **options)
     for tensor, grad in zip((query, key, value, attn_mask), grads):

@@ -11,15 +11,13 @@ import triton
 import triton.language as tl
 
 from thunder_contracts._compat import triton as _triton
+from thunder_contracts.attention.block_kernels import VECTOR
+from thunder_contracts.attention.block_mask import HIDDEN
 from thunder_contracts.attention.problem import Problem
 
 _BLOCK = tl.constexpr(2048)
 _KEYS = tl.constexpr(128)
 """The keys whose gradients one program clears."""
-_VECTOR = tl.constexpr(8)
-"""Divides the strides of a gradient. Passing them in this unit shows the compiler that wide stores are aligned."""
-_HIDDEN = tl.constexpr(-3e38)
-"""Below this lie minus infinity and the lowest bfloat16, which models use for it. Softmax gives both exactly 0."""
 _SIZES = ["stride", "rows", "columns", "pitch"]
 
 
@@ -29,7 +27,7 @@ def _store_lengths(row, lengths, rows, columns, pitch):
     for start in range(0, columns, _BLOCK):
         column = start + tl.arange(0, _BLOCK)
         values = tl.load(row + column, column < columns).to(tl.float32)
-        ends = tl.where((values < _HIDDEN) | (column >= columns), ends, column + 1)
+        ends = tl.where((values < HIDDEN) | (column >= columns), ends, column + 1)
     end = tl.max(ends)
     tl.store(lengths, rows)
     tl.store(lengths + pitch, tl.where(end > 0, end, columns))  # With no key left, the bias decides.
@@ -38,7 +36,7 @@ def _store_lengths(row, lengths, rows, columns, pitch):
 @triton.jit
 def _clear(gradient, starts, hidden, WIDTH: tl.constexpr, TILE: tl.constexpr):
     feature = tl.arange(0, TILE)[None, :]
-    tl.store(gradient + starts[:, None] * _VECTOR + feature, 0.0, hidden[:, None] & (feature < WIDTH))
+    tl.store(gradient + starts[:, None] * VECTOR + feature, 0.0, hidden[:, None] & (feature < WIDTH))
 
 
 @triton.jit(do_not_specialize=_SIZES)
@@ -73,7 +71,7 @@ def _backward_kernel(
     row, column = bias + sequence * stride, block * _KEYS + tl.arange(0, _KEYS)
     if head + block == 0:
         _store_lengths(row, lengths + sequence, rows, columns, pitch)
-    hidden = tl.load(row + column, column < columns, 0.0).to(tl.float32) < _HIDDEN
+    hidden = tl.load(row + column, column < columns, 0.0).to(tl.float32) < HIDDEN
     _clear(grad_key, sequence * key0 + head * key1 + column * key2, hidden, KEY_WIDTH, TILE)
     _clear(grad_value, sequence * value0 + head * value1 + column * value2, hidden, VALUE_WIDTH, TILE)
 
@@ -90,7 +88,7 @@ def backward_launcher(problem: Problem) -> Callable[..., None]:
     """
     key, value = problem.gradient(1), problem.gradient(2)
     batch, heads, columns, _ = key.shape
-    strides = (stride // _VECTOR.value for stride in (*key.strides[:3], *value.strides[:3]))
+    strides = (stride // VECTOR.value for stride in (*key.strides[:3], *value.strides[:3]))
     widths = key.shape[3], value.shape[3]
     numbers = heads, *strides, *widths, triton.next_power_of_2(max(widths))
     programs = batch * heads * triton.cdiv(columns, _KEYS.value)

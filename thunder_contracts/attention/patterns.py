@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from bisect import bisect
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from itertools import combinations
 
 import torch
@@ -13,11 +13,13 @@ from thunder.core.prims import PrimIDs
 from thunder.core.proxies import ProxyTag, TensorProxy
 from thunder.core.symbol import BoundSymbol
 
+from thunder_contracts._compat import compilation as _compilation
 from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts.attention.problem import Window, row_major
 from thunder_contracts.ir.primitives import permutation_of, primitives
 from thunder_contracts.ir.proxies import static_shape, tensors_in
-from thunder_contracts.ir.views import PRIMITIVE_VIEWS
+from thunder_contracts.ir.symbols import kind_of
+from thunder_contracts.ir.views import PRIMITIVE_VIEWS, take_view
 from thunder_contracts.layout.need import Need
 from thunder_contracts.layout.strides import Layout, Order, share_an_element
 
@@ -29,9 +31,16 @@ _HALF = 2
 class Patterns:
     """Questions about the tensors of one list of bound symbols."""
 
-    def __init__(self, bsyms: Sequence[BoundSymbol], may_write: Callable[[BoundSymbol], bool], symbolic: bool) -> None:
-        self._symbolic = symbolic
+    def __init__(
+        self, bsyms: Sequence[BoundSymbol], may_write: Callable[[BoundSymbol], bool], symbolic: bool, trains: bool
+    ) -> None:
+        self._symbolic, self._trains = symbolic, trains
         self._writes = [position for position, bsym in enumerate(bsyms) if may_write(bsym)]
+        self._written_sizes = {p: {t.dtype.bytes for t in tensors_in(bsyms[p].flat_args)} for p in self._writes}
+        self._sizes_may_mix = _compilation.has_aliased_inputs() or any(
+            part.sym.name == "bitcast" for bsym in bsyms for part in primitives(bsym)
+        )
+        """Whether tensors whose elements differ in size may share memory."""
         self._positions = {t.name: position for position, bsym in enumerate(bsyms) for t in tensors_in(bsym.output)}
         self._producers = {tensor.name: bsym for bsym in bsyms for tensor in tensors_in(bsym.output)}
         self._users: dict[str, list[BoundSymbol]] = defaultdict(list)
@@ -45,8 +54,10 @@ class Patterns:
         The repeat may be a copy, so nothing may be written from there to position `until`, where it is last read.
         """
         batch, heads, length, width = static_shape(tensor)
-        last = tensor
-        for source, steps in self._origins(tensor):
+        last, copy = tensor, self._producers.get(tensor.name)
+        if copy and kind_of(copy) == "scatter" and len(copy.args) == 2 and copy.args[0].name == copy.args[1].name:
+            last = copy.args[0]  # This copy only keeps the repeat apart from memory that is written.
+        for source, steps in self._origins(last):
             start, last = self._positions[last.name], source
             if bisect(self._writes, start) < bisect(self._writes, until):
                 break
@@ -83,6 +94,23 @@ class Patterns:
                 return None
         return source, tuple(windows)
 
+    def unexpanded(self, tensor: TensorProxy) -> TensorProxy:
+        """Return the tensor of which `tensor` is a broadcast, or else `tensor`."""
+        for source, steps in self._origins(tensor):
+            if source.ndim != tensor.ndim or any(step.sym.id is not PrimIDs.BROADCAST_IN_DIM for step in steps):
+                break
+            tensor = source
+        return tensor
+
+    def identity(self, tensor: TensorProxy, position: int) -> Hashable:
+        """Return what is equal for two tensors only if they hold the same values, each when read at its position."""
+        source, steps = [(tensor, []), *self._origins(tensor)][-1]
+        if any(step.sym.id is PrimIDs.RESHAPE for step in steps):  # It may have copied, before a write.
+            source, steps = tensor, []
+        earlier = (sizes for p, sizes in self._written_sizes.items() if p < position)
+        writes = sum(self._sizes_may_mix or tensor.dtype.bytes in sizes for sizes in earlier)
+        return source.name, writes, *(repr((step.sym.id, step.args[1:], step.kwargs)) for step in steps)
+
     def wanted_order(self, tensor: TensorProxy) -> Order | None:
         """Return the axis order in which `tensor` is next reshaped or made contiguous for free, if it is."""
         order: Order = tuple(range(tensor.ndim))
@@ -99,7 +127,7 @@ class Patterns:
         # Views are followed with the sizes that were traced, which say nothing of others.
         while not self._symbolic and (bsym := self._producers.get(tensor.name)) and (own := _path(bsym, tensor)):
             source = bsym.flat_proxy_args[0]
-            if ProxyTag.DETACHED_AUTOGRAD_GRAPH in tensor.tags - source.tags:
+            if self._trains and ProxyTag.DETACHED_AUTOGRAD_GRAPH in tensor.tags - source.tags:
                 return  # A view taken under `no_grad` stops the gradient, so it must not be skipped.
             steps, tensor = [*own, *steps], source
             yield tensor, steps
@@ -107,6 +135,8 @@ class Patterns:
 
 def _path(bsym: BoundSymbol, output: TensorProxy) -> list[BoundSymbol]:
     """Return the view primitives that lead from the first argument of `bsym` to `output`, or none."""
+    if kind_of(bsym) == "view":  # Of memory that is written, such as a cache.
+        return [bsym] if bsym.args[1] in ("expand", "getitem", "unsqueeze") else []
     # Any other symbol may have a gradient of its own, whatever its forward does.
     if not (_thunder.may_view(bsym) or bsym.sym.id in PRIMITIVE_VIEWS or bsym.sym.name == "repeat_interleave"):
         return []
@@ -124,7 +154,10 @@ def _replay(source: TensorProxy, steps: Sequence[BoundSymbol]) -> Window | None:
     """Return the view that `steps` take of a row-major `source`, or None if one of them copies."""
     view = base = torch.empty(static_shape(source), device="meta")
     for step in steps:
-        view = PRIMITIVE_VIEWS[step.sym.id](view, *step.args[1:], *step.kwargs.values())
+        if kind_of(step):
+            view = take_view(view, *step.args[1:])
+        else:
+            view = PRIMITIVE_VIEWS[step.sym.id](view, *step.args[1:], *step.kwargs.values())
     if view.untyped_storage() is not base.untyped_storage():
         return None
     return Window(tuple(view.shape), view.stride(), int(view.storage_offset()))

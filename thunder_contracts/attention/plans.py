@@ -175,7 +175,7 @@ class _Graph:
             place.name.lower(): self.tensor(place, problem.operand(place), problem.dtype)
             for place in (Place.Q, Place.K, Place.V)
         }
-        arguments["attn_scale"] = problem.operand(0).shape[3] ** -0.5 if problem.scale is None else float(problem.scale)
+        arguments["attn_scale"] = problem.softmax_scale()
         if problem.is_causal:
             arguments["diagonal_band_right_bound"] = 0
         if problem.bias:

@@ -11,6 +11,12 @@ from thunder_contracts.layout.strides import Layout, Order, Shape, Strides, dens
 
 SCORES_WORTH_SKIPPING = 1 << 28
 """In a smaller attention, looking for the padding takes about as long as computing it."""
+KEYS_WORTH_SKIPPING = 1 << 22
+"""The same for the elements of the keys, where a single query makes reading them all of the work."""
+SCORES_WORTH_A_BLOCK_MASK = 1 << 25
+"""A smaller attention takes less time on the GPU than the host needs to launch it."""
+BLOCK = 64
+WIDEST_WITH_BLOCK_MASK = 128
 
 
 class Window(NamedTuple):
@@ -51,6 +57,9 @@ class Problem(NamedTuple):
     def operand(self, index: int) -> Window:
         shape, strides, offset = self.operands[index]
         return Window(tuple(shape), _tidy(shape, strides), offset)
+
+    def softmax_scale(self) -> float:
+        return self.operands[0][0][3] ** -0.5 if self.scale is None else float(self.scale)
 
     def output(self) -> Window:
         return self._result(0, (*self.operand(0).shape[:3], self.operand(2).shape[3]))
@@ -94,6 +103,8 @@ class Problem(NamedTuple):
             return False
         bias, query, key, value = self.described_bias(False), *(self.operand(index).shape for index in range(3))
         one_row = bias.shape[1] == 1 and bias.strides[2] == 0
+        if query[2] == 1 and len(self.operands) == 3 and not self.extra:  # Decoding, with no backward to follow.
+            return bias.shape[1] == 1 and math.prod(key) >= KEYS_WORTH_SKIPPING
         return one_row and query[1] == key[1] == value[1] and math.prod(query[:3]) * key[2] >= SCORES_WORTH_SKIPPING
 
     def needs_lengths(self) -> bool:
@@ -108,6 +119,12 @@ class Problem(NamedTuple):
         like = self.operand(index)
         order = self.orders[index] or Layout(like.shape, like.strides, 1).order
         return Window(shape, dense_strides(shape, (*(axis for axis in order if axis != 3), 3)))
+
+
+def block_mask_shapes(mask: Shape) -> tuple[Shape, Shape]:
+    """Return the shapes of a mask's entries and of its bits."""
+    batch, (of_queries, of_keys) = math.prod(mask[:-2]), (round_up(size, BLOCK) // BLOCK for size in mask[-2:])
+    return (batch, of_queries + of_keys, 4), (batch, 1, of_keys, mask[-2])
 
 
 def row_major(shape: Shape) -> Window:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from itertools import count
 
 import thunder.torch as ltorch
+import torch
 from thunder.core import dtypes
 from thunder.core.proxies import Proxy, TensorProxy
 from thunder.core.symbol import BoundSymbol
@@ -15,8 +16,11 @@ from thunder.extend import Executor
 from thunder_contracts._compat import compilation as _compilation
 from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts.attention import operators
+from thunder_contracts.attention.masks import Masks, suits_block_mask
 from thunder_contracts.attention.patterns import Patterns
+from thunder_contracts.ir.gradients import Gradients
 from thunder_contracts.ir.proxies import static_shape, tensors_in
+from thunder_contracts.ir.symbols import kind_of
 from thunder_contracts.passes.state import TraceState
 from thunder_contracts.registry import declares_writes
 
@@ -30,11 +34,20 @@ def rebind_attention(trace: TraceCtx, state: TraceState) -> TraceCtx:
     def goes_to_cudnn(bsym: BoundSymbol) -> bool:
         return getattr(_thunder.claimant(bsym, executors, trace), "name", None) == "cudnn"
 
-    return rebind_where(trace, goes_to_cudnn, executors, state.symbolic)
+    return rebind_where(trace, goes_to_cudnn, executors, state.symbolic, _is_hopper)
+
+
+def _is_hopper(tensor: TensorProxy) -> bool:
+    """The kernels that follow a block mask are tuned and tested there alone."""
+    return torch.cuda.get_device_capability(tensor.device.index)[0] == 9
 
 
 def rebind_where(
-    trace: TraceCtx, chosen: Callable[[BoundSymbol], bool], executors: Sequence[Executor] = (), symbolic: bool = False
+    trace: TraceCtx,
+    chosen: Callable[[BoundSymbol], bool],
+    executors: Sequence[Executor] = (),
+    symbolic: bool = False,
+    has_block_kernels: Callable[[TensorProxy], bool] = lambda tensor: True,
 ) -> TraceCtx:
     """Return `trace` with the strided binding for each `chosen` attention that it can take."""
     rebound, draws = from_trace(trace), count()
@@ -42,20 +55,37 @@ def rebind_where(
     saves = bool(_compilation.inputs_with_grad(trace))
 
     def may_write(bsym: BoundSymbol) -> bool:
-        if _thunder.is_in_place(bsym) or bsym.sym.executor is not None:
+        if _thunder.is_in_place(bsym) or (bsym.sym.executor is not None and kind_of(bsym) not in ("view", "scatter")):
             return True
         return any(bsym.sym.id in executor.implmap for executor in writing_executors) or any(
             map(may_write, bsym.subsymbols)
         )
 
     bsyms = trace.bound_symbols
-    patterns = Patterns(bsyms, may_write, symbolic)
+    patterns = Patterns(bsyms, may_write, symbolic, saves)
+    masks, gradients = Masks(patterns), Gradients(trace)
+    gradients.follow(bsyms)
+
+    def prepared(bsym: BoundSymbol, position: int) -> dict[str, TensorProxy | None]:
+        query, _, _, mask, *_ = bsym.args
+        if mask is None:
+            return {"attn_mask": None}
+        shared = patterns.unexpanded(mask)
+        if not (symbolic or gradients.reach(mask)) and suits_block_mask(bsym, shared) and has_block_kernels(query):
+            return masks.blocks(shared, position)
+        return {"attn_mask": masks.bias(mask, query.dtype, position)}
+
     for position, bsym in enumerate(bsyms):
         if bsym.sym == ltorch.scaled_dot_product_attention and _can_take(bsym) and chosen(bsym):
-            rebound.bound_symbols += _rebound(rebound, bsym, patterns, len(bsyms) if saves else position, next(draws))
+            with _thunder.recording(rebound) as lines:
+                rng = operators.draw_rng(bsym.output.device.device_str(), next(draws)) if bsym.args[4] else None
+                given = prepared(bsym, position)
+            lines.append(_rebound(bsym, patterns, len(bsyms) if saves else position, rng, **given))
+            origin = {"source_filename": bsym.source_filename, "source_positions": bsym.source_positions}
+            rebound.bound_symbols += [_thunder.rebound(line, tags=set(bsym.tags), **origin) for line in lines]
         else:
             rebound.bound_symbols.append(bsym)
-    return rebound if next(draws) else trace
+    return trace if list(map(id, rebound.bound_symbols)) == list(map(id, bsyms)) else rebound
 
 
 def _can_take(bsym: BoundSymbol) -> bool:
@@ -73,18 +103,21 @@ def _can_take(bsym: BoundSymbol) -> bool:
     )
 
 
-def _rebound(trace: TraceCtx, bsym: BoundSymbol, patterns: Patterns, last_read: int, draw: int) -> list[BoundSymbol]:
-    query, key, value, mask, dropout_p, is_causal = bsym.args
+def _rebound(
+    bsym: BoundSymbol,
+    patterns: Patterns,
+    last_read: int,
+    rng: TensorProxy | None,
+    attn_mask: TensorProxy | None,
+    **more: TensorProxy | None,
+) -> BoundSymbol:
+    query, key, value, _, dropout_p, is_causal = bsym.args
     fewer = [patterns.ungrouped(tensor, last_read) for tensor in (key, value)]
     if static_shape(fewer[0])[1] == static_shape(fewer[1])[1]:
         key, value = fewer
     operands, windows = [query, key, value], ()
     if packed := patterns.packed(operands):
         operands, windows = [packed[0]] * 3, tuple(map(tuple, packed[1]))  # type: ignore[assignment]
-    with _thunder.recording(trace) as bound:
-        rng = operators.draw_rng(query.device.device_str(), draw) if dropout_p else None
     settings = {"dropout_p": dropout_p, "is_causal": is_causal, "scale": bsym.kwargs["scale"], "windows": windows}
     orders = (patterns.wanted_order(bsym.output),)
-    bound.append(operators.attention.bind(*operands, mask, rng, **settings, orders=orders, output=bsym.output))
-    origin = {"source_filename": bsym.source_filename, "source_positions": bsym.source_positions}
-    return [_thunder.rebound(new, tags=set(bsym.tags), **origin) for new in bound]
+    return operators.attention.bind(*operands, attn_mask, rng, **settings, **more, orders=orders, output=bsym.output)

@@ -5,14 +5,28 @@ from thunder.core.proxies import TensorProxy
 from thunder.core.symbol import BoundSymbol
 
 from thunder_contracts.contracts import Contract, capturable, declare, not_capturable, structural
-from thunder_contracts.executors.vectors import ROW_MAJOR
+from thunder_contracts.executors.vectors import POINTER, ROW_MAJOR
 from thunder_contracts.ir.symbols import kind_of
 from thunder_contracts.ir.views import MAY_COPY
-from thunder_contracts.requirements import Requirement, alias_of, as_in_eager, fresh, same_dtype, same_tensor
+from thunder_contracts.requirements import (
+    Requirement,
+    alias_of,
+    as_in_eager,
+    fresh,
+    same_dtype,
+    same_tensor,
+    unit_stride,
+)
 
 # A check of values counts as a write, so that the operator that it protects cannot run first.
 _WRITES: dict[str | None, int | str] = {"check": "*", "await": "*", "write_back": 0}
-_GIVES: dict[str | None, Requirement] = {"unshare": fresh, "padded": fresh & ROW_MAJOR}
+_GIVES: dict[str | None, Requirement] = {
+    "unshare": fresh,
+    "padded": fresh & ROW_MAJOR,
+    "padded_rows": fresh & ROW_MAJOR,
+    "uncut": fresh,
+    "bias": fresh & unit_stride(-1) & POINTER,
+}
 
 
 @structural
@@ -72,6 +86,8 @@ CONTRACTS = [
     _marker("write_done", fresh),
     _marker("after_write", same_tensor(0)),
     _marker("write_target", same_tensor(0)),
+    _marker("padded_result", same_tensor(0)),
+    _marker("pad_gradient", fresh),
     _marker("is_view", fresh),
     _marker("scatter", fresh),
     _marker("apart", alias_of(0)),

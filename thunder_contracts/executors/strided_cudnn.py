@@ -23,11 +23,18 @@ def _mask_shape(
 
 @structural
 def _needs(
-    query: TensorProxy, key: TensorProxy, attn_mask: TensorProxy | None, windows: Any, mask_grad: bool = False
+    query: TensorProxy,
+    key: TensorProxy,
+    attn_mask: TensorProxy | None,
+    windows: Any,
+    blocks: TensorProxy | None = None,
+    mask_grad: bool = False,
 ) -> dict[str, Requirement]:
     """Query, key and value are `unit_stride(-1) & aligned(16)`. A bias starts aligned, with last stride 1."""
     needs = {"query key value": ROW_MAJOR if windows else ROWS, "rng": ROW_MAJOR}
-    if attn_mask is not None:
+    if blocks is not None:
+        needs["blocks"] = ROW_MAJOR
+    elif attn_mask is not None:
         needs["attn_mask"] = NOTHING if attn_mask.dtype is dtypes.bool8 else unit_stride(-1) & POINTER
         wanted, given = _mask_shape(query, key, attn_mask, windows, mask_grad), _thunder.shape_of(attn_mask)
         if any(type(size) is not int for size in (*wanted, *given)) or wanted != given:
@@ -37,11 +44,16 @@ def _needs(
 
 @structural
 def _backward_needs(
-    query: TensorProxy, key: TensorProxy, attn_mask: TensorProxy | None, windows: Any, mask_grad: bool
+    query: TensorProxy,
+    key: TensorProxy,
+    attn_mask: TensorProxy | None,
+    windows: Any,
+    mask_grad: bool,
+    blocks: TensorProxy | None = None,
 ) -> dict[str, Requirement]:
     """As forward, and so are `grad_out` and `out`. The statistics are `contiguous`."""
     saved = {"grad_out out": ROWS, "stats": ROW_MAJOR}
-    return {**_needs(query, key, attn_mask, windows, mask_grad), **saved}
+    return {**_needs(query, key, attn_mask, windows, blocks, mask_grad), **saved}
 
 
 _ATTENTION: dict[str, Any] = {
@@ -65,6 +77,20 @@ CONTRACTS = [
         needs=_backward_needs,
         gives=fresh,
         **{**_ATTENTION, "capture": REPLAY_OF_BACKWARD},
+    ),
+    declare(
+        "strided_cudnn",
+        "strided_cudnn_bias",
+        gives=fresh & unit_stride(-1) & POINTER,
+        capture=capturable,
+        note="It follows any strides.",
+    ),
+    declare(
+        "strided_cudnn",
+        "strided_cudnn_block_mask",
+        gives=fresh & ROW_MAJOR,
+        capture=capturable,
+        note="It follows any strides.",
     ),
     declare(
         "strided_cudnn",

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from itertools import count, product
 
+from thunder.core.proxies import TensorProxy
 from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx
 
 from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts.analysis.call import Call
-from thunder_contracts.analysis.plan import CallPlan, direction_of
+from thunder_contracts.analysis.plan import CallPlan, Plan, direction_of
+from thunder_contracts.ir.liveness import free_after_last_use
 from thunder_contracts.ir.proxies import static_shape
 from thunder_contracts.ir.symbols import bind, with_lines
 from thunder_contracts.layout.costs import padding_for
@@ -20,37 +22,62 @@ from thunder_contracts.runtime.preferences import PaddedProduct
 
 
 def pad_products(trace: TraceCtx, state: TraceState) -> TraceCtx:
-    numbers = count()
+    plan, numbers = state.plan(trace), count()
+    memory = plan.aliasing.memory
 
-    def padded(planned: CallPlan) -> BoundSymbol:
+    def padded(index: int, planned: CallPlan) -> BoundSymbol:
         call, bsym, requirement = planned.call, planned.call.bsym, planned.call.preferences[0].requirement
         places = (*enumerate(planned.producers), (0, bsym.sym.name))
         sites = [Site(call, slot, producer, direction_of(trace), for_speed=True) for slot, producer in places]
-        function = PaddedProduct(_thunder.implementation_of(bsym), _is_transposed(call), requirement, sites)
+        cuts = not _may_have_gaps(bsym.output, index, plan)
+        function = PaddedProduct(_thunder.implementation_of(bsym), _is_transposed(call), requirement, sites, cuts)
+        made = {proxy.name for earlier in plan.calls[:index] for proxy in earlier.call.bsym.flat_proxy_outs}
+        ready = [t for t in state.zero_padded if t.name in made and memory(t) in map(memory, call.tensors)]
         why = f"{bsym.sym.name} prefers its operands {requirement}"
-        line = bind("padded", next(numbers), function, call.tensors, bsym.output, why, bsym)
+        kind = "padded" if cuts else "uncut"
+        line = bind(kind, next(numbers), function, [*call.tensors, *ready], bsym.output, why, bsym)
         state.record.sites += sites
         state.record.sites_by_symbol[line.sym.name] = sites
         return line
 
-    lines = {id(planned.call.bsym): padded(planned) for planned in state.plan(trace).calls if _may_pay(planned.call)}
-    return with_lines(trace, (lines.get(id(bsym), bsym) for bsym in trace.bound_symbols))
+    lines = {id(p.call.bsym): padded(index, p) for index, p in enumerate(plan.calls) if may_pay(p.call)}
+    bsyms = [lines.get(id(bsym), bsym) for bsym in trace.bound_symbols]
+    return with_lines(trace, free_after_last_use(bsyms, {tensor.name for tensor in state.zero_padded}))
+
+
+def _may_have_gaps(result: TensorProxy, index: int, plan: Plan) -> bool:
+    """Return whether only fusions and torch's views will see a result, none of which asks anything of its layout.
+
+    Who reads it in backward is not known yet.
+    """
+    aliasing, later = plan.aliasing, (planned.call for planned in plan.calls[index + 1 :])
+    if not aliasing.is_private(result) or aliasing.memory(result).saved or aliasing.may_be_written_after(index, result):
+        return False
+    return all(_takes_gaps(call) for call in later if aliasing.memory(result) in map(aliasing.memory, call.tensors))
+
+
+def _takes_gaps(call: Call) -> bool:
+    only_views = all(promise.surely_aliases or promise.as_on_meta for promise in call.promises)
+    asks_nothing = call.contract is not None and call.contract.builtin and not call.demands
+    return asks_nothing and (call.bsym.sym.is_fusion or only_views)
 
 
 def _is_transposed(call: Call) -> bool:
     return call.bsym.sym.name == "linear"
 
 
-def _may_pay(call: Call) -> bool:
+def may_pay(call: Call) -> int | None:
+    """Return the multiple that `call` prefers, if padding to it pays for some layout of its operands."""
     multiples = [multiple for demand in call.preferences for multiple in demand.requirement.args_of("padded_to")]
     if not multiples or call.arguments.vary or any(map(_thunder.is_distributed, call.tensors)):
-        return False
+        return None
     shapes = list(map(static_shape, call.tensors))
     if len(shapes[0]) < 2 or len(shapes[1]) != 2 or shapes[2:] not in ([], [shapes[1][:1]]):
-        return False
+        return None
 
     def layouts(shape: Shape) -> list[Layout]:
         orders = [(0, 1), (1, 0)] if len(shape) == 2 else [tuple(range(len(shape)))]
         return [Layout(shape, dense_strides(shape, order), call.tensors[0].dtype.bytes) for order in orders]
 
-    return any(padding_for(operands, _is_transposed(call), multiples[0]) for operands in product(*map(layouts, shapes)))
+    paddings = (padding_for(each, _is_transposed(call), multiples[0]) for each in product(*map(layouts, shapes)))
+    return multiples[0] if any(paddings) else None

@@ -45,6 +45,7 @@ class TraceState:
         original: That program as torch runs it, if eager's strides will be wanted.
         constants: The CPU tensors that have the same values on every call, by name.
         preferred_orders: The axis order that a consumer waits for, by the tensor's name.
+        zero_padded: The gradients whose rows end in zeros, which a product need not pad again.
     """
 
     options: Options
@@ -63,6 +64,7 @@ class TraceState:
     original: Original | None = None
     constants: set[str] = field(default_factory=set)
     preferred_orders: dict[str, PreferredOrder] = field(default_factory=dict)
+    zero_padded: list[TensorProxy] = field(default_factory=list)
     _plan: Plan | None = None
 
     def call(self, bsym: BoundSymbol) -> Call:

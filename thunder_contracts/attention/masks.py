@@ -1,0 +1,91 @@
+"""Prepare each mask once, for every layer and both passes: as a block mask, or else as a bias."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import partial
+from itertools import count
+from typing import Any
+
+import torch
+from thunder.core import dtypes
+from thunder.core.proxies import TensorProxy
+from thunder.core.symbol import BoundSymbol
+from thunder.core.trace import TraceCtx
+
+from thunder_contracts._compat import thunder as _thunder
+from thunder_contracts.analysis.plan import CallPlan, direction_of
+from thunder_contracts.attention import operators
+from thunder_contracts.attention.patterns import Patterns
+from thunder_contracts.attention.problem import BLOCK, SCORES_WORTH_A_BLOCK_MASK, WIDEST_WITH_BLOCK_MASK
+from thunder_contracts.ir.proxies import static_shape
+from thunder_contracts.ir.symbols import bind, with_lines
+from thunder_contracts.passes.state import TraceState
+from thunder_contracts.record import Site
+from thunder_contracts.requirements import same_dtype
+from thunder_contracts.runtime.copy import layout_of
+
+
+def suits_block_mask(bsym: BoundSymbol, mask: TensorProxy) -> bool:
+    """Return whether an attention has the sizes and options for which a block mask is worth building.
+
+    A mask for each head is most often a bias with nothing hidden, and cuDNN can skip the padding in a single row.
+    """
+    query, key, value, _, dropout_p, is_causal = bsym.args
+    (batch, heads, rows, width), (_, groups, columns, value_width) = static_shape(query), static_shape(value)
+    return (
+        not (dropout_p or is_causal)
+        and (1, *static_shape(mask))[-3:] == (1, rows, columns)
+        and static_shape(key)[1] == groups
+        and max(width, value_width) <= WIDEST_WITH_BLOCK_MASK
+        and rows >= BLOCK
+        and math.prod((batch, heads, rows, columns)) >= SCORES_WORTH_A_BLOCK_MASK
+    )
+
+
+class Masks:
+    """The masks that have been prepared so far in one trace."""
+
+    def __init__(self, patterns: Patterns) -> None:
+        self._patterns = patterns
+        self._prepared: dict[tuple[Any, ...], Any] = {}
+        self._numbers = count()
+
+    def blocks(self, mask: TensorProxy, position: int) -> dict[str, TensorProxy | None]:
+        blocks, bits = self._once(operators.find_blocks, mask, position)
+        return {"attn_mask": mask if bits is None else bits, "blocks": blocks}
+
+    def bias(self, mask: TensorProxy, dtype: dtypes.dtype, position: int) -> TensorProxy:
+        is_bool = dtypes.is_boolean_dtype(mask.dtype)
+        return self._once(operators.as_bias, mask, position, _thunder.to_torch(dtype)) if is_bool else mask
+
+    def _once(self, operator: Callable[..., Any], mask: TensorProxy, position: int, *more: Any) -> Any:
+        key = operator, self._patterns.identity(mask, position), *more
+        if key not in self._prepared:
+            self._prepared[key] = operator(mask, *more, next(self._numbers))
+        return self._prepared[key]
+
+
+def report_biases(trace: TraceCtx, state: TraceState) -> TraceCtx:
+    """Eager converts a bool mask too, and no layout would spare it, so strict mode allows it."""
+    numbers = count()
+
+    def reported(planned: CallPlan) -> BoundSymbol:
+        bsym, site = planned.call.bsym, Site(planned.call, 0, planned.producers[0], direction_of(trace))
+        function = partial(_convert, site, bsym.args[1])
+        line = bind("bias", next(numbers), function, bsym.args[:1], bsym.output, "cuDNN takes no bool mask", bsym)
+        state.record.sites.append(site)
+        state.record.sites_by_symbol[line.sym.name] = [site]
+        return line
+
+    calls = state.plan(trace).calls
+    lines = {id(p.call.bsym): reported(p) for p in calls if p.call.bsym.sym.name == operators.as_bias.name}
+    return with_lines(trace, (lines.get(id(bsym), bsym) for bsym in trace.bound_symbols))
+
+
+def _convert(site: Site, dtype: torch.dtype, mask: torch.Tensor) -> torch.Tensor:
+    with site.profiled("cast"):
+        bias = operators.additive(mask, dtype)
+    site.tally(site.fixup(same_dtype("query"), "cast", layout_of(bias).distinct_bytes, layout_of(mask)))
+    return bias
