@@ -1,5 +1,6 @@
 """Turn results into Markdown tables and a chart."""
 
+import statistics
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -22,7 +23,7 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 def _race_row(name: str, r: dict) -> list[str]:
     if "fault" in r:
-        return [f"{name} (**fault**)", *["-"] * 8]
+        return [f"{name} (**fault**)", *["-"] * 9]
     return [
         f"{name} (**wrong**)" if r["wrong"] else name,
         f"{r['ms']:.2f} ± {r['spread_ms'] / 2:.2f}",
@@ -33,7 +34,47 @@ def _race_row(name: str, r: dict) -> list[str]:
         f"{r['reserved_mib']:,.0f}",
         "-" if r["bytes_copied"] is None else f"{r['bytes_copied'] / 2**20:,.0f}",
         f"{r['error']:.2g}",
+        f"{r['first_call_s']:.0f}",
     ]
+
+
+def _against_peers(workloads: Sequence[dict]) -> list[str]:
+    """Compare the backend's faster setting with the fastest of torch.compile's. A wrong result is no contender."""
+
+    def ms(r: dict) -> str:
+        return "**fault**" if "fault" in r else f"{r['ms']:.2f}{', **wrong**' * r['wrong']}"
+
+    rows, ratios = [], []
+    for workload in workloads:
+        found = workload["contenders"]
+        right = sorted(
+            (n for n, r in found.items() if "fault" not in r and not r["wrong"]), key=lambda n: found[n]["ms"]
+        )
+        best = [
+            next((n for n in right if n.startswith(side)), None) for side in ("torch.compile", "contracts, backend")
+        ]
+        if not all(best) or not {"eager", "stock thunderfx"} <= found.keys():
+            continue
+        (peer, ours), stock = (found[name] for name in best), found["stock thunderfx"]
+        ratios.append(ours["ms"] / peer["ms"])
+        rows.append(
+            [
+                workload["title"],
+                ms(found["eager"]),
+                ms(stock),
+                ms(peer) + best[0].removeprefix("torch.compile"),
+                ms(ours) + best[1].removeprefix("contracts, backend"),
+                f"{ratios[-1]:.2f}",
+                " / ".join(f"{r['reserved_mib'] / 1024:.1f}" for r in (peer, ours)),
+                " / ".join(f"{r['first_call_s']:.0f}" if "first_call_s" in r else "-" for r in (stock, peer, ours)),
+            ]
+        )
+    header = "Model and batch", "Eager", "Stock Thunder", "Best torch.compile", "Contracts", "Ratio"
+    more = "Reserved GiB, torch.compile / contracts", "First call in s, Thunder / torch.compile / contracts"
+    if not rows:
+        return []
+    mean = f"The geometric mean of the ratios is {statistics.geometric_mean(ratios):.2f}."
+    return ["### Hugging Face models, in ms", _table([*header, *more], rows), mean]
 
 
 def _model_row(name: str, found: dict) -> list[str]:
@@ -77,6 +118,7 @@ def _graph_memory(found: dict) -> list[str]:
 
 def tables(results: dict) -> str:
     parts = ["Measured on " + ", ".join(f"{name} {value}" for name, value in results["machine"].items()) + "."]
+    parts += _against_peers(list(results.get("workloads", {}).values()))
     for workload in results.get("workloads", {}).values():
         header = (
             "Contender",
@@ -88,6 +130,7 @@ def tables(results: dict) -> str:
             "Reserved MiB",
             "MiB copied",
             "Error",
+            "First call, s",
         )
         parts += [f"### {workload['title']}", _table(header, (_race_row(*r) for r in workload["contenders"].items()))]
         timed = {name: r for name, r in workload["contenders"].items() if "fault" not in r and r.get("tokens")}

@@ -20,7 +20,7 @@ class Scripted:
         self.contender = contender
 
     def compile(self):
-        return os._exit(1) if self.contender == "dies" else {}
+        return os._exit(1) if self.contender == "dies" else {"first_call_s": 1}
 
     def check(self):
         if self.contender == "raises":
@@ -66,6 +66,23 @@ def test_host_times_of_joined_runs_stand_under_their_own_headings():
     workloads = {"a": workload("A", {"x": 1, "z": 2}), "b": workload("B", {"x": 3, "y": 4, "z": 5})}
     lines = render.tables({"machine": {}, "workloads": workloads}).splitlines()
     assert {"| Workload | x | z | y |", "| A | 1.00 | 2.00 | - |", "| B | 3.00 | 5.00 | 4.00 |"} <= set(lines)
+
+
+def test_the_headline_compares_the_fastest_right_contender_of_each_side():
+    def result(ms, wrong=False):
+        scripted = Scripted("w", "errs")
+        return scripted.compile() | scripted.check() | scripted.profile() | {"ms": ms, "spread_ms": 0, "wrong": wrong}
+
+    found = {
+        "eager": result(9),
+        "stock thunderfx": {"fault": "died"},
+        "torch.compile": result(5),
+        "torch.compile, flex attention": result(4),
+        "contracts, backend": result(3),
+        "contracts, backend, cuda_graphs": result(1, wrong=True),
+    }
+    text = render.tables({"machine": {}, "workloads": {"w": {"title": "W", "contenders": found}}})
+    assert "| W | 9.00 | **fault** | 4.00, flex attention | 3.00 | 0.75 |" in text
 
 
 def test_the_hosts_parts_write_json_and_tables(tmp_path):
