@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from random_writes import outcome, source_of
 from support import inserted
 
-from thunder_contracts import ContractError, ContractTransform
+from thunder_contracts import ContractError, ContractsBackend, ContractTransform
 
 pytestmark = pytest.mark.versions
 
@@ -199,6 +199,21 @@ def test_random_programs_match_eager_on_the_gpu(start):
 @pytest.mark.parametrize(("seed", "device"), [(23094, "cpu"), pytest.param(21045, "cuda", marks=pytest.mark.gpu)])
 def test_an_output_that_is_an_input_in_eager_keeps_its_gradient(seed, device):
     assert outcome(seed, "backend", device) == "equal", source_of(seed)
+
+
+@pytest.mark.xfail(reason="After a cut, the result of an in-place operator is no longer its input", strict=True)
+def test_an_input_that_is_written_on_both_sides_of_a_cut_keeps_its_gradient():
+    def function(x, y):
+        x += 1
+        return x.mul_(torch.sinc(y)) * 2
+
+    def gradient(run):
+        leaf = torch.ones(3, requires_grad=True)
+        run(x := leaf.clone(), torch.full((3,), 0.5))
+        return torch.autograd.grad(x.sum(), leaf)
+
+    torch._dynamo.reset()
+    torch.testing.assert_close(gradient(torch.compile(function, backend=ContractsBackend())), gradient(function))
 
 
 @pytest.mark.slow
