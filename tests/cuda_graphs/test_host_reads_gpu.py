@@ -21,7 +21,7 @@ def test_torchs_own_samples_fail_no_capture(part):
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     print(done.stdout)
     assert done.returncode == 0, done.stdout + done.stderr[-2000:]
-    assert "samples" in done.stdout
+    assert "that wait and were jitted" in done.stdout
 
 
 @pytest.mark.parametrize(
