@@ -34,7 +34,7 @@ def keep_aliases_together(module: fx.GraphModule, options: dict[str, Any]) -> No
             _dynamo.keep_fallback_in_thunder(view)
         last = max(positions[user] for node in group for user in (node, *node.users))
         span = [node for node in nodes[positions[group[0]] : last + 1] if node.op in CALLS]
-        if views and not all(map(thunder_takes, span)):
+        if not all(map(thunder_takes, span)):
             group[0].meta[NEEDS_EAGER_STRIDES] = True
             _take_views_at_their_uses(module.graph, group, repeatable)
 

@@ -201,7 +201,6 @@ def test_an_output_that_is_an_input_in_eager_keeps_its_gradient(seed, device):
     assert outcome(seed, "backend", device) == "equal", source_of(seed)
 
 
-@pytest.mark.xfail(reason="After a cut, the result of an in-place operator is no longer its input", strict=True)
 def test_an_input_that_is_written_on_both_sides_of_a_cut_keeps_its_gradient():
     def function(x, y):
         x += 1
