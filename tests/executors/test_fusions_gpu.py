@@ -62,6 +62,23 @@ def test_a_fused_write_into_overlap_is_refused():
     assert torch.equal(x, before)
 
 
+@pytest.mark.parametrize("cuda_graphs", [False, True])
+def test_autograd_learns_of_a_fused_write(cuda_graphs):
+    compiled, x, w = jit(lambda x: x.relu_(), cuda_graphs=cuda_graphs), randn(8, 32), randn(8, 32).requires_grad_()
+    for _ in range(3):
+        product = x * w
+        compiled(x)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            product.sum().backward()
+    assert "nvFusion" in operators(compiled, inside_graphs=True)
+
+
+def test_a_fused_batch_norm_may_run_between_eagers_forward_and_backward():
+    norm, x = torch.nn.BatchNorm1d(32).cuda(), randn(8, 32, dtype=torch.float32).requires_grad_()
+    outputs = norm(x), jit(norm)(x)
+    torch.testing.assert_close(*(torch.autograd.grad(y.sin().sum(), x) for y in outputs), atol=1e-4, rtol=1e-4)
+
+
 def test_a_fusion_reads_every_layout_without_a_copy():
     def function(x):
         return (x.sin() * 2).sum(-1)

@@ -72,6 +72,18 @@ def test_a_region_that_writes_is_rerun_only_if_it_has_not_begun(failing):
     assert x.tolist() == [2] * 3
 
 
+def test_autograd_learns_of_a_write_to_raw_memory_by_a_fusion(failing):
+    def increment(x):
+        x.data.add_(1)
+        return [x]
+
+    x = torch.zeros(3)
+    product = x * torch.ones(3, requires_grad=True)
+    failing(lambda x: x.add_(1), increment)(x)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        product.sum().backward()
+
+
 @pytest.mark.parametrize("error", [RuntimeError("CUDA error: an illegal memory access"), torch.OutOfMemoryError("no")])
 def test_an_error_of_the_device_is_never_swallowed(failing, error):
     def fail(*args):

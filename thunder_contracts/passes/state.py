@@ -43,6 +43,8 @@ class TraceState:
         eager_arguments: For each call that needs eager's strides, its tensors in the program as written.
         written: The program as it was written, before any pass that changes strides.
         original: That program as torch runs it, if eager's strides will be wanted.
+        updated_inputs: The inputs that an in-place operator writes to and a fusion may take, by name. A batch norm's
+            statistics are not among them: eager hides that write from autograd.
         constants: The CPU tensors that have the same values on every call, by name.
         preferred_orders: The axis order that a consumer waits for, by the tensor's name.
         zero_padded: The gradients whose rows end in zeros, which a product need not pad again.
@@ -62,6 +64,7 @@ class TraceState:
     eager_arguments: dict[Origin, list[TensorProxy]] = field(default_factory=dict)
     written: TraceCtx | None = None
     original: Original | None = None
+    updated_inputs: set[str] = field(default_factory=set)
     constants: set[str] = field(default_factory=set)
     preferred_orders: dict[str, PreferredOrder] = field(default_factory=dict)
     zero_padded: list[TensorProxy] = field(default_factory=list)

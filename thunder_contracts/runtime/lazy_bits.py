@@ -13,12 +13,13 @@ from thunder_contracts.record import Site
 from thunder_contracts.requirements import resolved
 from thunder_contracts.runtime.copy import allocate, layout_of
 from thunder_contracts.runtime.results import relink
+from thunder_contracts.runtime.wrapper import Wrapper
 
 _ALIGNMENT = 256
 """A copy is as well aligned as its original, up to this, so that it meets every need that the original met."""
 
 
-class Resolving:
+class Resolving(Wrapper):
     """Runs `kernel` on plain tensors. It has a site for each argument that may have a lazy bit.
 
     Args:
@@ -28,10 +29,8 @@ class Resolving:
     """
 
     def __init__(self, kernel: Callable[..., Any], sites: Sequence[tuple[int, Site]], is_flat: bool) -> None:
-        self._kernel, self._sites, self._is_flat = kernel, sites, is_flat
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.__dict__.get("_kernel"), name)
+        super().__init__(kernel)
+        self._sites, self._is_flat = sites, is_flat
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         leaves = args if self._is_flat else tree_flatten((args, kwargs))[0]

@@ -13,11 +13,12 @@ from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts.analysis.call import Call
 from thunder_contracts.runtime.cross_check import discrepancy, is_repeatable
 from thunder_contracts.runtime.observation import bits_of
+from thunder_contracts.runtime.wrapper import Wrapper
 
 logger = logging.getLogger("thunder_contracts")
 
 
-class Fallback:
+class Fallback(Wrapper):
     """Runs `fusion` until it fails without effect or is found wrong, and from then on what `unfused` returns.
 
     The first results of each kernel that it compiles are compared with torch's, unless it writes or draws.
@@ -36,21 +37,19 @@ class Fallback:
         unfused: Callable[[], Callable[..., Any]],
         report: Callable[[str], None],
     ) -> None:
-        self._fusion, self._call, self._build, self._report = fusion, call, unfused, report
+        super().__init__(fusion)
+        self._call, self._build, self._report = call, unfused, report
         self._unfused: Callable[..., Any] | None = None
         self._has_run = False
         self._is_comparable = not call.written and is_repeatable(call.bsym)
         self._compared: object = self
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.__dict__.get("_fusion"), name)
 
     def __call__(self, *args: Any) -> Any:
         if self._unfused:
             return self._unfused(*args)
         before = None if self._has_run else self._targets(args)
         try:
-            result = self._fusion(*args)
+            result = self._kernel(*args)
         except Exception as error:
             if _is_device_error(error) or not self._has_traced_dtypes(args) or not self._wrote_nothing(args, before):
                 raise
@@ -58,14 +57,14 @@ class Fallback:
             self._fall_back(f"it could not be compiled ({type(error).__name__}: {cause[:200]})")
             return self(*args)
         self._has_run = True
-        if self._is_comparable and _thunder.latest_kernel(self._fusion) is not self._compared:
+        if self._is_comparable and _thunder.latest_kernel(self._kernel) is not self._compared:
             return result if self._agrees(args, result) else self(*args)
         return result
 
     def _agrees(self, args: Any, results: Any) -> bool:
         if _is_capturing():
             return True
-        self._compared = _thunder.latest_kernel(self._fusion)
+        self._compared = _thunder.latest_kernel(self._kernel)
         try:
             error = discrepancy(self._call.bsym, args, results, self._build)
         except Exception as failure:  # torch lacks one of its parts, or the memory for what lies between them.

@@ -15,16 +15,15 @@ from thunder_contracts.errors import ContractError
 from thunder_contracts.runtime.copy import layout_of, overlap
 from thunder_contracts.runtime.observation import bits_of, observe
 from thunder_contracts.runtime.verification import broken_promise
+from thunder_contracts.runtime.wrapper import Wrapper
 
 
-class Watch:
-    """Runs in place of the kernel of one call, and passes for it to whoever reads its attributes."""
+class Watch(Wrapper):
+    """Runs in place of the kernel of one call."""
 
     def __init__(self, kernel: Callable[..., Any], call: Call, verify: bool) -> None:
-        self._kernel, self._call, self._verify = kernel, call, verify
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.__dict__.get("_kernel"), name)
+        super().__init__(kernel)
+        self._call, self._verify = call, verify
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         try:

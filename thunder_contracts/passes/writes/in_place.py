@@ -185,6 +185,7 @@ class _Rewriter:
             self._values.write(node, self._whole(source, value, old), tracked)
         elif not has_gradient and self._memory.is_fusible(index, self._producers):
             self._add(_thunder.rebound(line, args=(value, self._real[node])))
+            self._state.updated_inputs.add(self._real[node].name)
             self._real[node] = line.output
             self._values.define(node, line.output)
             self._in_forward.append(line.output)
