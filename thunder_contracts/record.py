@@ -248,3 +248,8 @@ class Record:
     sites_by_symbol: dict[str, list[Site]] = field(default_factory=dict)
     cuts: list[Cut] = field(default_factory=list)
     graphs: list[GraphCounts] = field(default_factory=list)
+
+    def add_sites(self, symbol: str, *sites: Site) -> None:
+        """Note the sites that a line writes to, so that a CUDA graph that replays the line can report them."""
+        self.sites += sites
+        self.sites_by_symbol[symbol] = list(sites)

@@ -16,6 +16,7 @@ from thunder.core.transform_common import Transform
 from thunder.extend import Executor
 from thunder.transforms.cudagraph import CUDAGraphTransform
 
+from thunder_contracts._compat import claiming as _claiming
 from thunder_contracts._compat import compilation as _compilation
 from thunder_contracts._compat import dynamo as _dynamo
 from thunder_contracts.cuda_graphs.pool import Pools
@@ -93,7 +94,7 @@ class ContractTransform(Transform):
     ) -> TraceCtx:
         if _tag_of(computation_trace, Record):
             return computation_trace
-        _compilation.restore_executors()
+        _claiming.restore_executors()
         earlier = _tag_of(computation_trace, TraceState) or self._new_state(executors_list)
         state = replace(earlier, record=Record(earlier.options.mode), zero_padded=[])
         trace = run_passes(AFTER_FUSION, computation_trace, state)
@@ -139,7 +140,7 @@ def _before_tracing() -> None:
     if transform:
         with suppress(ContractError):  # The interpreter would wrap it in its own error. The next hook raises it.
             load_plugins()
-        _compilation.restore_executors()  # The last compilation may have raised before it could.
+        _claiming.restore_executors()  # The last compilation may have raised before it could.
         for run, in_audit in BEFORE_TRACING:
             if in_audit or transform._options_in_force().mode != "audit":
                 run()

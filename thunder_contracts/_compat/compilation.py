@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -15,10 +14,9 @@ from thunder.core import compile_data, dtypes, interpreter, jit_ext, prims
 from thunder.core.codeutils import SigInfo
 from thunder.core.proxies import Proxy, TensorProxy
 from thunder.core.symbol import BoundSymbol
-from thunder.core.trace import TraceCtx, from_trace, get_tracectx
-from thunder.extend import Executor, FusionExecutor
+from thunder.core.trace import TraceCtx, from_trace
 
-from thunder_contracts._compat.thunder import is_constant, recording
+from thunder_contracts._compat.autodiff import is_constant
 
 
 def transforms_in_use() -> list[Any]:
@@ -27,52 +25,6 @@ def transforms_in_use() -> list[Any]:
 
 def options() -> dict[str, Any]:
     return compile_data.get_compile_data().compile_options
-
-
-def with_veto(
-    executor: Executor, veto: Callable[[BoundSymbol], bool], key: Callable[[BoundSymbol], str | None] = lambda _: None
-) -> Executor:
-    """Return a copy of `executor` that claims no call for which `veto` is true. That is asked before its checker.
-
-    Neither adds a line to the current trace. The checker is asked once about all calls with one `key`, if not None.
-    """
-    copied, answers = copy.copy(executor), dict[str, bool]()
-
-    def checked(bsym: BoundSymbol) -> bool:
-        if (call := key(bsym)) is None:
-            return executor.can_execute(bsym)
-        if call not in answers:
-            answers[call] = executor.can_execute(bsym)
-        return answers[call]
-
-    def can_execute(bsym: BoundSymbol) -> bool:
-        with recording(get_tracectx() or TraceCtx()):
-            return bsym.sym.id in executor.implmap and not veto(bsym) and checked(bsym)
-
-    def is_vetoed(bsym: BoundSymbol) -> bool:
-        with recording(get_tracectx() or TraceCtx()):
-            return bsym.sym.id in executor.implmap and veto(bsym)
-
-    copied.can_execute = can_execute
-    if isinstance(executor, FusionExecutor):  # Thunder uses its rules for a call whenever it could fuse the parts.
-        copied.get_execution_transform = lambda bsym: (
-            None if is_vetoed(bsym) else executor.get_execution_transform(bsym)
-        )
-        copied.can_execute_or_fuse = lambda bsym: (
-            not is_vetoed(bsym) and executor.can_execute_or_fuse(bsym) and copied.can_fuse(bsym)
-        )
-    copied.without_veto = getattr(executor, "without_veto", executor)
-    return copied
-
-
-def use_executors(executors: Sequence[Executor]) -> None:
-    """Have the current compilation use these executors, until `restore_executors`."""
-    compile_data.get_compile_data().executors_list = tuple(executors)
-
-
-def restore_executors() -> None:
-    if data := compile_data.get_compile_data():
-        use_executors([getattr(executor, "without_veto", executor) for executor in data.executors_list])
 
 
 def before_tracing(callback: Callable[[], None]) -> None:

@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, lru_cache, partial, reduce
 from importlib import import_module
-from itertools import compress
 from types import SimpleNamespace
 from typing import Any
 
@@ -18,12 +17,11 @@ import torch
 from thunder.core import compile_data, dtypes, prims, update_aliases
 from thunder.core.codeutils import SigInfo
 from thunder.core.proxies import AnyProxy, Proxy, TensorProxy
-from thunder.core.symbol import BoundSymbol, BoundSymbolTag, Symbol
-from thunder.core.trace import TraceCtx, detached_trace, from_trace, get_tracectx, tracectx
-from thunder.core.transforms import _get_gradfn_and_executor, _grad_fn_map, augmented_forward_impls, is_constant_for_vjp
+from thunder.core.symbol import BoundSymbol, Symbol
+from thunder.core.trace import TraceCtx, get_tracectx, tracectx
 from thunder.executors import pythonex, torchex
 from thunder.executors.passes import _transform_for_operator_executor_execution, _update_fusion_call_ctx, del_last_used
-from thunder.extend import Executor, FusionExecutor
+from thunder.extend import Executor
 from thunder.torch.experimental.dtensor_proxy import DTensorProxy
 
 
@@ -80,33 +78,6 @@ def fused_again(fusion: BoundSymbol, subsymbols: list[BoundSymbol]) -> BoundSymb
     return _update_fusion_call_ctx(rebound(fusion, subsymbols=subsymbols))
 
 
-def claimant(bsym: BoundSymbol, executors: Sequence[Executor], trace: TraceCtx) -> Executor | None:
-    """Return the executor to which Thunder will give `bsym`, a line of `trace`."""
-    with recording(trace):  # A checker may call symbols.
-        claims = (ex.can_fuse(bsym) if isinstance(ex, FusionExecutor) else ex.can_execute(bsym) for ex in executors)
-        return next(compress(executors, claims), None)
-
-
-def claimed_by_torch(trace: TraceCtx, executors: Sequence[Executor]) -> list[BoundSymbol]:
-    """Return the lines of `trace` as torch runs them, or else one of `executors`, unfused. The rest are left out."""
-    choices = [torchex.ex, pythonex.ex, *(ex for ex in executors if not isinstance(ex, FusionExecutor))]
-    functions = torch_functions()
-
-    def runnable(bsyms: Sequence[BoundSymbol]) -> Iterator[BoundSymbol]:
-        for bsym in bsyms:
-            if bsym.sym.python_impl or bsym.sym.executor or claimant(bsym, choices[:2], trace):
-                yield bsym
-            elif bsym.subsymbols and (function := functions.get(bsym.sym)):  # Thunder would only run its parts.
-                whole = operator(choices[0], f"whole_{bsym.sym.name}", function)
-                yield whole.bind(*bsym.args, **bsym.kwargs, output=bsym.output)
-            else:
-                yield from (bsym,) if claimant(bsym, choices, trace) else runnable(bsym.subsymbols)
-
-    kept = from_trace(trace)
-    kept.bound_symbols = list(runnable(trace.bound_symbols))
-    return _transform_for_operator_executor_execution(kept, choices).bound_symbols
-
-
 def swapped(bsym: BoundSymbol, swaps: dict[Any, Proxy]) -> BoundSymbol:
     """Return `bsym` with other proxies, and with the state that it had."""
     return rebound(bsym.from_bsym_swap_proxies(swaps), _call_ctx=bsym._call_ctx)
@@ -131,11 +102,6 @@ def with_own_functions(calls: Sequence[tuple[BoundSymbol, Callable[..., Any]]]) 
 
 def _print_as(symbol: Symbol, bsym: BoundSymbol, *printables: Any) -> Any:
     return symbol.python_printer(dataclasses.replace(bsym, sym=symbol), *printables)
-
-
-def run_by_torch(bsym: BoundSymbol) -> BoundSymbol:
-    """Return `bsym` as torch's own operator, which no fusion takes."""
-    return bsym.from_bsym(sym=torchex.ex.implmap[bsym.sym.id].symbol, subsymbols=())
 
 
 def compile_lines(
@@ -191,11 +157,6 @@ def _names_in(bsyms: Sequence[BoundSymbol]) -> Iterator[str]:
     for bsym in bsyms:
         yield from (proxy.name for proxy in (*bsym.flat_proxy_args, *bsym.flat_proxy_outs))
         yield from _names_in(bsym.subsymbols)
-
-
-def unclaimable(symbol: Symbol) -> Symbol:
-    """Return a twin of an executor's operator that runs the same function, but that no pass replaces or merges."""
-    return dataclasses.replace(symbol, id=(symbol.name, object()), _hash=None, is_prim=True)
 
 
 def operator(executor: Executor, name: str, function: Callable[..., Any], **options: Any) -> Symbol:
@@ -258,36 +219,8 @@ def is_composite(bsym: BoundSymbol) -> bool:
     return bool(bsym.subsymbols) and bsym.sym.executor is None
 
 
-def is_differentiated_whole(bsym: BoundSymbol) -> bool:
-    """Return whether autodiff does more with `bsym` than differentiate its subsymbols in turn."""
-    return bsym.sym == ltorch.checkpoint or has_grad_rule(bsym) or bsym.sym.id in augmented_forward_impls
-
-
 def may_view(bsym: BoundSymbol) -> bool:
     return bsym.sym == ltorch.getitem or bool(update_aliases._is_view_creation_op(bsym))  # 0.2.6 omits indexing.
-
-
-def executor_grad_rule(bsym: BoundSymbol) -> Callable[..., Any] | None:
-    """Return the gradient rule that an executor of the current compilation gives `bsym`, if any."""
-    with detached_trace():
-        rule, executor = _get_gradfn_and_executor(bsym)
-    return rule if executor is not None else None
-
-
-def has_grad_rule(bsym: BoundSymbol) -> bool:
-    with detached_trace():
-        return _get_gradfn_and_executor(bsym)[0] is not None
-
-
-def has_own_grad_rule(operator: Symbol) -> bool:
-    """Return whether an executor's operator can be differentiated when a program calls it by name."""
-    rule = getattr(operator.executor.implmap.get(operator.id), "grad_transform", None)
-    return bool(rule) or operator.id in _grad_fn_map or operator.id in augmented_forward_impls
-
-
-def is_constant(bsym: BoundSymbol) -> bool:
-    """Return whether autodiff leaves `bsym` as it is."""
-    return BoundSymbolTag.BACKWARD in bsym.tags or is_constant_for_vjp(bsym)
 
 
 def symbol_for(function: Callable[..., Any]) -> Callable[..., Any] | None:

@@ -75,8 +75,7 @@ def report_biases(trace: TraceCtx, state: TraceState) -> TraceCtx:
         bsym, site = planned.call.bsym, Site(planned.call, 0, planned.producers[0], direction_of(trace))
         function = partial(_convert, site, bsym.args[1])
         line = bind("bias", next(numbers), function, bsym.args[:1], bsym.output, "cuDNN takes no bool mask", bsym)
-        state.record.sites.append(site)
-        state.record.sites_by_symbol[line.sym.name] = [site]
+        state.record.add_sites(line.sym.name, site)
         return line
 
     calls = state.plan(trace).calls

@@ -126,10 +126,8 @@ def _constant(mask: TensorProxy, dtype: dtypes.dtype, **more: Any) -> TensorProx
 
 def _blocks_meta(attn_mask: TensorProxy, number: int) -> tuple[TensorProxy, TensorProxy | None]:
     entries, bits = block_mask_shapes(attn_mask.shape)
-    is_bool = dtypes.is_boolean_dtype(attn_mask.dtype)
-    return _constant(attn_mask, dtypes.int32, shape=entries), _constant(
-        attn_mask, dtypes.int64, shape=bits
-    ) if is_bool else None
+    blocks = _constant(attn_mask, dtypes.int32, shape=entries)
+    return blocks, _constant(attn_mask, dtypes.int64, shape=bits) if dtypes.is_boolean_dtype(attn_mask.dtype) else None
 
 
 # `number` keeps Thunder from merging two calls across a write to the mask.

@@ -17,6 +17,8 @@ SCORES_WORTH_A_BLOCK_MASK = 1 << 25
 """A smaller attention takes less time on the GPU than the host needs to launch it."""
 BLOCK = 64
 WIDEST_WITH_BLOCK_MASK = 128
+ARCHITECTURES_WITH_BLOCK_MASK = (9,)
+"""The major compute capabilities on which the kernels that follow a block mask are tuned and tested."""
 
 
 class Window(NamedTuple):

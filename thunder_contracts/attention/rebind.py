@@ -10,17 +10,19 @@ import torch
 from thunder.core import dtypes
 from thunder.core.proxies import Proxy, TensorProxy
 from thunder.core.symbol import BoundSymbol
-from thunder.core.trace import TraceCtx, from_trace
+from thunder.core.trace import TraceCtx
 from thunder.extend import Executor
 
+from thunder_contracts._compat import claiming as _claiming
 from thunder_contracts._compat import compilation as _compilation
 from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts.attention import operators
 from thunder_contracts.attention.masks import Masks, suits_block_mask
 from thunder_contracts.attention.patterns import Patterns
+from thunder_contracts.attention.problem import ARCHITECTURES_WITH_BLOCK_MASK
 from thunder_contracts.ir.gradients import Gradients
 from thunder_contracts.ir.proxies import static_shape, tensors_in
-from thunder_contracts.ir.symbols import kind_of
+from thunder_contracts.ir.symbols import kind_of, with_lines
 from thunder_contracts.passes.state import TraceState
 from thunder_contracts.registry import declares_writes
 
@@ -32,14 +34,13 @@ def rebind_attention(trace: TraceCtx, state: TraceState) -> TraceCtx:
         return trace
 
     def goes_to_cudnn(bsym: BoundSymbol) -> bool:
-        return getattr(_thunder.claimant(bsym, executors, trace), "name", None) == "cudnn"
+        return getattr(_claiming.claimant(bsym, executors, trace), "name", None) == "cudnn"
 
-    return rebind_where(trace, goes_to_cudnn, executors, state.symbolic, _is_hopper)
+    return rebind_where(trace, goes_to_cudnn, executors, state.symbolic, _has_block_kernels)
 
 
-def _is_hopper(tensor: TensorProxy) -> bool:
-    """The kernels that follow a block mask are tuned and tested there alone."""
-    return torch.cuda.get_device_capability(tensor.device.index)[0] == 9
+def _has_block_kernels(tensor: TensorProxy) -> bool:
+    return torch.cuda.get_device_capability(tensor.device.index)[0] in ARCHITECTURES_WITH_BLOCK_MASK
 
 
 def rebind_where(
@@ -50,7 +51,7 @@ def rebind_where(
     has_block_kernels: Callable[[TensorProxy], bool] = lambda tensor: True,
 ) -> TraceCtx:
     """Return `trace` with the strided binding for each `chosen` attention that it can take."""
-    rebound, draws = from_trace(trace), count()
+    draws = count()
     writing_executors = list(filter(declares_writes, executors))
     saves = bool(_compilation.inputs_with_grad(trace))
 
@@ -75,17 +76,17 @@ def rebind_where(
             return masks.blocks(shared, position)
         return {"attn_mask": masks.bias(mask, query.dtype, position)}
 
-    for position, bsym in enumerate(bsyms):
-        if bsym.sym == ltorch.scaled_dot_product_attention and _can_take(bsym) and chosen(bsym):
-            with _thunder.recording(rebound) as lines:
-                rng = operators.draw_rng(bsym.output.device.device_str(), next(draws)) if bsym.args[4] else None
-                given = prepared(bsym, position)
-            lines.append(_rebound(bsym, patterns, len(bsyms) if saves else position, rng, **given))
-            origin = {"source_filename": bsym.source_filename, "source_positions": bsym.source_positions}
-            rebound.bound_symbols += [_thunder.rebound(line, tags=set(bsym.tags), **origin) for line in lines]
-        else:
-            rebound.bound_symbols.append(bsym)
-    return trace if list(map(id, rebound.bound_symbols)) == list(map(id, bsyms)) else rebound
+    def lines_for(position: int, bsym: BoundSymbol) -> list[BoundSymbol]:
+        if not (bsym.sym == ltorch.scaled_dot_product_attention and _can_take(bsym) and chosen(bsym)):
+            return [bsym]
+        with _thunder.recording(trace) as lines:
+            rng = operators.draw_rng(bsym.output.device.device_str(), next(draws)) if bsym.args[4] else None
+            given = prepared(bsym, position)
+        lines.append(_rebound(bsym, patterns, len(bsyms) if saves else position, rng, **given))
+        origin = {"source_filename": bsym.source_filename, "source_positions": bsym.source_positions}
+        return [_thunder.rebound(line, tags=set(bsym.tags), **origin) for line in lines]
+
+    return with_lines(trace, [line for position, bsym in enumerate(bsyms) for line in lines_for(position, bsym)])
 
 
 def _can_take(bsym: BoundSymbol) -> bool:

@@ -115,9 +115,9 @@ def _groups(stages: dict[int, list[Call]]) -> Iterator[Group]:
 
 
 def _may_launch(call: Call) -> bool:
-    """Return whether `call` is worth a graph. Views, and fix-ups by themselves, are not."""
-    if kind_of(call.bsym) not in (None, "store", "scatter", "padded", "bias"):
-        return False
+    """Return whether `call` is worth a graph. Views are not, nor are fix-ups that may return their argument."""
+    if kind := kind_of(call.bsym):
+        return kind == "store" or any(p.given.has("fresh") and p.output.device.type != "meta" for p in call.promises)
     makes_future = any(isinstance(proxy, FutureTensorProxy) for proxy in call.bsym.flat_proxy_outs)
     return makes_future or bool(call.written) or any(not (p.surely_aliases or p.as_on_meta) for p in call.promises)
 

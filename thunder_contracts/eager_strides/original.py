@@ -10,7 +10,7 @@ from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx
 from thunder.extend import Executor
 
-from thunder_contracts._compat import thunder as _thunder
+from thunder_contracts._compat import claiming as _claiming
 from thunder_contracts.analysis.call import Call
 from thunder_contracts.ir import library
 from thunder_contracts.ir.dynamo import feeds_a_reader_of_strides
@@ -57,7 +57,7 @@ def prepare_original(trace: TraceCtx, state: TraceState) -> TraceCtx:
         # Claiming renames tensors, but keeps the place of each in what the trace returns.
         *body, ending = written.bound_symbols
         returned = ending.args[0]["output"] if for_results else (), list(state.eager_arguments.values())
-        *lines, ending = _thunder.claimed_by_torch(
+        *lines, ending = _claiming.claimed_by_torch(
             with_lines(written, [*body, ending.from_bsym(args=returned)]), state.executors
         )
         shapes = {tensor.name: static_shape(tensor) for tensor in tensors_in(written.args)}

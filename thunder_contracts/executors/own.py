@@ -5,7 +5,8 @@ from thunder.core.proxies import TensorProxy
 from thunder.core.symbol import BoundSymbol
 
 from thunder_contracts.contracts import Contract, capturable, declare, not_capturable, structural
-from thunder_contracts.executors.vectors import POINTER, ROW_MAJOR
+from thunder_contracts.executors.strided_cudnn import BIAS
+from thunder_contracts.executors.vectors import ROW_MAJOR
 from thunder_contracts.ir.symbols import kind_of
 from thunder_contracts.ir.views import MAY_COPY
 from thunder_contracts.requirements import (
@@ -15,7 +16,6 @@ from thunder_contracts.requirements import (
     fresh,
     same_dtype,
     same_tensor,
-    unit_stride,
 )
 
 # A check of values counts as a write, so that the operator that it protects cannot run first.
@@ -25,7 +25,7 @@ _GIVES: dict[str | None, Requirement] = {
     "padded": fresh & ROW_MAJOR,
     "padded_rows": fresh & ROW_MAJOR,
     "uncut": fresh,
-    "bias": fresh & unit_stride(-1) & POINTER,
+    "bias": BIAS,
 }
 
 

@@ -11,6 +11,9 @@ from thunder_contracts.executors.cudnn_limits import REPLAY_OF_BACKWARD
 from thunder_contracts.executors.vectors import POINTER, ROW_MAJOR, ROWS
 from thunder_contracts.requirements import NOTHING, Requirement, expanded_to, fresh, unit_stride
 
+BIAS = fresh & unit_stride(-1) & POINTER
+"""What a bool mask becomes."""
+
 
 def _mask_shape(
     query: TensorProxy, key: TensorProxy, attn_mask: TensorProxy, windows: Any, mask_grad: bool = False
@@ -81,7 +84,7 @@ CONTRACTS = [
     declare(
         "strided_cudnn",
         "strided_cudnn_bias",
-        gives=fresh & unit_stride(-1) & POINTER,
+        gives=BIAS,
         capture=capturable,
         note="It follows any strides.",
     ),

@@ -8,6 +8,7 @@ import thunder.torch as ltorch
 from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx
 
+from thunder_contracts._compat import claiming as _claiming
 from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts.analysis import messages
 from thunder_contracts.analysis.call import Call
@@ -26,7 +27,7 @@ def _met(bsym: BoundSymbol, trace: TraceCtx, state: TraceState) -> Iterator[Boun
     if not any(bsym.sym.name in claim_contracts(executor.name) for executor in state.executors):
         yield bsym
         return
-    claimant = _thunder.claimant(bsym, state.executors, trace)
+    claimant = _claiming.claimant(bsym, state.executors, trace)
     call = Call(bsym, claim_contracts(claimant.name).get(bsym.sym.name) if claimant else None)
     if call.contract is None or not call.contract.needs:
         yield bsym

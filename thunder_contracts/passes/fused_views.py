@@ -7,6 +7,7 @@ from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx
 from thunder.extend import FusionExecutor
 
+from thunder_contracts._compat import claiming as _claiming
 from thunder_contracts._compat import compilation as _compilation
 from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts.ir.symbols import with_lines
@@ -34,7 +35,7 @@ def relax_fused_views(trace: TraceCtx, state: TraceState) -> TraceCtx:
         if not is_fused_view(bsym) or not bsym.subsymbols:
             return [bsym]
         if to_torch:
-            return [_thunder.run_by_torch(bsym)]
+            return [_claiming.run_by_torch(bsym)]
         return [part for subsymbol in bsym.subsymbols for part in relaxed(subsymbol)]
 
     return with_lines(trace, [part for bsym in bsyms for part in relaxed(bsym)])

@@ -8,13 +8,13 @@ from functools import partial
 from itertools import count
 
 import thunder.torch as ltorch
-import torch
 from thunder.core import prims
 from thunder.core.proxies import TensorProxy, variableify
 from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx
 from thunder.core.transforms import get_grad, put_grad, register_grad
 
+from thunder_contracts._compat import claiming as _claiming
 from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts.analysis.call import Call
 from thunder_contracts.analysis.plan import CallPlan
@@ -27,18 +27,14 @@ from thunder_contracts.passes.pad_products import may_pay
 from thunder_contracts.passes.state import TraceState
 from thunder_contracts.record import Site
 from thunder_contracts.requirements import padded_to
-from thunder_contracts.runtime.preferences import padded_rows
+from thunder_contracts.runtime.preferences import padded_by_torch, padded_rows
 
 
 def _padded_meta(gradient: TensorProxy, multiple: int) -> TensorProxy:
     return TensorProxy(like=gradient, shape=(*gradient.shape[:-1], round_up(gradient.shape[-1], multiple)))
 
 
-def _padded(gradient: torch.Tensor, multiple: int) -> torch.Tensor:
-    return torch.nn.functional.pad(gradient, (0, -gradient.shape[-1] % multiple))
-
-
-_pad = executor.register_operator("contract_pad_gradient", meta=_padded_meta, fn=_padded)
+_pad = executor.register_operator("contract_pad_gradient", meta=_padded_meta, fn=padded_by_torch)
 _mark = executor.register_operator(
     "contract_padded_result", meta=lambda result, multiple: TensorProxy(like=result), fn=lambda result, multiple: result
 )
@@ -76,7 +72,7 @@ def _multiple_for(bsym: BoundSymbol, trace: TraceCtx, state: TraceState) -> int 
         operator = getattr(owner.implmap.get(bsym.sym.id), "symbol", None)
         if operator and (found := state.contract_of(operator)) and found.prefers:
             multiple = may_pay(Call(bsym, found, symbolic=state.symbolic))
-            if multiple and _thunder.claimant(bsym, state.executors, trace) == owner:
+            if multiple and _claiming.claimant(bsym, state.executors, trace) == owner:
                 return multiple
     return None
 
@@ -115,6 +111,5 @@ def _reported(planned: CallPlan, number: int, state: TraceState) -> BoundSymbol:
     bsym, site = planned.call.bsym, Site(planned.call, 0, planned.producers[0], "backward", for_speed=True)
     why = f"The products that follow prefer this gradient {padded_to(bsym.args[1])}"
     line = bind("padded_rows", number, partial(padded_rows, site), bsym.args, bsym.output, why, bsym)
-    state.record.sites.append(site)
-    state.record.sites_by_symbol[line.sym.name] = [site]
+    state.record.add_sites(line.sym.name, site)
     return line

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from itertools import count, product
 
+from thunder.core.prims import PrimIDs
 from thunder.core.proxies import TensorProxy
 from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx
@@ -12,6 +13,7 @@ from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts.analysis.call import Call
 from thunder_contracts.analysis.plan import CallPlan, Plan, direction_of
 from thunder_contracts.ir.liveness import free_after_last_use
+from thunder_contracts.ir.primitives import primitives
 from thunder_contracts.ir.proxies import static_shape
 from thunder_contracts.ir.symbols import bind, with_lines
 from thunder_contracts.layout.costs import padding_for
@@ -24,6 +26,7 @@ from thunder_contracts.runtime.preferences import PaddedProduct
 def pad_products(trace: TraceCtx, state: TraceState) -> TraceCtx:
     plan, numbers = state.plan(trace), count()
     memory = plan.aliasing.memory
+    made = {proxy.name: index for index, p in enumerate(plan.calls) for proxy in p.call.bsym.flat_proxy_outs}
 
     def padded(index: int, planned: CallPlan) -> BoundSymbol:
         call, bsym, requirement = planned.call, planned.call.bsym, planned.call.preferences[0].requirement
@@ -31,13 +34,11 @@ def pad_products(trace: TraceCtx, state: TraceState) -> TraceCtx:
         sites = [Site(call, slot, producer, direction_of(trace), for_speed=True) for slot, producer in places]
         cuts = not _may_have_gaps(bsym.output, index, plan)
         function = PaddedProduct(_thunder.implementation_of(bsym), _is_transposed(call), requirement, sites, cuts)
-        made = {proxy.name for earlier in plan.calls[:index] for proxy in earlier.call.bsym.flat_proxy_outs}
-        ready = [t for t in state.zero_padded if t.name in made and memory(t) in map(memory, call.tensors)]
+        ready = [t for t in state.zero_padded if made[t.name] < index and memory(t) in map(memory, call.tensors)]
         why = f"{bsym.sym.name} prefers its operands {requirement}"
         kind = "padded" if cuts else "uncut"
         line = bind(kind, next(numbers), function, [*call.tensors, *ready], bsym.output, why, bsym)
-        state.record.sites += sites
-        state.record.sites_by_symbol[line.sym.name] = sites
+        state.record.add_sites(line.sym.name, *sites)
         return line
 
     lines = {id(p.call.bsym): padded(index, p) for index, p in enumerate(plan.calls) if may_pay(p.call)}
@@ -63,7 +64,7 @@ def _takes_gaps(call: Call) -> bool:
 
 
 def _is_transposed(call: Call) -> bool:
-    return call.bsym.sym.name == "linear"
+    return any(part.sym.id is PrimIDs.LINEAR for part in primitives(call.bsym))
 
 
 def may_pay(call: Call) -> int | None:

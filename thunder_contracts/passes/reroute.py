@@ -15,6 +15,8 @@ from thunder.core.symbol import BoundSymbol, BoundSymbolTag
 from thunder.core.trace import TraceCtx
 from thunder.extend import Executor, FusionExecutor
 
+from thunder_contracts._compat import autodiff as _autodiff
+from thunder_contracts._compat import claiming as _claiming
 from thunder_contracts._compat import compilation as _compilation
 from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts.analysis.call import Call
@@ -67,10 +69,10 @@ def _install(state: TraceState, chosen: list[Executor], judge: Callable[[Executo
 
     if chosen:
         state.executors = [
-            _compilation.with_veto(ex, partial(veto, ex), partial(_description, state, ex)) if ex in chosen else ex
+            _claiming.with_veto(ex, partial(veto, ex), partial(_description, state, ex)) if ex in chosen else ex
             for ex in state.executors
         ]
-        _compilation.use_executors(state.executors)
+        _claiming.use_executors(state.executors)
 
 
 def _description(state: TraceState, executor: Executor, bsym: BoundSymbol) -> str | None:
@@ -106,7 +108,7 @@ def _first_declined(state: TraceState, trains: bool, executor: Executor, bsym: B
     elif implementation is None:
         parts = [bsym]
     else:
-        rule = implementation.grad_transform if trains and not _thunder.is_constant(bsym) else None
+        rule = implementation.grad_transform if trains and not _autodiff.is_constant(bsym) else None
         with _thunder.scratch_trace(bsym) as parts:
             (rule or implementation.execution_transform or implementation.symbol)(*bsym.args, **bsym.kwargs)
     for part in parts:

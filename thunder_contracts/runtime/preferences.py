@@ -78,10 +78,14 @@ class PaddedProduct:
 
 def padded_rows(site: Site, tensor: torch.Tensor, multiple: int) -> torch.Tensor:
     """Return a row-major copy of `tensor`, with zeros after each row up to a `multiple` of columns."""
-    shape = *tensor.shape[:-1], round_up(tensor.shape[-1], multiple)
     if not is_ordinary(tensor):
-        return torch.nn.functional.pad(tensor.to_dense(), (0, shape[-1] - tensor.shape[-1])).contiguous()
+        return padded_by_torch(tensor, multiple)
+    shape = *tensor.shape[:-1], round_up(tensor.shape[-1], multiple)
     return _padded_copy(site, padded_to(multiple), tensor, shape, dense_strides(shape, tuple(range(len(shape)))))
+
+
+def padded_by_torch(tensor: torch.Tensor, multiple: int) -> torch.Tensor:
+    return torch.nn.functional.pad(tensor.to_dense(), (0, -tensor.shape[-1] % multiple)).contiguous()
 
 
 def _padded_copy(site: Site, asked: Requirement, tensor: torch.Tensor, shape: Shape, strides: Shape) -> torch.Tensor:

@@ -11,7 +11,7 @@ import thunder
 import torch
 from torch import Tensor
 
-from thunder_contracts._compat import thunder as _thunder
+from thunder_contracts._compat import autodiff as _autodiff
 from thunder_contracts.runtime.observation import are_close
 from thunder_contracts.testing.calling import Bound, leaves_of
 from thunder_contracts.testing.comparison import against_reference, is_inexact
@@ -84,7 +84,7 @@ def _differentiable(subject: Subject) -> Callable[..., Any] | None:
     if subject.is_plain:
         return subject.function
     symbol, function = subject.bsym.sym, subject.overload or subject.bsym.sym
-    if not _thunder.has_own_grad_rule(symbol):
+    if not _autodiff.has_own_grad_rule(symbol):
         return None
     return thunder.jit(
         lambda *args, **kwargs: function(*args, **kwargs), executors=[symbol.executor], transforms=[ContractTransform()]

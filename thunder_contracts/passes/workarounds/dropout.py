@@ -11,6 +11,7 @@ import thunder.torch as ltorch
 from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx
 
+from thunder_contracts._compat import autodiff as _autodiff
 from thunder_contracts._compat import compilation as _compilation
 from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts.ir.primitives import at_any_depth, draws, primitives
@@ -30,9 +31,9 @@ def draw_masks_as_with_gradients(trace: TraceCtx, state: TraceState) -> TraceCtx
             )
             if (
                 drops
-                and _thunder.is_constant(bsym)
+                and _autodiff.is_constant(bsym)
                 and _thunder.is_composite(bsym)
-                and not _thunder.has_grad_rule(bsym)
+                and not _autodiff.has_grad_rule(bsym)
             ):
                 yield from parts(bsym.subsymbols)
             else:

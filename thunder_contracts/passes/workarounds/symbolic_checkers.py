@@ -11,7 +11,7 @@ from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx
 from thunder.extend import Executor, FusionExecutor, get_always_executors
 
-from thunder_contracts._compat import compilation as _compilation
+from thunder_contracts._compat import claiming as _claiming
 from thunder_contracts.passes.state import TraceState
 
 
@@ -19,9 +19,9 @@ def keep_checkers_out_of_the_trace(trace: TraceCtx, state: TraceState) -> TraceC
     if state.symbolic:
         chosen = [ex for ex in state.executors if ex not in get_always_executors()]
         state.executors = [
-            _compilation.with_veto(ex, partial(_checker_fails, ex)) if ex in chosen else ex for ex in state.executors
+            _claiming.with_veto(ex, partial(_checker_fails, ex)) if ex in chosen else ex for ex in state.executors
         ]
-        _compilation.use_executors(state.executors)
+        _claiming.use_executors(state.executors)
     return trace
 
 

@@ -14,6 +14,8 @@ from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx
 from thunder.extend import Executor, FusionExecutor
 
+from thunder_contracts._compat import autodiff as _autodiff
+from thunder_contracts._compat import claiming as _claiming
 from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts.analysis.call import Call
 from thunder_contracts.errors import ContractError
@@ -67,13 +69,13 @@ class Lowering:
 
     def _lower(self, bsym: BoundSymbol, needs_grad: bool) -> Iterator[Line]:
         claimant = self._claimant(bsym)
-        if claimant and needs_grad and bsym.flat_proxy_outs and (rule := _thunder.executor_grad_rule(bsym)):
+        if claimant and needs_grad and bsym.flat_proxy_outs and (rule := _autodiff.executor_grad_rule(bsym)):
             yield Line(bsym, self._targets_of_rule(bsym, rule), keeps_grad_rule=True)
             return
         if targets := targets_of(bsym):
             yield Line(bsym, targets)
             return
-        if claimant and (not needs_grad or _thunder.has_grad_rule(bsym)):
+        if claimant and (not needs_grad or _autodiff.has_grad_rule(bsym)):
             implementation = claimant.get_execution_transform(bsym) or claimant.implmap[bsym.sym.id].symbol
             if needs_grad:
                 yield Line(bsym, self._targets_of_rule(bsym, implementation), keeps_grad_rule=True)
@@ -89,7 +91,7 @@ class Lowering:
         elif self._hides_writer(bsym):
             parts = list(self.lines(bsym.subsymbols))
             if writer := next((part for part in parts if part.targets), None):
-                if needs_grad and _thunder.is_differentiated_whole(bsym):
+                if needs_grad and _autodiff.is_differentiated_whole(bsym):
                     raise _unprotectable(writer.bsym, f"{bsym.sym.name} calls it", "Call it outside that function")
                 yield from parts
                 return
@@ -99,7 +101,7 @@ class Lowering:
         """Return the executor that will run `bsym`, if it is one with writers."""
         if not any(bsym.sym.id in suspect.implmap for suspect in self._suspects):
             return None
-        executor = _thunder.claimant(bsym, self._executors, self._trace)
+        executor = _claiming.claimant(bsym, self._executors, self._trace)
         return executor if executor in self._suspects and not isinstance(executor, FusionExecutor) else None
 
     def _hides_writer(self, bsym: BoundSymbol) -> bool:

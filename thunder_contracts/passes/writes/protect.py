@@ -12,6 +12,7 @@ from thunder.core.pytree import tree_map
 from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx, from_trace, tracectx
 
+from thunder_contracts._compat import claiming as _claiming
 from thunder_contracts._compat import compilation as _compilation
 from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts.analysis.call import Call
@@ -160,7 +161,7 @@ class _Threader:
     def _add_writer(self, bsym: BoundSymbol, keeps_grad_rule: bool) -> None:
         if not keeps_grad_rule:
             output = bsym.output if any(True for _ in tensors_in(bsym.output)) else _with_token(bsym)
-            bsym = _thunder.rebound(bsym, sym=_thunder.unclaimable(bsym.sym), output=output, subsymbols=())
+            bsym = _thunder.rebound(bsym, sym=_claiming.unclaimable(bsym.sym), output=output, subsymbols=())
             for tensor in tensors_in(output):
                 tensor.tags.add(ProxyTag.DETACHED_AUTOGRAD_GRAPH)
         token = markers.new_token()

@@ -42,8 +42,7 @@ def unshare_targets(trace: TraceCtx, state: TraceState) -> TraceCtx:
                 site = Site(writer, slot, producer, direction_of(trace), state.options.mode)
                 why = "An operator writes to this tensor, and its earlier values are needed too"
                 bsym = bind("unshare", index, partial(results.unshare, site), bsym.args[:1], bsym.output, why, bsym)
-                state.record.sites.append(site)
-                state.record.sites_by_symbol[bsym.sym.name] = [site]
+                state.record.add_sites(bsym.sym.name, site)
             yield bsym
 
     return with_lines(trace, lines())
