@@ -3,7 +3,8 @@
     python tests/cuda_graphs/host_reads.py [PART PARTS]
 
 Each of torch's OpInfo samples runs in eager under `torch.cuda.set_sync_debug_mode`. One that waits is then jitted with
-graphs, and called until it would be captured. Samples that Thunder cannot trace are counted and passed over.
+graphs, and called until it would be captured. Samples that Thunder cannot trace are counted and passed over. An
+operator that is kept out of graphs by its name gets one sample, which shows that the name is matched.
 """
 
 import sys
@@ -79,11 +80,12 @@ def survey(part=0, parts=1):
         dtype = next(
             (d for d in (torch.float32, torch.int64, torch.cfloat) if d in info.supported_dtypes("cuda")), None
         )
-        if dtype is None or info.name.startswith(("jiterator", "sparse")) or is_never_captured(info.name):
+        if dtype is None or info.name.startswith(("jiterator", "sparse")):
             continue
         tally["operators"] += 1
         trains, kinds = info.supports_autograd and dtype is not torch.int64, Counter()
-        for sample in islice(info.sample_inputs("cuda", dtype, requires_grad=trains), SAMPLES):
+        samples = 1 if is_never_captured(info.name) else SAMPLES
+        for sample in islice(info.sample_inputs("cuda", dtype, requires_grad=trains), samples):
             function, tensors = as_function(info.op, sample)
             kind = len(sample.args), *sample.kwargs, *(tensor.ndim == 0 for tensor in tensors)
             tally["samples"] += 1
