@@ -12,6 +12,7 @@ from thunder.executors.torch_compile import TorchCompileExecutor, torch_compile_
 
 from thunder_contracts import ContractTransform, explain, fresh, registry
 from thunder_contracts.executors import builtin_contracts
+from thunder_contracts.runtime import cross_check
 
 pytestmark = pytest.mark.versions
 
@@ -111,6 +112,20 @@ def test_a_region_that_is_compiled_wrongly_runs_unfused(failing, fault):
         for _ in range(2):
             torch.testing.assert_close(compiled(x), x.sin() * 2)
     assert [(r.executor, r.to) for r in explain(compiled).reroutes] == [("failing", "torch")]
+
+
+@pytest.mark.parametrize("is_wrong", [torch.Tensor.is_contiguous, lambda y: not y.is_contiguous()])
+def test_a_region_that_writes_wrongly_on_some_layout_runs_unfused_before_it_writes(failing, is_wrong):
+    def fusion(*args):
+        target, other = sorted(args, key=lambda arg: arg.max().item())
+        return [target.add_(other.flip(0) if is_wrong(other) else other)]
+
+    compiled, y = failing(lambda x, y: x.add_(y), fusion), torch.rand(3, 3) * 9 + 1
+    cross_check._passed.clear()
+    with pytest.warns(UserWarning, match="compiled wrongly"):
+        for other in (y, y.t()):
+            compiled(x := torch.zeros(3, 3), other)
+            torch.testing.assert_close(x, other)
 
 
 def test_a_region_is_compared_again_when_its_executor_compiles_another_kernel(failing):

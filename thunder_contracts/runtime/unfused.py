@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ import torch
 from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts.analysis.call import Call
 from thunder_contracts.runtime.cross_check import discrepancy, is_repeatable
+from thunder_contracts.runtime.guard import remember
 from thunder_contracts.runtime.observation import bits_of
 from thunder_contracts.runtime.wrapper import Wrapper
 
@@ -21,7 +23,8 @@ logger = logging.getLogger("thunder_contracts")
 class Fallback(Wrapper):
     """Runs `fusion` until it fails without effect or is found wrong, and from then on what `unfused` returns.
 
-    The first results of each kernel that it compiles are compared with torch's, unless it writes or draws.
+    Unless it draws, the first results of each kernel that it compiles are compared with torch's. One that writes is
+    tried on copies, ahead of its first call with each layout.
 
     Args:
         fusion: The executor's function.
@@ -41,10 +44,15 @@ class Fallback(Wrapper):
         self._call, self._build, self._report = call, unfused, report
         self._unfused: Callable[..., Any] | None = None
         self._has_run = False
-        self._is_comparable = not call.written and is_repeatable(call.bsym)
+        self._is_comparable = is_repeatable(call.bsym)
+        targets = {call.tensors[slot].name for slot in call.written}
+        self._written = [position for position, proxy in enumerate(call.bsym.args) if proxy.name in targets]
+        self._rehearsed: dict[object, None] = {}
         self._compared: object = self
 
     def __call__(self, *args: Any) -> Any:
+        if self._written and self._is_comparable and not self._unfused:
+            self._rehearse(args)
         if self._unfused:
             return self._unfused(*args)
         before = None if self._has_run else self._targets(args)
@@ -57,16 +65,27 @@ class Fallback(Wrapper):
             self._fall_back(f"it could not be compiled ({type(error).__name__}: {cause[:200]})")
             return self(*args)
         self._has_run = True
-        if self._is_comparable and _thunder.latest_kernel(self._kernel) is not self._compared:
-            return result if self._agrees(args, result) else self(*args)
+        if self._is_comparable and not self._written and _thunder.latest_kernel(self._kernel) is not self._compared:
+            return result if self._agrees(args, lambda: result) else self(*args)
         return result
 
-    def _agrees(self, args: Any, results: Any) -> bool:
+    def _rehearse(self, args: Any) -> None:
+        layouts = tuple([arg.is_contiguous() or arg.stride() for arg in args if isinstance(arg, torch.Tensor)])
+        if layouts not in self._rehearsed and not _is_capturing():
+            remember(self._rehearsed, layouts, None)
+            self._agrees(args, partial(self._on_copies, self._kernel, *args))
+
+    def _on_copies(self, function: Callable[..., Any], *args: Any) -> list[Any]:
+        """Return the results, and then what was written."""
+        args = tuple(arg.clone() if position in self._written else arg for position, arg in enumerate(args))
+        return [*function(*args), *(args[position] for position in self._written)]
+
+    def _agrees(self, args: Any, results: Callable[[], Any]) -> bool:
         if _is_capturing():
             return True
         self._compared = _thunder.latest_kernel(self._kernel)
         try:
-            error = discrepancy(self._call.bsym, args, results, self._build)
+            error = discrepancy(self._call.bsym, args, results(), lambda: partial(self._on_copies, self._build()))
         except Exception as failure:  # torch lacks one of its parts, or the memory for what lies between them.
             if _is_device_error(failure) and not isinstance(failure, torch.OutOfMemoryError):
                 raise
@@ -82,8 +101,7 @@ class Fallback(Wrapper):
         return all(arg.dtype == _thunder.to_torch(proxy.dtype) for proxy, arg in pairs if isinstance(arg, torch.Tensor))
 
     def _targets(self, args: Any) -> list[torch.Tensor]:
-        names = {self._call.tensors[slot].name for slot in self._call.written}
-        return [bits_of(arg) for proxy, arg in zip(self._call.bsym.args, args) if proxy.name in names]
+        return [bits_of(args[position]) for position in self._written]
 
     def _wrote_nothing(self, args: Any, before: list[torch.Tensor] | None) -> bool:
         """What a fusion writes to is copied before its first call alone, so a later failure there is final."""

@@ -201,6 +201,12 @@ def test_an_output_that_is_an_input_in_eager_keeps_its_gradient(seed, device):
     assert outcome(seed, "backend", device) == "equal", source_of(seed)
 
 
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("ignore:.*runs unfused")
+def test_a_slice_in_a_fusion_that_writes_keeps_its_offset():
+    assert outcome(2398, "backend", "cuda") == "equal", source_of(2398)
+
+
 def test_an_input_that_is_written_on_both_sides_of_a_cut_keeps_its_gradient():
     def function(x, y):
         x += 1
