@@ -5,6 +5,7 @@ from gpu_support import jit, operators, randn
 from support import layouts, relative_error
 
 from thunder_contracts import ContractError, ContractTransform, explain
+from thunder_contracts._compat import thunder as _thunder
 
 pytestmark = [pytest.mark.gpu, pytest.mark.nvfuser]
 
@@ -128,6 +129,29 @@ def test_a_region_that_nvfuser_may_compile_wrongly_gives_eagers_results(function
     for _ in range(2):
         inputs = [torch.randn(shape, device="cuda", dtype=dtype) for shape in shapes]
         torch.testing.assert_close(compiled(*inputs), function(*inputs))
+
+
+@pytest.mark.filterwarnings("ignore:.*runs unfused")
+def test_a_region_that_writes_and_that_nvfuser_may_compile_wrongly_gives_eagers_results():
+    def function(x, w):
+        return x.add_(1), w[-1:] * 3
+
+    x, w = randn(3, 2, 2, dtype=torch.float64), randn(3, 2, 2, dtype=torch.float64).mT
+    expected = function(x.clone(), w)
+    torch.testing.assert_close(jit(function)(x, w), expected)
+
+
+def test_equal_fusions_are_compiled_once_and_others_are_kept_apart():
+    def function(x, w):
+        for scale in (2, 2, 2, 3):
+            x = (x @ w).sin() * scale
+        return x
+
+    compiled, x, w = jit(function), randn(8, 8, dtype=torch.float64), randn(8, 8, dtype=torch.float64)
+    torch.testing.assert_close(compiled(x, w), function(x, w))
+    fusions = [bsym for bsym in thunder.last_traces(compiled)[-1].bound_symbols if bsym.sym.is_fusion]
+    kernels = [_thunder.latest_kernel(_thunder.implementation_of(bsym)) for bsym in fusions]
+    assert [kernel is kernels[0] for kernel in kernels] == [True, True, True, False]
 
 
 def test_a_mask_that_is_built_by_indexing_leaves_its_regions_fused():

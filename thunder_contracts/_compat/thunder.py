@@ -141,6 +141,13 @@ def unfused(fusion: BoundSymbol) -> Callable[..., Any]:
     return lambda *args: function([args])
 
 
+def sharing_kernels(fusion: Callable[..., Any], equal: Callable[..., Any]) -> Callable[..., Any]:
+    """Return the function of a fusion with the compiled kernels of an `equal` one. nvFuser would compile each."""
+    shares = fusion is not equal and hasattr(fusion, "get_fd")
+    cache = {name: getattr(equal, name) for name in ("get_fd", "cache_info", "cache_clear")} if shares else {}
+    return dataclasses.replace(fusion, **cache) if shares else fusion  # type: ignore[type-var]
+
+
 def latest_kernel(fusion: Callable[..., Any]) -> object:
     """Return what the function of a fusion last ran. nvFuser's defines another for each layout of its arguments."""
     return getattr(fusion, "last_used", None)

@@ -100,6 +100,22 @@ def with_lines(trace: TraceCtx, bsyms: Iterable[BoundSymbol]) -> TraceCtx:
     return trace if same else changed
 
 
+def structure_of(fusion: BoundSymbol) -> str:
+    """Return what is equal for two fusions only if they compute the same from the same arguments, names aside."""
+    numbers: dict[str, int] = {}
+
+    def described(leaf: Any) -> object:
+        if not isinstance(leaf, Proxy):
+            return leaf
+        number = numbers.setdefault(leaf.name, len(numbers))
+        if type(leaf) is not TensorProxy:
+            return Proxy, leaf.name
+        return Proxy, number, tuple(map(described, _thunder.shape_of(leaf))), leaf.dtype, leaf.device
+
+    lines = (fusion, *fusion.subsymbols)
+    return repr([(b is fusion or b.sym.id, tree_map(described, (b.args, b.kwargs, b.output))) for b in lines])
+
+
 def signatures_of(owner: Executor) -> list[Signature]:
     """Return the signature of each operator that an executor has so far, and of its fusions."""
     fusions = [Symbol("fusion", is_fusion=True)] if isinstance(owner, FusionExecutor) else []

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 from thunder.core.prims import PrimIDs
-from thunder.core.proxies import Proxy
 from thunder.core.symbol import BoundSymbol
 
 from thunder_contracts.ir.primitives import draws, primitives
+from thunder_contracts.ir.symbols import structure_of
 
 GROSS = 2**-5
 """The relative error, in norm, that rounding does not explain. Both sides round to the same dtypes."""
@@ -21,7 +21,7 @@ _HUGE = 1e12
 """Stands for NaN and infinity. Its square, summed over any tensor, fits float32."""
 
 _passed: set[int] = set()
-"""Equal layers have equal fusions, which their executor also compiles once."""
+"""Equal layers have equal fusions."""
 
 
 def is_repeatable(fusion: BoundSymbol) -> bool:
@@ -33,7 +33,7 @@ def discrepancy(
 ) -> float | None:
     """Return the largest relative error among `results` that is gross, or None. This waits for the device."""
     layouts = [(a.shape, a.stride(), a.dtype, a.device) if isinstance(a, torch.Tensor) else type(a) for a in args]
-    if (key := hash((_structure(fusion), *layouts))) in _passed:
+    if (key := hash((structure_of(fusion), *layouts))) in _passed:
         return None
     reference = unfused()
     expected = reference(*args)
@@ -51,19 +51,6 @@ def discrepancy(
     if not errors:
         _passed.add(key)
     return max(errors.values(), default=None)
-
-
-def _structure(fusion: BoundSymbol) -> tuple[object, ...]:
-    """Return what a fusion computes, without the names of its tensors."""
-    numbers: dict[str, int] = {}
-
-    def described(leaves: Sequence[Any]) -> tuple[object, ...]:
-        return tuple(numbers.setdefault(x.name, len(numbers)) if isinstance(x, Proxy) else repr(x) for x in leaves)
-
-    return tuple(
-        (line is fusion or line.sym.name, described(line.flat_args), described(line.flat_outs))
-        for line in (fusion, *fusion.subsymbols)
-    )
 
 
 def _error(actual: Any, expected: Any) -> float:
