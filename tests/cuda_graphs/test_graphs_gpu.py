@@ -292,3 +292,24 @@ def test_nccl_collectives_are_captured_while_other_work_is_in_flight(tmp_path):
     finally:
         del compiled
         dist.destroy_process_group()
+
+
+def test_large_logits_pass_between_two_functions_outside_their_graphs(monkeypatch):
+    def head(x, first, second):
+        return (x @ first).sin() @ second
+
+    def loss(logits, labels):
+        return torch.nn.functional.cross_entropy(logits, labels % 1024)
+
+    monkeypatch.setattr("thunder_contracts.layout.costs.TOO_LARGE_TO_COPY", 1 << 20)
+    weights = [torch.nn.Parameter(torch.randn(16, size, device="cuda")) for size in (16, 1024)]
+    compiled, steps = (graphed(head), graphed(loss)), []
+    for _ in range(5):
+        x, labels = torch.randn(256, 16, device="cuda"), torch.randint(9999, (256,), device="cuda")
+        for first, second in (compiled, (head, loss)):
+            logits = first(x, *weights)
+            steps.append((logits, *torch.autograd.grad(second(logits, labels), weights)))
+    torch.testing.assert_close(steps[::2], steps[1::2], atol=1e-4, rtol=1e-4)
+    report = explain(compiled[0])
+    assert {cut.direction for cut in report.cuts if "large tensor" in cut.reason} == {"forward", "backward"}
+    assert {graph.direction for graph in report.graphs if graph.replays >= 3} == {"forward", "backward"}

@@ -45,6 +45,24 @@ def test_a_trace_is_cut_into_as_few_graphs_as_it_allows(kernels, function, extra
     assert reason in next(iter(cuts.values()))
 
 
+@pytest.mark.parametrize(
+    ("function", "rows", "trains", "expected"),
+    [
+        (lambda x: (y := x.sin()) @ y.t(), 2**13, False, [["sin", "permute"], "matmul"]),
+        (lambda x: (y := x.sin()) @ y.t(), 2**12, False, [["sin", "permute", "matmul"]]),
+        (lambda x: (y := x.sin()) + y.cos(), 2**23, False, [["sin", "cos", "add"]]),
+        (lambda x: x.sin().sum(0).cos(), 2**23, True, ["sin", "sum", ["cos"]]),
+        (lambda x: x.sin().sum(0).cos(), 2**23, False, [["sin", "sum", "cos"]]),
+    ],
+    ids=["large result", "smaller result", "larger operands", "large activation", "large constant"],
+)
+def test_a_call_stays_outside_where_a_graph_would_copy_a_large_tensor(kernels, function, rows, trains, expected):
+    x = fake_cuda(rows, 4, requires_grad=trains)
+    names, cuts = outline(kernels, function, x, disable_torch_autograd=True)
+    assert names == expected
+    assert all("large tensor" in reason for reason in cuts.values())
+
+
 def test_only_a_declared_operator_is_captured(kernels):
     when = not_capturable("it seeds on the host", when=lambda p: p > 0)
     ops = [kernels.add(lambda x, p: x, gives=fresh, capture=capture) for capture in (capturable, when, None)]

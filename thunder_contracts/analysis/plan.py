@@ -128,7 +128,7 @@ def plan_trace(
     returned = trace.bound_symbols[-1].args
     results, saved = list(tensors_in(returned[:1])), list(tensors_in(returned[1:]))
     aliasing = Aliasing(calls, results, saved, to_user=direction == "forward")
-    planner = _Planner(direction, aliasing, Inference(dict(_input_names(trace))), layouts_may_change, raises)
+    planner = _Planner(direction, aliasing, Inference(dict(input_names(trace))), layouts_may_change, raises)
     owned = aliasing
     if any(call.destroyed or held_tensors([call]) for call in calls):
         private = private_inputs(trace) if reuses_saved and direction == "backward" else {}
@@ -142,7 +142,8 @@ def direction_of(trace: TraceCtx) -> Direction:
     return "backward" if TraceTag.BACKWARD in trace.tags else "forward"
 
 
-def _input_names(trace: TraceCtx) -> Iterator[tuple[str, str]]:
+def input_names(trace: TraceCtx) -> Iterator[tuple[str, str]]:
+    """Yield the name of each input, and how it enters the trace."""
     if TraceTag.BACKWARD not in trace.tags:
         yield from ((tensor.name, "input") for tensor in tensors_in((trace.args, trace.kwargs)))
     else:

@@ -14,6 +14,7 @@ from torch.distributed import ProcessGroup
 from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts.analysis.aliasing import Aliasing
 from thunder_contracts.cuda_graphs.graph import Boundary
+from thunder_contracts.cuda_graphs.large import activations
 from thunder_contracts.cuda_graphs.partition import Group, partition
 from thunder_contracts.cuda_graphs.region import Region
 from thunder_contracts.ir.liveness import free_after_last_use
@@ -30,7 +31,7 @@ def capture_graphs(trace: TraceCtx, state: TraceState) -> TraceCtx:
     calls = [state.call(bsym) for bsym in lines if not _unpacks(bsym) and bsym.sym.id is not PrimIDs.DEL]
     aliasing = Aliasing(calls, list(tensors_in(ending.args[:1])), list(tensors_in(ending.args[1:])), to_user=True)
     # Memory now orders the calls, so the symbols that only rename tensors can go, and tie nothing together.
-    groups, reasons = partition([call for call in calls if not call.only_renames], aliasing)
+    groups, reasons = partition([call for call in calls if not call.only_renames], aliasing, activations(trace))
     record.cuts += [
         Cut(call.bsym.sym.name, reason, plan.direction, call.source)
         for call, reason in reasons.items()

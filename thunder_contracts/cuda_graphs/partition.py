@@ -15,6 +15,7 @@ from thunder.core.proxies import FutureTensorProxy, NumberProxy, TensorProxy
 from thunder_contracts.analysis.aliasing import Aliasing
 from thunder_contracts.analysis.call import Call
 from thunder_contracts.analysis.conditions import not_captured_because
+from thunder_contracts.cuda_graphs import large
 from thunder_contracts.ir.symbols import kind_of
 from thunder_contracts.ir.torch_kinds import draws_nothing
 
@@ -27,9 +28,13 @@ class Group:
     device: str | None
 
 
-def partition(calls: Sequence[Call], aliasing: Aliasing) -> tuple[list[Group], dict[Call, str]]:
-    """Return the groups in the order in which they run, and why each call outside the graphs is not captured."""
-    reasons = {call: reason for call in calls if (reason := _obstacle(call))}
+def partition(calls: Sequence[Call], aliasing: Aliasing, moving: set[str]) -> tuple[list[Group], dict[Call, str]]:
+    """Return the groups in the order in which they run, and why each call outside the graphs is not captured.
+
+    `moving` names the inputs that come at a new address on each call.
+    """
+    reasons = dict.fromkeys(large.calls_on_large_tensors(calls, aliasing, moving), large.REASON)
+    reasons |= {call: reason for call in calls if (reason := _obstacle(call))}
     while True:
         groups = list(_groups(_stages(calls, aliasing, reasons)))
         parted = [call for call in _parted_collectives(groups) if call not in reasons]
