@@ -36,6 +36,7 @@ from thunder_contracts.passes.pad_products import pad_products
 from thunder_contracts.passes.placement import place_tensors
 from thunder_contracts.passes.producer_layouts import order_fusion_outputs
 from thunder_contracts.passes.prologue import join_tensor_checks
+from thunder_contracts.passes.recompute_loss import recompute_log_softmax
 from thunder_contracts.passes.reroute import decline_operators, decline_symbols
 from thunder_contracts.passes.state import TraceState
 from thunder_contracts.passes.workarounds.autocast import (
@@ -158,6 +159,7 @@ BEFORE_CLAIMING = [
     Pass(refuse_second_derivatives, "Thunder drops them silently", when=always),
     Pass(protect_writers, "Thunder takes a declared write for a pure function"),
     Pass(mark_padded_results, "Backward's two products should share one padded gradient", when=may_copy_for_speed),
+    Pass(recompute_log_softmax, "Backward should not hold float32 logits", when=rebinding),
     Pass(join_tensor_checks, "The host should spend little on a call"),
     Pass(prepare_original, "Some tensors will need eager's strides", when=always),
 ]

@@ -17,7 +17,7 @@ from thunder_contracts.backend.autocast import make_casts_explicit
 from thunder_contracts.backend.restate import restate_nodes
 from thunder_contracts.backend.switches import move_switches_into_calls
 from thunder_contracts.errors import ContractError
-from thunder_contracts.ir.dynamo import CALLERS, KEYWORDS
+from thunder_contracts.ir.dynamo import CALLERS, FROM_BACKEND, KEYWORDS
 from thunder_contracts.transform import ContractTransform
 
 NAME = "thunder_contracts"
@@ -58,7 +58,7 @@ class ContractsBackend(ThunderCompiler):
         changes = {**_MODES[mode], **(options or {})}
         chosen = self._thunder_options(changes)
         # Thunder appends to the list of transforms that it is given.
-        compiler = ThunderCompiler(**{**chosen, "transforms": list(chosen["transforms"])})
+        compiler = ThunderCompiler(**{**chosen, "transforms": list(chosen["transforms"]), FROM_BACKEND: True})
         compiler.subgraph_infos = self.subgraph_infos
         if {**self._keywords, **changes}.get("mode") == "audit":
             return compiler(gm, sample_args)

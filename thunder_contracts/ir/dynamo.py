@@ -19,7 +19,8 @@ _TORCH = os.path.dirname(torch.__file__) + os.sep
 
 NEEDS_EAGER_STRIDES = "thunder_contracts_needs_eager_strides"
 """A key in the `meta` of a node whose result, if it leaves its subgraph, must lie as in eager."""
-
+FROM_BACKEND = "thunder_contracts_backend"
+"""A compile option that this package's backend gives to Thunder."""
 
 CALLERS = "thunder_contracts_callers"
 """A key in the `meta` of a graph from Dynamo: the code of each function that has been running when the graph ran."""
