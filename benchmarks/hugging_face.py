@@ -73,7 +73,7 @@ def _decoding(batch: int = 4, length: int = 4096, device: str = "cuda", **sizes:
         for layer in cache.layers:
             layer.cumulative_length.fill_(filled - 1)
 
-    return Workload(step, (tokens[:, -1:].clone(),), None, tokens=batch, rewind=rewind)
+    return Workload(step, (tokens[:, -1:].clone(),), None, calls=200, tokens=batch, rewind=rewind)
 
 
 WORKLOADS: dict[str, tuple[str, Callable[..., Workload]]] = {
