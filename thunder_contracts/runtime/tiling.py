@@ -9,7 +9,7 @@ from typing import NamedTuple
 from thunder_contracts.layout.strides import Layout, Shape, Strides
 
 TILE = 4096
-"""The elements that one program copies."""
+"""The elements that one program copies. Of long rows that are aligned on neither side, half as many go faster."""
 OUTER_AXES = 3
 
 
@@ -26,12 +26,9 @@ class Tiling(NamedTuple):
     rows: Axis
     outer: tuple[Axis, ...]
     tile_columns: int
+    tile_rows: int
     source_vector: int
     target_vector: int
-
-    @property
-    def tile_rows(self) -> int:
-        return TILE // self.tile_columns
 
     @property
     def programs(self) -> int:
@@ -66,4 +63,6 @@ def tile(shape: Shape, source: Strides, target: Strides, itemsize: int) -> Tilin
     widest = 16 // itemsize
     source_vector = math.gcd(widest, run.size, step.source, *(axis.source for axis in axes))
     target_vector = math.gcd(widest, columns.size, rows.target, *(axis.target for axis in axes))
-    return Tiling(columns, rows, tuple(axes), tile_columns, source_vector if run.source == 1 else 1, target_vector)
+    vectors = source_vector if run.source == 1 else 1, target_vector
+    sizes = (TILE // 2, 1) if tile_columns == TILE and vectors == (1, 1) else (tile_columns, TILE // tile_columns)
+    return Tiling(columns, rows, tuple(axes), *sizes, *vectors)
