@@ -141,11 +141,11 @@ def unfused(fusion: BoundSymbol) -> Callable[..., Any]:
     return lambda *args: function([args])
 
 
-def sharing_kernels(fusion: Callable[..., Any], equal: Callable[..., Any]) -> Callable[..., Any]:
-    """Return the function of a fusion with the compiled kernels of an `equal` one. nvFuser would compile each."""
-    shares = fusion is not equal and hasattr(fusion, "get_fd")
-    cache = {name: getattr(equal, name) for name in ("get_fd", "cache_info", "cache_clear")} if shares else {}
-    return dataclasses.replace(fusion, **cache) if shares else fusion  # type: ignore[type-var]
+def sharing_kernels(fusion: Any, equal: Any) -> Callable[..., Any]:
+    """Return the function of a fusion with the compiled kernels of an `equal` one, if both are nvFuser's own."""
+    if fusion is equal or not all(dataclasses.is_dataclass(f) and hasattr(f, "get_fd") for f in (fusion, equal)):
+        return fusion
+    return dataclasses.replace(fusion, get_fd=equal.get_fd, cache_info=equal.cache_info, cache_clear=equal.cache_clear)
 
 
 def latest_kernel(fusion: Callable[..., Any]) -> object:

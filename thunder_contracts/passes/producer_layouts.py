@@ -21,6 +21,7 @@ from thunder_contracts.ir.primitives import permutation_of, solitary_outputs
 from thunder_contracts.ir.symbols import with_lines
 from thunder_contracts.layout.strides import Order
 from thunder_contracts.passes.state import TraceState
+from thunder_contracts.runtime.wrapper import Wrapper
 
 
 @dataclass(frozen=True)
@@ -58,11 +59,12 @@ def preferred_orders(plan: Plan) -> dict[str, PreferredOrder]:
 
 def order_fusion_outputs(trace: TraceCtx, state: TraceState) -> TraceCtx:
     """Return `trace` with each fusion that can be told an output's order told so."""
-    state.preferred_orders = preferred = preferred_orders(state.plan(trace))
-    return with_lines(trace, (_told(bsym, preferred) if bsym.sym.is_fusion else bsym for bsym in trace.bound_symbols))
+    state.preferred_orders = preferred_orders(state.plan(trace))
+    return with_lines(trace, (_told(bsym, state) if bsym.sym.is_fusion else bsym for bsym in trace.bound_symbols))
 
 
-def _told(fusion: BoundSymbol, preferred: Mapping[str, PreferredOrder]) -> BoundSymbol:
+def _told(fusion: BoundSymbol, state: TraceState) -> BoundSymbol:
+    preferred = state.preferred_orders
     wanted = {output.name: preferred[output.name] for output in fusion.flat_proxy_outs if output.name in preferred}
     if not wanted or not isinstance(fusion.sym.executor, FusionExecutor):
         return fusion
@@ -75,7 +77,7 @@ def _told(fusion: BoundSymbol, preferred: Mapping[str, PreferredOrder]) -> Bound
     ):
         return exact
     innermost = {i: wanted[o.name].order[-1] for i, o in enumerate(fusion.output) if o.name in wanted}
-    choices = (_thunder.implementation_of(bsym) for bsym in (exact, _ordered(fusion, wanted)))
+    choices = map(state.function_of, (exact, _ordered(fusion, wanted)))
     return _thunder.with_implementation(exact, _Switching(next(choices), next(choices), innermost))
 
 
@@ -94,26 +96,23 @@ def _ordered(fusion: BoundSymbol, preferred: Mapping[str, PreferredOrder]) -> Bo
     )
 
 
-class _Switching:
+class _Switching(Wrapper):
     """A fusion that keeps its own layouts until one has the wrong innermost axis, and is told the order from then on.
 
     A fusion mostly follows its inputs' order, which is the cheapest to write, but is unknown until it runs.
     """
 
     def __init__(self, free: Callable[..., Any], ordered: Callable[..., Any], innermost: dict[int, int]) -> None:
-        self._current, self._ordered, self._innermost = free, ordered, innermost
+        super().__init__(free)
+        self._ordered, self._innermost = ordered, innermost
 
     def __call__(self, *args: Any) -> Any:
-        fusion = self._current
+        fusion = self._kernel
         outputs = fusion(*args)
         if fusion is not self._ordered:
             for position, axis in self._innermost.items():
                 if outputs[position].stride(axis) > 1 and outputs[position].size(axis) > 1:
                     del outputs
-                    self._current = self._ordered
+                    self._kernel = self._ordered
                     return self._ordered(*args)
         return outputs
-
-    def __getattr__(self, name: str) -> Any:
-        """Let Thunder's tools for inspecting fusions see the one in use."""
-        return getattr(self.__dict__.get("_current"), name)

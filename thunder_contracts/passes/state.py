@@ -11,10 +11,12 @@ from thunder.core.symbol import BoundSymbol, Symbol
 from thunder.core.trace import TraceCtx
 from thunder.extend import Executor
 
+from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts.analysis.call import Call
 from thunder_contracts.analysis.plan import Plan, plan_trace
 from thunder_contracts.contracts import Contract
 from thunder_contracts.ir.sources import Origin
+from thunder_contracts.ir.symbols import structure_of
 from thunder_contracts.options import Options
 from thunder_contracts.record import Record, Reroute, Workaround
 
@@ -69,9 +71,18 @@ class TraceState:
     preferred_orders: dict[str, PreferredOrder] = field(default_factory=dict)
     zero_padded: list[TensorProxy] = field(default_factory=list)
     _plan: Plan | None = None
+    _fusions: dict[object, Callable[..., Any]] = field(default_factory=dict)
 
     def call(self, bsym: BoundSymbol) -> Call:
         return Call(bsym, self.contract_of(bsym.sym), symbolic=self.symbolic)
+
+    def function_of(self, bsym: BoundSymbol) -> Callable[..., Any]:
+        """Return what runs for a line. Equal layers have equal fusions, which then are compiled only once."""
+        function = _thunder.implementation_of(bsym)
+        if not bsym.sym.is_fusion or not self.options.rebind or self.options.mode == "audit":
+            return function
+        first = self._fusions.setdefault((bsym.sym.executor, structure_of(bsym)), function)
+        return _thunder.sharing_kernels(function, first)
 
     def plan(self, trace: TraceCtx) -> Plan:
         """Return the current plan. It is made from `trace` if there is none yet, or a pass has outdated it."""

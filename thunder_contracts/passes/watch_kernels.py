@@ -15,7 +15,7 @@ from thunder.extend import get_always_executors
 
 from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts.analysis.plan import CallPlan, Direction, Plan
-from thunder_contracts.ir.symbols import kind_of, structure_of
+from thunder_contracts.ir.symbols import kind_of
 from thunder_contracts.passes.state import TraceState
 from thunder_contracts.record import Reroute, Site
 from thunder_contracts.runtime.lazy_bits import Resolving
@@ -38,12 +38,8 @@ def watched(
             by_name[bsym.sym.name].append((planned, bsym))
     lazy = _may_be_lazy(plan)
     replacements: dict[int, BoundSymbol] = {}
-    firsts: dict[object, Callable[..., Any]] = {}
     for pairs in by_name.values():
-        kernel = _thunder.implementation_of(pairs[-1][1])  # As in Thunder, where the last function of a name wins.
-        if (line := pairs[-1][0].call.bsym).sym.is_fusion and state.options.rebind and state.options.mode != "audit":
-            first = firsts.setdefault((line.sym.executor, structure_of(line)), kernel)
-            kernel = _thunder.sharing_kernels(kernel, first)
+        kernel = state.function_of(pairs[-1][1])  # As in Thunder, where the last function of a name wins.
         wrapped = [(bsym, _wrapped(kernel, planned, lazy, plan.direction, state)) for planned, bsym in pairs]
         replacements.update(zip((id(bsym) for _, bsym in pairs), _thunder.with_own_functions(wrapped)))
     return [replacements.get(id(bsym), bsym) for bsym in bsyms]
