@@ -83,6 +83,7 @@ def survey(part=0, parts=1):
         if dtype is None or info.name.startswith(("jiterator", "sparse")):
             continue
         tally["operators"] += 1
+        print(info.full_name, file=sys.stderr)  # If the process dies, this says where.
         trains, kinds = info.supports_autograd and dtype is not torch.int64, Counter()
         samples = 1 if is_never_captured(info.name) else SAMPLES
         for sample in islice(info.sample_inputs("cuda", dtype, requires_grad=trains), samples):

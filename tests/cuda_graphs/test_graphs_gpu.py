@@ -299,13 +299,13 @@ def test_large_logits_pass_between_two_functions_outside_their_graphs(monkeypatc
         return (x @ first).sin() @ second
 
     def loss(logits, labels):
-        return torch.nn.functional.cross_entropy(logits, labels % 1024)
+        return torch.nn.functional.cross_entropy(logits, labels)
 
     monkeypatch.setattr("thunder_contracts.layout.costs.TOO_LARGE_TO_COPY", 1 << 20)
     weights = [torch.nn.Parameter(torch.randn(16, size, device="cuda")) for size in (16, 1024)]
     compiled, steps = (graphed(head), graphed(loss)), []
     for _ in range(5):
-        x, labels = torch.randn(256, 16, device="cuda"), torch.randint(9999, (256,), device="cuda")
+        x, labels = torch.randn(256, 16, device="cuda"), torch.randint(1024, (256,), device="cuda")
         for first, second in (compiled, (head, loss)):
             logits = first(x, *weights)
             steps.append((logits, *torch.autograd.grad(second(logits, labels), weights)))
