@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 
 import torch
 from torch import nn
@@ -34,8 +34,11 @@ class Workload:
         outputs = outputs if isinstance(outputs, tuple) else (outputs,)
         if not outputs[0].requires_grad:
             return outputs, outputs
-        leaves = [t for t in (*self.model.parameters(), *self.inputs) if t.requires_grad]
-        return outputs, torch.autograd.grad(outputs, leaves, self.incoming)
+        return outputs, torch.autograd.grad(outputs, self._leaves, self.incoming)
+
+    @cached_property
+    def _leaves(self) -> list[torch.Tensor]:
+        return [t for t in (*self.model.parameters(), *self.inputs) if t.requires_grad]
 
     def stepper(self, runner: Callable) -> Callable[[], object]:
         if self.optimizer is None:
