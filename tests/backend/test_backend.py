@@ -152,6 +152,31 @@ def test_a_loss_saves_its_logits_in_half_precision(monkeypatch, returns):
     torch.testing.assert_close(actual, run(function), atol=2e-3, rtol=0.02)
 
 
+def _mask_across_a_cut(x):
+    mask = (x > 0) & (x < 1)
+    return x * (mask & (torch.sinc(x) > -5) | (x < -5))
+
+
+def _size_plus_a_tensor(x):
+    total = x.shape[0]
+    total += x
+    total += torch.sinc(x)
+    return total
+
+
+def _write_by_an_overload(x):
+    y = torch.ops.aten.mul_.Tensor(x * 2, x.detach())
+    y += 1
+    return y * x
+
+
+@pytest.mark.parametrize("function", [_mask_across_a_cut, _size_plus_a_tensor, _write_by_an_overload])
+def test_only_what_writes_is_taken_for_a_write(function):
+    x = torch.tensor([-1, 0.5, 2], requires_grad=True)
+    outputs = torch.compile(function, backend=ContractsBackend(), dynamic=True)(x), function(x)
+    torch.testing.assert_close(*((y, *torch.autograd.grad(y.sum(), x)) for y in outputs))
+
+
 def test_keywords_go_to_the_transform_or_to_thunder_however_they_are_given(kernels):
     def options(**keywords):
         torch._dynamo.reset()

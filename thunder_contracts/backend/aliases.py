@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from functools import cache, partial
+from keyword import iskeyword
 from typing import Any
 
 from torch import fx
@@ -40,8 +41,9 @@ def keep_aliases_together(module: fx.GraphModule, options: dict[str, Any]) -> No
 
 
 def _writes(node: fx.Node) -> bool:
-    name = name_of(node)
-    in_place = (name.endswith("_") and not name.endswith("__")) or name in _IN_PLACE_OPERATORS
+    name = name_of(node).partition(".")[0]  # An ATen overload is named like `mul_.Tensor`.
+    is_suffixed = name.endswith("_") and not name.endswith("__") and not iskeyword(name[:-1])  # Not `operator.and_`.
+    in_place = is_suffixed or name in _IN_PLACE_OPERATORS
     return bool(in_place or node.kwargs.get("inplace")) and bool(node.args) and isinstance(node.args[0], fx.Node)
 
 
@@ -51,7 +53,7 @@ def _is_view(node: fx.Node, group: list[fx.Node]) -> bool:
 
 def _take_views_at_their_uses(graph: fx.Graph, group: list[fx.Node], views: list[fx.Node]) -> None:
     for node in group:
-        if _writes(node) and isinstance(node.args[0], fx.Node):
+        if _writes(node) and node.args[0] in group:
             node.replace_all_uses_with(node.args[0])
 
     def taken(node: fx.Node) -> fx.Node:
