@@ -72,11 +72,14 @@ def failures_of(function, tensors):
 
 def survey(part=0, parts=1):
     """Return the failed captures by operator, and counts of what was tried."""
-    from torch.testing._internal.common_methods_invocations import op_db
+    from torch.testing._internal import common_methods_invocations as samples
 
+    samples.wrapper_set_seed = lambda op, *args, **kwargs: op(
+        *args, **kwargs
+    )  # Thunder never gets through its seeding.
     assert waits(torch.Tensor.item, [torch.ones((), device="cuda")]), "A wait would go unseen."
     found, tally = {}, Counter()
-    for info in op_db[part::parts]:
+    for info in samples.op_db[part::parts]:
         dtype = next(
             (d for d in (torch.float32, torch.int64, torch.cfloat) if d in info.supported_dtypes("cuda")), None
         )
@@ -85,8 +88,8 @@ def survey(part=0, parts=1):
         tally["operators"] += 1
         print(info.full_name, file=sys.stderr)  # If the process dies, this says where.
         trains, kinds = info.supports_autograd and dtype is not torch.int64, Counter()
-        samples = 1 if is_never_captured(info.name) else SAMPLES
-        for sample in islice(info.sample_inputs("cuda", dtype, requires_grad=trains), samples):
+        count = 1 if is_never_captured(info.name) else SAMPLES
+        for sample in islice(info.sample_inputs("cuda", dtype, requires_grad=trains), count):
             function, tensors = as_function(info.op, sample)
             kind = len(sample.args), *sample.kwargs, *(tensor.ndim == 0 for tensor in tensors)
             tally["samples"] += 1
