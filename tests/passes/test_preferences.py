@@ -252,10 +252,11 @@ def test_a_sparse_operand_is_left_as_it_is():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("graphs", [False, True])
-def test_a_head_with_an_odd_vocabulary_is_padded_in_both_passes(graphs):
+def test_a_head_with_an_odd_vocabulary_is_padded_in_both_passes(monkeypatch, graphs):
     def head(x, w, b):
         return F.linear(x, w, b)
 
+    monkeypatch.setattr("thunder_contracts.layout.costs.TOO_LARGE_TO_COPY", 1 << 30)  # So that the head is captured.
     compiled = jit(head, cuda_graphs=graphs)
     for _ in range(4):
         assert_matches(compiled, head, [randn(8, 512, 1024), randn(20001, 1024), randn(20001)], randn(8, 512, 20001))
