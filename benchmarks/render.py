@@ -196,7 +196,7 @@ def chart(results: dict, path: Path) -> None:
             bars = axes.barh(name, r.get("ms", 0), color=colour)
             axes.bar_label(bars, ["fault" if "fault" in r else f"{r['ms']:.2f}{' (wrong)' * bad}"], padding=3)
         axes.invert_yaxis()
-        axes.margins(x=0.25)
+        axes.margins(x=0.4)
         axes.set_title(workload["title"], fontsize=9, loc="right")
         axes.spines[["top", "right"]].set_visible(False)
     figure.suptitle(f"Milliseconds a call on an {results['machine']['GPU']}; shorter is better")
