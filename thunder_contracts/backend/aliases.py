@@ -54,7 +54,7 @@ def _is_view(node: fx.Node, group: list[fx.Node]) -> bool:
 def _take_views_at_their_uses(graph: fx.Graph, group: list[fx.Node], views: list[fx.Node]) -> None:
     for node in group:
         if _writes(node) and node.args[0] in group:
-            node.replace_all_uses_with(node.args[0])
+            node.replace_all_uses_with(node.args[0])  # type: ignore[arg-type]
 
     def taken(node: fx.Node) -> fx.Node:
         return graph.node_copy(node, taken) if node in views else node
