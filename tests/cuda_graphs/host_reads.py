@@ -74,9 +74,8 @@ def survey(part=0, parts=1):
     """Return the failed captures by operator, and counts of what was tried."""
     from torch.testing._internal import common_methods_invocations as samples
 
-    samples.wrapper_set_seed = lambda op, *args, **kwargs: op(
-        *args, **kwargs
-    )  # Thunder never gets through its seeding.
+    # Thunder's interpreter never gets through `torch.manual_seed`.
+    samples.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)
     assert waits(torch.Tensor.item, [torch.ones((), device="cuda")]), "A wait would go unseen."
     found, tally = {}, Counter()
     for info in samples.op_db[part::parts]:
