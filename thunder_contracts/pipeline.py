@@ -61,6 +61,7 @@ from thunder_contracts.passes.workarounds.source_lines import note_lines_of_repl
 from thunder_contracts.passes.workarounds.summed_loss import supply_total_weight
 from thunder_contracts.passes.workarounds.symbolic_checkers import keep_checkers_out_of_the_trace
 from thunder_contracts.passes.workarounds.unfold import run_tensor_unfold, unfolds
+from thunder_contracts.passes.writes.announce import announce_writes, note_backwards
 from thunder_contracts.passes.writes.check_order import check_order
 from thunder_contracts.passes.writes.in_place import restate_writes, undo_alias_updates, writes_seen_through_views
 from thunder_contracts.passes.writes.protect import protect_writers
@@ -157,6 +158,7 @@ BEFORE_CLAIMING = [
     Pass(relax_fused_views, "A view inside a fusion cannot be guarded"),
     Pass(recount_outputs, "Thunder may miscount the outputs of a subgraph"),
     Pass(refuse_second_derivatives, "Thunder drops them silently", when=always),
+    Pass(note_backwards, "A fusion may write to what a backward has saved", when=always),
     Pass(protect_writers, "Thunder takes a declared write for a pure function"),
     Pass(mark_padded_results, "Backward's two products should share one padded gradient", when=may_copy_for_speed),
     Pass(recompute_log_softmax, "Backward should not hold float32 logits", when=rebinding),
@@ -181,6 +183,7 @@ AFTER_FUSION = [
     Pass(insert_fixups, "Each edge that is not proven gets a guard or a repair", when=always),
     Pass(capture_graphs, "What is capturable runs as CUDA graphs", when=own_graphs),
     Pass(follow_eager, "Some tensors must have eager's strides", when=always),
+    Pass(announce_writes, "Autograd does not see a fusion's write"),
     Pass(keep_host_lines_uncaptured, "Thunder's graphs would capture a transfer", when=thunders_graphs),
 ]
 """These get the executable trace of forward, and then that of backward. What they insert must be executable too."""

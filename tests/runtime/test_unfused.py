@@ -8,6 +8,7 @@ import thunder
 import torch
 from support import raw
 from thunder.core.symbol import BoundSymbol, Symbol
+from thunder.dynamo import thunderfx
 from thunder.executors.torch_compile import TorchCompileExecutor, torch_compile_ex
 
 from thunder_contracts import ContractTransform, explain, fresh, registry
@@ -73,16 +74,57 @@ def test_a_region_that_writes_is_rerun_only_if_it_has_not_begun(failing):
     assert x.tolist() == [2] * 3
 
 
-def test_autograd_learns_of_a_write_to_raw_memory_by_a_fusion(failing):
-    def increment(x):
-        x.data.add_(1)
-        return [x]
+def increment(x):
+    x.data.add_(1)
+    return [x]
 
+
+def test_autograd_learns_of_a_write_to_raw_memory_by_a_fusion(failing):
     x = torch.zeros(3)
     product = x * torch.ones(3, requires_grad=True)
     failing(lambda x: x.add_(1), increment)(x)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         product.sum().backward()
+
+
+def two_products(x, w, v):
+    return x[1:] * w, v * 2
+
+
+@pytest.mark.parametrize("wrap", [thunder.jit, thunderfx])
+def test_a_compiled_backward_keeps_the_values_that_a_fusion_overwrites(failing, wrap):
+    compiled = wrap(two_products, executors=[], transforms=[ContractTransform()])
+    x, w, v = torch.arange(3.0), torch.ones(2, requires_grad=True), torch.ones(3, requires_grad=True)
+    first, second = compiled(x, w, v)
+    write = failing(lambda x: x.add_(1), increment)
+    write(x)
+    assert [(f.kind, f.bytes) for f in explain(write).fixups] == [("snapshot", 8)]
+    write(x)
+    assert explain(write).fixups == []
+    assert torch.autograd.grad(second.sum(), v, retain_graph=True)[0].tolist() == [2, 2, 2]
+    assert torch.autograd.grad(first.sum(), w)[0].tolist() == [1, 2]
+
+
+def test_a_fusions_write_unpacks_nothing_that_the_users_hooks_have_packed(failing):
+    compiled, unpacked = thunder.jit(two_products, executors=[], transforms=[ContractTransform()]), []
+    x, w, v = torch.arange(3.0), torch.ones(2, requires_grad=True), torch.ones(3, requires_grad=True)
+    with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda t: unpacked.append(t) or t):
+        first, _ = compiled(x, w, v)
+    failing(lambda x: x.add_(1), increment)(x)
+    assert unpacked == []
+    assert torch.autograd.grad(first.sum(), w)[0].tolist() == [1, 2]
+
+
+def test_a_fusions_write_hides_no_earlier_write_and_copies_nothing_for_a_backward_that_has_run(failing):
+    compiled = thunder.jit(two_products, executors=[], transforms=[ContractTransform()])
+    x, w, v = torch.arange(3.0), torch.ones(2, requires_grad=True), torch.ones(3, requires_grad=True)
+    spoiled = compiled(x, w, v)[0].sum()
+    x.mul_(2)
+    (done := compiled(x, w, v)[0].sum()).backward()
+    (write := failing(lambda x: x.add_(1), increment))(x)
+    assert (explain(write).totals, done.item()) == ([], 6)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        spoiled.backward()
 
 
 @pytest.mark.parametrize("error", [RuntimeError("CUDA error: an illegal memory access"), torch.OutOfMemoryError("no")])

@@ -69,6 +69,12 @@ def unowned(storage: torch.UntypedStorage, keeping: object = None) -> torch.Unty
     return twin  # type: ignore[return-value]
 
 
+def replace_saved(node: Any, position: int, tensor: torch.Tensor) -> None:
+    """Have the backward of an `autograd.Function` get `tensor` for one that it has saved without hooks."""
+    box = [tensor]  # Autograd keeps the hooks for longer than what they have packed.
+    node._raw_saved_tensors[position].register_hooks(lambda _: box.pop(), lambda packed: packed)
+
+
 keeps_saved_tensors = torch._C._autograd._get_current_graph_task_keep_graph
 """Returns false only inside a backward pass without `retain_graph`."""
 

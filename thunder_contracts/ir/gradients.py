@@ -35,3 +35,17 @@ class Gradients:
         for bsym in bsyms:
             if self.reach(bsym.args[1] if bsym.sym.name == "contract_with_gradient" else bsym.flat_proxy_args):
                 self._names.update(output.name for output in passes_gradient(bsym))
+
+
+def differentiable_result(trace: TraceCtx, epilogue: TraceCtx | None) -> TensorProxy | None:
+    """Return an argument of the epilogue whose history will be the function's backward, if there is one."""
+    if epilogue is None or not _compilation.inputs_with_grad(trace):
+        return None
+    gradients = Gradients(trace)
+    gradients.follow(trace.bound_symbols)
+    outputs = trace.bound_symbols[-1].args[0]["output"]
+    inputs = {arg.name for arg in tensors_in(trace.args)}
+    for output, argument in zip(outputs, epilogue.args[len(epilogue.args) - len(outputs) :]):
+        if isinstance(output, TensorProxy) and output.name not in inputs and gradients.reach(output):
+            return argument
+    return None

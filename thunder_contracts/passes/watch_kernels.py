@@ -19,7 +19,6 @@ from thunder_contracts.ir.symbols import kind_of
 from thunder_contracts.passes.state import TraceState
 from thunder_contracts.record import Reroute, Site
 from thunder_contracts.runtime.lazy_bits import Resolving
-from thunder_contracts.runtime.stores import Announcing
 from thunder_contracts.runtime.unfused import Fallback
 from thunder_contracts.runtime.watch import Watch
 
@@ -60,9 +59,6 @@ def _wrapped(
         )
         unfused = partial(_thunder.unfused, call.bsym)
         kernel = Fallback(kernel, call, unfused, lambda reason: record.reroutes.append(reroute(reason)))
-    updated = state.updated_inputs & {call.tensors[slot].name for slot in call.written}
-    if updated and call.bsym.sym.is_fusion:
-        kernel = Announcing(kernel, [position for position, arg in enumerate(call.bsym.args) if arg.name in updated])
     if state.options.verify or not call.bsym.sym.is_fusion:
         kernel = Watch(kernel, call, state.options.verify)
     if call.contract.reads_lazy_bits:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,7 +12,6 @@ from thunder_contracts._compat import torch as _torch
 from thunder_contracts.errors import ContractError
 from thunder_contracts.ir.views import take_view
 from thunder_contracts.runtime.copy import overlap
-from thunder_contracts.runtime.wrapper import Wrapper
 
 
 def store(
@@ -49,19 +48,6 @@ def store(
     # An executor may have answered the program's `clone` with a view.
     args = [arg.clone() if isinstance(arg, Tensor) and shares_memory(arg, target) else arg for arg in args]
     getattr(target, method)(*args)
-
-
-class Announcing(Wrapper):
-    """Tells autograd that a fusion has written to the arguments at `positions`, as an in-place operator does."""
-
-    def __init__(self, fusion: Callable[..., Any], positions: Sequence[int]) -> None:
-        super().__init__(fusion)
-        self._positions = positions
-
-    def __call__(self, *args: Any) -> Any:
-        results = self._kernel(*args)
-        torch.autograd.graph.increment_version([args[position] for position in self._positions])
-        return results
 
 
 def _base_of(tensor: Tensor) -> Tensor:

@@ -7,14 +7,12 @@ from functools import partial
 from typing import Any
 
 import torch
-from thunder.core.proxies import TensorProxy
 from thunder.core.trace import TraceCtx
 
 from thunder_contracts._compat import compilation as _compilation
 from thunder_contracts._compat import torch as _torch
 from thunder_contracts.errors import ContractError
-from thunder_contracts.ir.gradients import Gradients
-from thunder_contracts.ir.proxies import tensors_in
+from thunder_contracts.ir.gradients import differentiable_result
 from thunder_contracts.ir.sources import line_of
 from thunder_contracts.ir.symbols import bind
 from thunder_contracts.passes.state import TraceState
@@ -26,20 +24,12 @@ def refuse_second_derivatives(trace: TraceCtx, state: TraceState) -> TraceCtx:
 
     An audit only notes that.
     """
-    if state.epilogue is not None and _compilation.inputs_with_grad(trace):
-        gradients = Gradients(trace)
-        gradients.follow(trace.bound_symbols)
-        outputs = trace.bound_symbols[-1].args[0]["output"]
-        names = state.epilogue.args[len(state.epilogue.args) - len(outputs) :]
-        inputs = {arg.name for arg in tensors_in(trace.args)}
-        for output, name in zip(outputs, names):
-            if isinstance(output, TensorProxy) and output.name not in inputs and gradients.reach(output):
-                why = "A second derivative must raise"
-                due = Workaround("backward", "Thunder drops a second derivative", line_of(trace.bound_symbols[-2]))
-                after = partial(_note, state.workarounds, due) if state.options.mode == "audit" else _after_backward
-                line = bind("once_differentiable", 0, partial(_hook, after), [name], None, why, trace.bound_symbols[-1])
-                state.epilogue = _compilation.extended(state.epilogue, [line])
-                break
+    if (result := differentiable_result(trace, state.epilogue)) is not None:
+        due = Workaround("backward", "Thunder drops a second derivative", line_of(trace.bound_symbols[-2]))
+        after = partial(_note, state.workarounds, due) if state.options.mode == "audit" else _after_backward
+        why = "A second derivative must raise"
+        line = bind("once_differentiable", 0, partial(_hook, after), [result], None, why, trace.bound_symbols[-1])
+        state.epilogue = _compilation.extended(state.epilogue, [line])
     return trace
 
 

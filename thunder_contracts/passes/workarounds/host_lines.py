@@ -23,4 +23,4 @@ def keep_host_lines_uncaptured(trace: TraceCtx, state: TraceState) -> TraceCtx:
 def _runs_on_host(bsym: BoundSymbol) -> bool:
     devices = {tensor.device for tensor in tensors_in((bsym.args, bsym.output)) if tensor.device.type != "meta"}
     kind = kind_of(bsym)
-    return kind in ("restore_device", "eager") or (kind is not None and len(devices) > 1)
+    return kind in ("restore_device", "eager", "announce") or (kind is not None and len(devices) > 1)
