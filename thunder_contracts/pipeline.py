@@ -45,6 +45,7 @@ from thunder_contracts.passes.workarounds.autocast import (
     forget_earlier_autocast,
     miscast_lines,
 )
+from thunder_contracts.passes.workarounds.autograd_functions import note_single_results
 from thunder_contracts.passes.workarounds.checkpoint_rng import inline_checkpoints, recomputed_draws, save_random_draws
 from thunder_contracts.passes.workarounds.device_rng import draw_on_the_device
 from thunder_contracts.passes.workarounds.differentiable_outputs import recount_outputs
@@ -131,6 +132,7 @@ BEFORE_CLAIMING = [
     Pass(end_autocast, "Thunder would apply autocast again to whatever is traced from here on"),
     Pass(undo_alias_updates, "Thunder's renaming takes inputs that share memory for one tensor"),
     Pass(tag_origins, "Thunder's passes drop source lines, but hand tags on", when=always),
+    Pass(note_single_results, "The report names a fault that is cured before tracing", when=always),
     Pass(inline_checkpoints, "The other passes must see inside a checkpoint"),
     Pass(cast_as_torch, "Thunder's autocast covers fewer operators than torch's", due=miscast_lines),
     Pass(update_running_statistics, "Thunder's instance norm updates a copy", due=norms_with_statistics),

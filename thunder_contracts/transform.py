@@ -23,6 +23,7 @@ from thunder_contracts.cuda_graphs.pool import Pools
 from thunder_contracts.errors import ContractError
 from thunder_contracts.options import Options
 from thunder_contracts.passes.state import TraceState
+from thunder_contracts.passes.workarounds.autograd_functions import restore_results
 from thunder_contracts.passes.workarounds.stale_parameters import follow_parameters
 from thunder_contracts.pipeline import AFTER_FUSION, BEFORE_CLAIMING, BEFORE_TRACING, rebinding, run_passes
 from thunder_contracts.record import Mode, Record
@@ -69,6 +70,8 @@ class ContractTransform(Transform):
 
     def transform_module(self, model: ThunderModule) -> None:
         _dynamo.generate_lazy_code(model)
+        if self._options.mode != "audit":
+            restore_results(model)
         follow_parameters(model, repairs=self._options.mode != "audit")
 
     def transform_traces_pre_prologue(

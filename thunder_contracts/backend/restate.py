@@ -1,7 +1,8 @@
-"""Restate the nodes at which Thunder's splitter would cut a graph, in operators that it keeps."""
+"""Restate the nodes that Thunder's splitter misjudges: those that it need not cut at, and those that it must."""
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 from torch import fx
 from torch.nn.functional import linear, scaled_dot_product_attention
 
+from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts.backend.nodes import example, inner_graphs, name_of, tensors_of, traced_before
 
 
@@ -84,10 +86,30 @@ def _restatement(node: fx.Node) -> Callable[..., Any] | None:
     return None
 
 
-def restate_nodes(module: fx.GraphModule) -> None:
+def _cannot_be_traced(node: fx.Node, is_inner: bool) -> bool:
+    """The splitter tries a function on proxies, so it passes one that Thunder lacks if that takes no tensor."""
+    if node.target is torch.ops.higher_order.autograd_function_apply:
+        return is_inner
+    if not inspect.isbuiltin(node.target) or not str(node.target.__module__).startswith("torch"):
+        return False
+    makes_tensors = bool(tensors_of(node)) and not any(map(tensors_of, node.all_input_nodes))
+    return makes_tensors and not _thunder.symbol_for(node.target)
+
+
+def _for_inductor(function: Callable[..., Any]) -> Callable[..., Any]:
+    def unknown_to_thunder(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    unknown_to_thunder.__name__ = function.__name__
+    return unknown_to_thunder
+
+
+def restate_nodes(module: fx.GraphModule, is_inner: bool = False) -> None:
     for node in list(module.graph.nodes):
         for inner in inner_graphs(node):
-            restate_nodes(inner)
+            restate_nodes(inner, is_inner=True)
+        if _cannot_be_traced(node, is_inner):
+            node.target = _for_inductor(node.target)
         if isinstance(value := example(node), list):
             node.meta["example_value"] = tuple(value)  # The splitter takes no list of tensors.
         if function := _restatement(node):
