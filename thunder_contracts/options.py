@@ -25,6 +25,10 @@ class Options:
                 raise ContractError(f"`{flag.name}` must be True or False, not {value!r}.")
 
     @property
+    def rebinds(self) -> bool:
+        return self.mode != "audit" and self.rebind
+
+    @property
     def copies_for_speed(self) -> bool:
         return self.mode == "fix" and self.rebind
 

@@ -36,7 +36,7 @@ from thunder_contracts.passes.pad_products import pad_products
 from thunder_contracts.passes.placement import place_tensors
 from thunder_contracts.passes.producer_layouts import order_fusion_outputs
 from thunder_contracts.passes.prologue import join_tensor_checks
-from thunder_contracts.passes.recompute_loss import recompute_log_softmax
+from thunder_contracts.passes.rebind_loss import rebind_losses
 from thunder_contracts.passes.reroute import decline_operators, decline_symbols
 from thunder_contracts.passes.state import TraceState
 from thunder_contracts.passes.workarounds.autocast import (
@@ -82,7 +82,7 @@ def repairing(state: TraceState) -> bool:
 
 
 def rebinding(state: TraceState) -> bool:
-    return repairing(state) and state.options.rebind
+    return state.options.rebinds
 
 
 def may_copy_for_speed(state: TraceState) -> bool:
@@ -137,6 +137,7 @@ BEFORE_CLAIMING = [
     Pass(cast_as_torch, "Thunder's autocast covers fewer operators than torch's", due=miscast_lines),
     Pass(update_running_statistics, "Thunder's instance norm updates a copy", due=norms_with_statistics),
     Pass(keep_original, "Eager's strides follow from the program as it was written", when=always),
+    Pass(rebind_losses, "A loss needs no float32 copy of its logits", when=rebinding),
     Pass(restate_writes, "Thunder loses writes through views, and their gradients", due=writes_seen_through_views),
     Pass(keep_returned_copies, "A fusion may answer a copy with the tensor itself"),
     Pass(broadcast_scalars, "Thunder does not sum the gradient of a CPU scalar", due=lines_with_scalars),
@@ -163,7 +164,6 @@ BEFORE_CLAIMING = [
     Pass(note_backwards, "A fusion may write to what a backward has saved", when=always),
     Pass(protect_writers, "Thunder takes a declared write for a pure function"),
     Pass(mark_padded_results, "Backward's two products should share one padded gradient", when=may_copy_for_speed),
-    Pass(recompute_log_softmax, "Backward should not hold float32 logits", when=rebinding),
     Pass(join_tensor_checks, "The host should spend little on a call"),
     Pass(prepare_original, "Some tensors will need eager's strides", when=always),
 ]

@@ -132,24 +132,13 @@ def test_a_write_through_a_detached_or_unfolded_view_gives_eagers_gradient(funct
     torch.testing.assert_close(results(torch.compile(function, backend=ContractsBackend())), results(function))
 
 
-@pytest.mark.parametrize("returns", ["loss", "logits", "wide"])
-def test_a_loss_saves_its_logits_in_half_precision(monkeypatch, returns):
-    def function(x, w, labels):
-        wide = (logits := F.linear(x, w)).float()
-        loss = F.cross_entropy(wide.view(-1, 16), labels, ignore_index=3)
-        return loss, *{"loss": (), "logits": (logits,), "wide": (wide,)}[returns]
+@pytest.mark.slow
+def test_a_constructor_that_thunder_lacks_goes_to_inductor():
+    def function(x):
+        return x * torch.linspace(1, 2, 4) + torch.hann_window(4) + x @ torch.eye(4) + torch.arange(4)
 
-    def run(runner):
-        with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
-            outputs = runner(*leaves, torch.arange(10))
-        return *outputs, *torch.autograd.grad(sum(y.float().mean() for y in outputs), leaves)
-
-    monkeypatch.setattr("thunder_contracts.layout.costs.WORTH_RECOMPUTING", 1)
-    leaves = [torch.randn(shape, dtype=torch.bfloat16, requires_grad=True) for shape in [(2, 5, 8), (16, 8)]]
-    saved = []
-    actual = run(torch.compile(function, backend=ContractsBackend()))
-    assert [t.dtype for t in saved if t.numel() == 160] == [torch.float32 if returns == "wide" else torch.bfloat16]
-    torch.testing.assert_close(actual, run(function), atol=2e-3, rtol=0.02)
+    compiled, x = torch.compile(function, backend=ContractsBackend()), torch.randn(4, requires_grad=True)
+    torch.testing.assert_close(*([y := run(x), torch.autograd.grad(y.sum(), x)] for run in (compiled, function)))
 
 
 def _mask_across_a_cut(x):

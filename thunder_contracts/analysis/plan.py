@@ -23,6 +23,7 @@ from thunder_contracts.analysis.inference import Inference, Verdict, row_major
 from thunder_contracts.analysis.scratch import Private, Scratch, held_tensors, private_inputs, scratch_of
 from thunder_contracts.contracts import Contract
 from thunder_contracts.ir.proxies import static_shape, tensors_in
+from thunder_contracts.layout.hints import INCOMING_GRADIENT
 from thunder_contracts.layout.need import Need, UnmeetableError, cheapest_repair
 from thunder_contracts.layout.strides import Layout
 
@@ -149,7 +150,7 @@ def input_names(trace: TraceCtx) -> Iterator[tuple[str, str]]:
     else:
         for bsym in trace.bound_symbols:
             if bsym.sym.id is PrimIDs.UNPACK_SEQUENCE:
-                producer = "incoming gradient" if bsym.args[0].name == "cotangents" else "saved by forward"
+                producer = INCOMING_GRADIENT if bsym.args[0].name == "cotangents" else "saved by forward"
                 yield from ((tensor.name, producer) for tensor in tensors_in(bsym.output))
 
 

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 
 from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts.analysis.call import Call
 from thunder_contracts.analysis.demands import Demand
-from thunder_contracts.ir.proxies import static_shape
+from thunder_contracts.ir.proxies import static_bytes
 from thunder_contracts.layout.costs import SMALLEST_COPY
 from thunder_contracts.layout.need import Need
 
@@ -20,8 +19,7 @@ def layout_preferences(call: Call) -> Iterator[tuple[Demand, Need]]:
     needs = {demand.slot: demand.need for demand in call.demands}
     for preference in call.preferences:
         tensor, needed = call.tensors[preference.slot], needs.get(preference.slot, Need())
-        size = math.prod(static_shape(tensor)) * tensor.dtype.bytes
-        is_small = size < SMALLEST_COPY and not call.arguments.is_varying(tensor)
+        is_small = static_bytes(tensor) < SMALLEST_COPY and not call.arguments.is_varying(tensor)
         is_fixed = preference.slot in call.never_copied or needed.pinned or _thunder.is_distributed(tensor)
         if preference.need != Need() and not (is_small or is_fixed or needed.converts or needed.shapes):
             yield preference, needed

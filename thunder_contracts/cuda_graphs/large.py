@@ -5,17 +5,17 @@ Logits that pass from one subgraph to the next are the usual case.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Sequence
 
-from thunder.core.proxies import ProxyTag, TensorProxy
+from thunder.core.proxies import ProxyTag
 from thunder.core.trace import TraceCtx
 
 from thunder_contracts.analysis.aliasing import Aliasing
 from thunder_contracts.analysis.call import Call
 from thunder_contracts.analysis.plan import input_names
-from thunder_contracts.ir.proxies import static_shape, tensors_in
+from thunder_contracts.ir.proxies import static_bytes, tensors_in
 from thunder_contracts.layout import costs
+from thunder_contracts.layout.hints import INCOMING_GRADIENT
 
 REASON = "a graph would have to copy a large tensor in or out, which takes longer than the launch"
 
@@ -23,7 +23,7 @@ REASON = "a graph would have to copy a large tensor in or out, which takes longe
 def activations(trace: TraceCtx) -> set[str]:
     """Return the inputs that are in new memory on each call. A parameter, a cache or a mask may well stay in place."""
     trained = (t for t in tensors_in(trace.args) if t.requires_grad and ProxyTag.STATIC_MEMORY_LOCATION not in t.tags)
-    return {t.name for t in trained} | {name for name, how in input_names(trace) if how == "incoming gradient"}
+    return {t.name for t in trained} | {name for name, how in input_names(trace) if how == INCOMING_GRADIENT}
 
 
 def calls_on_large_tensors(calls: Sequence[Call], aliasing: Aliasing, moving: set[str]) -> Iterator[Call]:
@@ -34,14 +34,12 @@ def calls_on_large_tensors(calls: Sequence[Call], aliasing: Aliasing, moving: se
     moving, made = set(moving), set[str]()
     for call in calls:
         outputs = [promise.output for promise in call.promises]
-        escaping = sum(_bytes(p.output) for p in call.promises if not p.aliases and aliasing.may_escape(p.output))
-        kept = sum(_bytes(tensor) for tensor in call.tensors if tensor.name in made)
-        reads = any(aliasing.canonical(t).name in moving and _bytes(t) >= costs.TOO_LARGE_TO_COPY for t in call.tensors)
+        escaping = sum(static_bytes(p.output) for p in call.promises if not p.aliases and aliasing.may_escape(p.output))
+        kept = sum(static_bytes(tensor) for tensor in call.tensors if tensor.name in made)
+        reads = any(
+            aliasing.canonical(t).name in moving and static_bytes(t) >= costs.TOO_LARGE_TO_COPY for t in call.tensors
+        )
         if reads or escaping >= max(costs.TOO_LARGE_TO_COPY, kept):
             moving.update(output.name for output in outputs)
             yield call
         made.update(output.name for output in outputs)
-
-
-def _bytes(tensor: TensorProxy) -> int:
-    return math.prod(static_shape(tensor)) * tensor.dtype.bytes

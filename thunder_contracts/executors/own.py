@@ -1,4 +1,4 @@
-"""This package's own symbols: fix-ups, and those in which writes are restated."""
+"""This package's own symbols: fix-ups, the loss, and those in which writes are restated."""
 
 from thunder.core import dtypes
 from thunder.core.proxies import TensorProxy
@@ -13,9 +13,11 @@ from thunder_contracts.requirements import (
     Requirement,
     alias_of,
     as_in_eager,
+    contiguous,
     fresh,
     same_dtype,
     same_tensor,
+    unit_stride,
 )
 
 # A check of values counts as a write, so that the operator that it protects cannot run first.
@@ -98,6 +100,19 @@ CONTRACTS = [
         needs={"attn_mask": same_dtype("query")},
         gives=alias_of(0),
         capture=capturable,
+    ),
+    *(
+        declare(
+            "contracts",
+            name,
+            needs=needs,
+            prefers={"logits": unit_stride(-1)},
+            gives=fresh & ROW_MAJOR,
+            capture=capturable,
+            rebind=True,
+            note="It follows any strides of the logits.",
+        )
+        for name, needs in (("contract_loss", {}), ("contract_loss_backward", {"table": contiguous}))
     ),
     declare("contracts", "contract_store", gives=fresh, writes=0, capture=_STORE_CAPTURE),
     declare("contracts", "contract_view", gives=_view_gives, capture=_VIEW_CAPTURE),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -23,6 +24,10 @@ def tensors_in(tree: Any) -> Iterator[TensorProxy]:
 def static_shape(proxy: TensorProxy) -> tuple[int, ...]:
     """Return the sizes that a tensor had when it was traced."""
     return tuple(map(static_value, _thunder.shape_of(proxy)))
+
+
+def static_bytes(proxy: TensorProxy) -> int:
+    return math.prod(static_shape(proxy)) * proxy.dtype.bytes
 
 
 def static_value(value: Any) -> Any:

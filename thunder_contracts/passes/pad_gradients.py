@@ -21,8 +21,9 @@ from thunder_contracts.analysis.plan import CallPlan
 from thunder_contracts.ir.gradients import Gradients
 from thunder_contracts.ir.liveness import free_after_last_use
 from thunder_contracts.ir.proxies import static_shape
-from thunder_contracts.ir.symbols import bind, executor, inherit, with_lines
+from thunder_contracts.ir.symbols import bind, executor, inherit, kind_of, with_lines
 from thunder_contracts.layout.strides import round_up
+from thunder_contracts.passes import rebind_loss
 from thunder_contracts.passes.pad_products import may_pay
 from thunder_contracts.passes.state import TraceState
 from thunder_contracts.record import Site
@@ -78,7 +79,7 @@ def _multiple_for(bsym: BoundSymbol, trace: TraceCtx, state: TraceState) -> int 
 
 
 def pad_gradients(trace: TraceCtx, state: TraceState) -> TraceCtx:
-    """Move each padding into the fusion that computes the gradient. Any other is a copy, and is reported."""
+    """Move each padding into the fusion or loss that computes the gradient. Any other is a copy, and is reported."""
     calls, numbers = state.plan(trace).calls, count()
     reading = (bsym for bsym in trace.bound_symbols if bsym.sym.id is not prims.PrimIDs.DEL)
     readers, moved = Counter(proxy.name for bsym in reading for proxy in bsym.flat_proxy_args), set()
@@ -97,14 +98,16 @@ def pad_gradients(trace: TraceCtx, state: TraceState) -> TraceCtx:
     return with_lines(trace, free_after_last_use(bsyms, moved))
 
 
-def _with_padding(fusion: BoundSymbol, padding: BoundSymbol, keeps: bool) -> BoundSymbol | None:
+def _with_padding(maker: BoundSymbol, padding: BoundSymbol, keeps: bool) -> BoundSymbol | None:
     gradient, padded = padding.args[0], padding.output
+    if kind_of(maker) == "loss_backward" and not keeps:
+        return rebind_loss.with_padding(maker, padded)
     widths = tuple((0, new - old, 0) for old, new in zip(static_shape(gradient), static_shape(padded)))
     pad = prims.pad.bind(gradient, 0.0, widths, output=padded)
-    if not (fusion.sym.is_fusion and fusion.sym.executor.can_execute(pad)):
+    if not (maker.sym.is_fusion and maker.sym.executor.can_execute(pad)):
         return None
-    outputs = [output for output in fusion.output if keeps or output.name != gradient.name]
-    return _thunder.fused_again(_thunder.rebound(fusion, output=[*outputs, padded]), [*fusion.subsymbols, pad])
+    outputs = [output for output in maker.output if keeps or output.name != gradient.name]
+    return _thunder.fused_again(_thunder.rebound(maker, output=[*outputs, padded]), [*maker.subsymbols, pad])
 
 
 def _reported(planned: CallPlan, number: int, state: TraceState) -> BoundSymbol:

@@ -15,7 +15,7 @@ from thunder_contracts.analysis.plan import CallPlan, Plan, direction_of
 from thunder_contracts.ir.liveness import free_after_last_use
 from thunder_contracts.ir.primitives import primitives
 from thunder_contracts.ir.proxies import static_shape
-from thunder_contracts.ir.symbols import bind, with_lines
+from thunder_contracts.ir.symbols import bind, kind_of, with_lines
 from thunder_contracts.layout.costs import padding_for
 from thunder_contracts.layout.strides import Layout, Shape, dense_strides
 from thunder_contracts.passes.state import TraceState
@@ -47,14 +47,16 @@ def pad_products(trace: TraceCtx, state: TraceState) -> TraceCtx:
 
 
 def _may_have_gaps(result: TensorProxy, index: int, plan: Plan) -> bool:
-    """Return whether only fusions and torch's views will see a result, none of which asks anything of its layout.
+    """Return whether only our loss, fusions and torch's views will see a result. None asks anything of its layout.
 
-    Who reads it in backward is not known yet.
+    Who reads it in backward is not known yet, unless the loss alone reads it in forward.
     """
     aliasing, later = plan.aliasing, (planned.call for planned in plan.calls[index + 1 :])
-    if not aliasing.is_private(result) or aliasing.memory(result).saved or aliasing.may_be_written_after(index, result):
+    if not aliasing.is_private(result) or aliasing.may_be_written_after(index, result):
         return False
-    return all(_takes_gaps(call) for call in later if aliasing.memory(result) in map(aliasing.memory, call.tensors))
+    readers = (call for call in later if aliasing.memory(result) in map(aliasing.memory, call.tensors))
+    others = [call for call in readers if kind_of(call.bsym) not in ("padded_result", "loss")]
+    return not others or (not aliasing.memory(result).saved and all(map(_takes_gaps, others)))
 
 
 def _takes_gaps(call: Call) -> bool:

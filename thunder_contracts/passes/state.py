@@ -79,7 +79,7 @@ class TraceState:
     def function_of(self, bsym: BoundSymbol) -> Callable[..., Any]:
         """Return what runs for a line. Equal layers have equal fusions, which then are compiled only once."""
         function = _thunder.implementation_of(bsym)
-        if not bsym.sym.is_fusion or not self.options.rebind or self.options.mode == "audit":
+        if not bsym.sym.is_fusion or not self.options.rebinds:
             return function
         first = self._fusions.setdefault((bsym.sym.executor, structure_of(bsym)), function)
         return _thunder.sharing_kernels(function, first)
