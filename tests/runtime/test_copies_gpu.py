@@ -7,6 +7,7 @@ from torch.profiler import ProfilerActivity, profile
 
 from thunder_contracts import contiguous, dense_in, explain, unit_stride
 from thunder_contracts.layout.need import Need, cheapest_repair
+from thunder_contracts.layout.strides import Layout, dense_strides
 from thunder_contracts.runtime import copy
 
 pytestmark = pytest.mark.gpu
@@ -33,6 +34,21 @@ def test_the_tuned_copy_keeps_the_values_on_every_layout(monkeypatch, shape, dty
     for name, x in layouts(randn(*shape).relu().to(dtype)):
         assert torch.equal(repaired(x), x), name
         assert torch.equal(repaired(x, unit_axes=frozenset({x.ndim - 1}), stride_alignment=16), x), name
+
+
+@pytest.mark.parametrize(
+    ("shape", "wanted"),
+    [((3, 67, 131), (3, 67, 136)), ((67, 4104), (67, 4099)), ((61, 72), (64, 72)), ((5,), (8,)), ((9, 9), (16, 16))],
+    ids=str,
+)
+def test_a_tuned_resize_cuts_or_pads_with_zeros_on_every_layout(monkeypatch, shape, wanted):
+    monkeypatch.setattr(copy, "TUNED_COPY_BYTES", 0)
+    widths = [width for old, new in zip(shape[::-1], wanted[::-1]) for width in (0, new - old)]
+    for name, x in layouts(randn(*shape)):
+        for order in {tuple(range(x.ndim)), copy.layout_of(x).order}:
+            torch.full(wanted, torch.nan, dtype=x.dtype, device="cuda")  # The copy is likely to get this memory.
+            resized = copy.resized(x, Layout(wanted, dense_strides(wanted, order), 2))
+            assert torch.equal(resized, torch.nn.functional.pad(x, widths)), name
 
 
 def test_only_large_copies_use_triton_and_new_shapes_reuse_its_kernel():

@@ -2,12 +2,13 @@ import itertools
 import math
 import random
 
+import pytest
 import torch
 from support import layouts
 
 from thunder_contracts.layout.need import Need
 from thunder_contracts.runtime.copy import layout_of
-from thunder_contracts.runtime.tiling import tile
+from thunder_contracts.runtime.tiling import row_lengths, tile
 
 
 def test_a_tiling_pairs_each_element_with_its_place_and_its_vectors_divide_the_strides():
@@ -29,6 +30,22 @@ def test_a_tiling_pairs_each_element_with_its_place_and_its_vectors_divide_the_s
             assert sorted(pairs) == sorted(expected), name
             assert tiling.columns.target == 1, name
             assert all(axis.source % tiling.source_vector == 0 for axis in axes if axis.source != 1), name
+
+
+@pytest.mark.parametrize(
+    ("source", "target", "lengths"),
+    [
+        (torch.empty(2, 3, 5), torch.empty(2, 3, 8), (5, 8)),
+        (torch.empty(2, 3, 8), torch.empty(2, 3, 5), (8, 5)),
+        (torch.empty(5, 3), torch.empty(8, 3), (15, 24)),
+        (torch.empty(3, 5).t(), torch.empty(3, 8).t(), (5, 8)),
+        (torch.empty(3, 5).t(), torch.empty(8, 3), None),
+        (torch.empty(3, 6)[:, :5], torch.empty(3, 8), None),
+        (torch.empty(5, 5), torch.empty(8, 8), None),
+    ],
+)
+def test_a_resize_goes_by_rows_only_between_dense_tensors_that_differ_in_one_axis(source, target, lengths):
+    assert row_lengths(layout_of(source), layout_of(target)) == lengths
 
 
 def test_too_many_axes_and_a_target_with_gaps_are_left_to_torch():

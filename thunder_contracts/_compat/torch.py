@@ -69,6 +69,19 @@ def unowned(storage: torch.UntypedStorage, keeping: object = None) -> torch.Unty
     return twin  # type: ignore[return-value]
 
 
+def packs_saved_tensors() -> bool:
+    """Return whether `saved_tensors_hooks` are in force. torch 2.7 says so only by refusing to disable them."""
+    if not torch._C._autograd._saved_tensors_hooks_is_enabled():  # type: ignore[attr-defined]
+        return False
+    try:
+        torch._C._autograd._saved_tensors_hooks_disable("")
+    except RuntimeError:
+        return True
+    finally:
+        torch._C._autograd._saved_tensors_hooks_enable()
+    return False
+
+
 def replace_saved(node: Any, position: int, tensor: torch.Tensor) -> None:
     """Have the backward of an `autograd.Function` get `tensor` for one that it has saved without hooks."""
     box = [tensor]  # Autograd keeps the hooks for longer than what they have packed.

@@ -58,7 +58,7 @@ class View:
         """Return this view of `base`. They share a version counter, so autograd sees a write to either."""
         if self._is_plain and base.dtype is self._dtype and not (base.is_conj() or base.is_neg()):
             offset = base.storage_offset() + self._distance // base.itemsize
-            return base.detach().as_strided(self._shape, self._strides, offset).detach()
+            return base.as_strided(self._shape, self._strides, offset).detach()
         view = base.detach()
         view.data = self.on(base.untyped_storage(), base.data_ptr() - memory_of(base))
         return view

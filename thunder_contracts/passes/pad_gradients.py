@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator
-from functools import partial
 from itertools import count
 
 import thunder.torch as ltorch
@@ -28,7 +27,7 @@ from thunder_contracts.passes.pad_products import may_pay
 from thunder_contracts.passes.state import TraceState
 from thunder_contracts.record import Site
 from thunder_contracts.requirements import padded_to
-from thunder_contracts.runtime.preferences import padded_by_torch, padded_rows
+from thunder_contracts.runtime.preferences import padded_by_torch, row_padder
 
 
 def _padded_meta(gradient: TensorProxy, multiple: int) -> TensorProxy:
@@ -113,6 +112,6 @@ def _with_padding(maker: BoundSymbol, padding: BoundSymbol, keeps: bool) -> Boun
 def _reported(planned: CallPlan, number: int, state: TraceState) -> BoundSymbol:
     bsym, site = planned.call.bsym, Site(planned.call, 0, planned.producers[0], "backward", for_speed=True)
     why = f"The products that follow prefer this gradient {padded_to(bsym.args[1])}"
-    line = bind("padded_rows", number, partial(padded_rows, site), bsym.args, bsym.output, why, bsym)
+    line = bind("padded_rows", number, row_padder(site), bsym.args, bsym.output, why, bsym)
     state.record.add_sites(line.sym.name, site)
     return line

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from functools import cache
+from importlib import import_module
+from types import ModuleType
 from typing import Any
 
 import torch
 
 from thunder_contracts.layout.need import Repair
 from thunder_contracts.layout.strides import Layout, round_up, share_an_element
-from thunder_contracts.runtime.tiling import tile
+from thunder_contracts.runtime.tiling import row_lengths, tile
 
 ALLOCATOR_ALIGNMENT = 16
 """The bytes to which all of torch's allocators align new memory."""
@@ -69,26 +70,36 @@ def fill(target: torch.Tensor, layout: Layout, source: torch.Tensor) -> None:
     if not source.shape == shape == layout.shape:
         source = source.expand(layout.shape)
         source, target = source.as_strided(shape, source.stride()), target.as_strided(shape, layout.strides)
-    large = (
-        source.nbytes >= TUNED_COPY_BYTES
-        and source.is_cuda
-        and (source.device, source.dtype) == (target.device, target.dtype)
-    )
-    if large and _is_plain(source) and (tiling := tile(shape, source.stride(), layout.strides, layout.itemsize)):
-        _tuned_copy()(source, target, tiling)
+    is_tuned = _suits_triton(source) and (source.device, source.dtype) == (target.device, target.dtype)
+    if is_tuned and (tiling := tile(shape, source.stride(), layout.strides, layout.itemsize)):
+        _kernels().copy(source, target, tiling)
     else:
         target.copy_(source)
 
 
-def _is_plain(tensor: torch.Tensor) -> bool:
-    return type(tensor) is torch.Tensor and tensor.itemsize <= 8 and not (tensor.is_conj() or tensor.is_neg())
+def resized(source: torch.Tensor, layout: Layout) -> torch.Tensor:
+    """Return a copy with `layout`, which is dense. Each axis is cut, or padded with zeros."""
+    target = source.new_empty_strided(layout.shape, layout.strides)
+    if _suits_triton(source) and (lengths := row_lengths(layout_of(source), layout)):
+        _kernels().resize_rows(source, target, *lengths)
+        return target
+    shared = tuple(map(min, source.shape, layout.shape))
+    corner = target.as_strided(shared, layout.strides)
+    fill(corner, layout_of(corner), source.as_strided(shared, source.stride()))
+    for axis, (size, wanted) in enumerate(zip(shared, layout.shape)):
+        if wanted > size:
+            target.narrow(axis, size, wanted - size).zero_()
+    return target
+
+
+def _suits_triton(tensor: torch.Tensor) -> bool:
+    is_large = tensor.is_cuda and is_ordinary(tensor) and tensor.nbytes >= TUNED_COPY_BYTES
+    return is_large and tensor.itemsize <= 8 and not (tensor.is_conj() or tensor.is_neg())
 
 
 @cache
-def _tuned_copy() -> Callable[..., None]:
-    from thunder_contracts.runtime.triton_copy import copy  # Only CUDA builds of torch bring Triton.
-
-    return copy
+def _kernels() -> ModuleType:
+    return import_module("thunder_contracts.runtime.triton_copy")  # Only CUDA builds of torch bring Triton.
 
 
 def is_copy(repaired: Any, original: Any) -> bool:

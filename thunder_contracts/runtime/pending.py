@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -24,9 +23,8 @@ _nodes: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 def note_backward(result: Tensor) -> None:
     """Note the backward of `result`, unless hooks pack what it saves. Autograd then checks no version."""
-    if (node := result.grad_fn) is not None and node.name().startswith("Thunder"):
-        with suppress(RuntimeError), torch.autograd.graph.disable_saved_tensors_hooks("This raises if there are any"):
-            _nodes[id(node)] = node
+    if (node := result.grad_fn) is not None and node.name().startswith("Thunder") and not _torch.packs_saved_tensors():
+        _nodes[id(node)] = node
 
 
 def announce_write(sites: Sequence[Site], *targets: Tensor) -> None:

@@ -11,6 +11,8 @@ from thunder_contracts.layout.strides import Layout, Shape, Strides
 TILE = 4096
 """The elements that one program copies. Of long rows that are aligned on neither side, half as many go faster."""
 OUTER_AXES = 3
+LONGEST_ROW = 1 << 30
+"""A row that is resized is indexed in 32 bits."""
 
 
 class Axis(NamedTuple):
@@ -66,3 +68,14 @@ def tile(shape: Shape, source: Strides, target: Strides, itemsize: int) -> Tilin
     vectors = source_vector if run.source == 1 else 1, target_vector
     sizes = (TILE // 2, 1) if tile_columns == TILE and vectors == (1, 1) else (tile_columns, TILE // tile_columns)
     return Tiling(columns, rows, tuple(axes), *sizes, *vectors)
+
+
+@lru_cache(maxsize=1024)
+def row_lengths(source: Layout, target: Layout) -> tuple[int, int] | None:
+    """Return the lengths of their rows, if both are one row after another and differ in nothing else."""
+    order = target.order
+    differing = [place for place, axis in enumerate(order) if source.shape[axis] != target.shape[axis]]
+    if len(differing) != 1 or not (source.is_dense_in(order) and target.is_dense_in(order)):
+        return None
+    before, after = (math.prod(side.shape[axis] for axis in order[differing[0] :]) for side in (source, target))
+    return (before, after) if max(before, after) < LONGEST_ROW else None

@@ -1,10 +1,12 @@
-"""A strided copy that runs at memory speed. Sizes and strides are run-time arguments, so new shapes reuse it."""
+"""Copies that run at memory speed. The strided one takes sizes and strides at run time, so new shapes reuse it."""
 
 # Triton reads the annotations of a kernel's parameters, and takes none but its own.
 # mypy: disable-error-code="no-untyped-def"
 
+import math
 from collections.abc import Callable
 from functools import lru_cache
+from typing import Any
 
 import torch
 import triton
@@ -15,6 +17,7 @@ from thunder_contracts._compat import triton as _triton
 from thunder_contracts.runtime.tiling import Tiling
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_RUN = 2048
 _NUMBERS = "columns rows size1 size2 from_column from_row from0 from1 from2 to_row to0 to1 to2"
 
 
@@ -66,17 +69,34 @@ def _copy_kernel(
     tl.store(target, tl.load(source, readable), (row < rows) & (column < columns // TO_VECTOR * TO_VECTOR))
 
 
+@triton.jit(do_not_specialize=["vectors"])
+def _resize_kernel(
+    source, target, vectors: tl.int64, FROM: tl.constexpr, TO: tl.constexpr, VECTOR: tl.constexpr, BLOCK: tl.constexpr
+):
+    """It goes through the target as one run, so its stores are whole vectors wherever the rows start."""
+    start, places = tl.program_id(0).to(tl.int64) * BLOCK, tl.arange(0, BLOCK)
+    inside = start + places < vectors * VECTOR
+    offsets = (start % TO).to(tl.int32) + places
+    row, column = offsets // TO, offsets % TO
+    values = tl.load(source + start // TO * FROM + (row.to(tl.int64) * FROM + column), inside & (column < FROM), 0)
+    tl.store(target + start + places, values, inside)
+
+
 def copy(source: torch.Tensor, target: torch.Tensor, tiling: Tiling) -> None:
-    device, addresses = source.get_device(), (source.data_ptr(), target.data_ptr())
-    with _torch.device_guard(device):
-        launch = _launcher(tiling, source.itemsize, device, addresses[0] % 16, addresses[1] % 16)
-        launch(_torch.current_stream(device), *addresses)
+    _launch(_copy_kernel, tiling.programs, _numbers_of(tiling), source, target)
+
+
+def resize_rows(source: torch.Tensor, target: torch.Tensor, before: int, after: int) -> None:
+    """Copy dense rows of `before` elements to dense rows of `after`. Zeros fill what is new."""
+    size = target.numel()
+    vector = math.gcd(size, 16 // target.itemsize)
+    _launch(_resize_kernel, -(-size // _RUN), (size // vector, before, after, vector, _RUN), source, target)
 
 
 @lru_cache(maxsize=1024)
-def _launcher(tiling: Tiling, itemsize: int, device: int, *offsets: int) -> Callable[..., None]:
+def _numbers_of(tiling: Tiling) -> tuple[Any, ...]:
     columns, rows, outer = tiling.columns, tiling.rows, tiling.outer
-    numbers = (
+    return (
         *(columns.size, rows.size, outer[1].size, outer[2].size),
         *(axis.source for axis in (columns, rows, *outer)),
         *(axis.target for axis in (rows, *outer)),
@@ -84,8 +104,21 @@ def _launcher(tiling: Tiling, itemsize: int, device: int, *offsets: int) -> Call
         "columns" if columns.source == 1 else "rows" if rows.source == 1 else "neither",
         *(tiling.source_vector, tiling.target_vector),
     )
+
+
+def _launch(kernel: Any, programs: int, numbers: tuple[Any, ...], source: torch.Tensor, target: torch.Tensor) -> None:
+    device, addresses = source.get_device(), (source.data_ptr(), target.data_ptr())
+    with _torch.device_guard(device):
+        launch = _launcher(kernel, programs, numbers, source.itemsize, device, addresses[0] % 16, addresses[1] % 16)
+        launch(_torch.current_stream(device), *addresses)
+
+
+@lru_cache(maxsize=1024)
+def _launcher(
+    kernel: Any, programs: int, numbers: tuple[Any, ...], itemsize: int, device: int, *offsets: int
+) -> Callable[..., None]:
     # Triton specialises a kernel on each pointer's type and alignment.
     memory = torch.empty(32, dtype=torch.uint8, device=device)
     pointers = (memory[offset : offset + 16].view(_INTEGERS[itemsize]) for offset in offsets)
-    compiled = _copy_kernel.run(*pointers, *numbers, grid=(tiling.programs,), warmup=True, num_warps=4)
-    return _triton.launcher(compiled, tiling.programs, numbers)
+    compiled = kernel.run(*pointers, *numbers, grid=(programs,), warmup=True, num_warps=4)
+    return _triton.launcher(compiled, programs, numbers)
