@@ -38,12 +38,14 @@ class Entry:
         return {"first_call_s": time.perf_counter() - start}
 
     def check(self) -> dict:
+        # Eager goes first. Its first attention changes a setting of torch's, after which graphs are captured again.
+        expected = self.workload.gradients(self.workload.model)
         for _ in range(3):  # Contenders with CUDA graphs replay only after a warm-up.
             self.workload.gradients(self.runner)
-        pairs = zip(self.workload.gradients(self.runner), self.workload.gradients(self.workload.model))
-        errors = torch.stack([_relative_error(actual, expected) for actual, expected in pairs])
+        pairs = zip(self.workload.gradients(self.runner), expected)
+        errors = torch.stack([_relative_error(*pair) for pair in pairs])
         error = errors.nan_to_num(nan=1e9, posinf=1e9).max().item()
-        del pairs
+        del pairs, expected
         self.step()
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()

@@ -36,7 +36,7 @@ from thunder_contracts.passes.pad_products import pad_products
 from thunder_contracts.passes.placement import place_tensors
 from thunder_contracts.passes.producer_layouts import order_fusion_outputs
 from thunder_contracts.passes.prologue import join_tensor_checks
-from thunder_contracts.passes.rebind_loss import rebind_losses
+from thunder_contracts.passes.rebind_loss import rebind_losses, reuse_logits
 from thunder_contracts.passes.reroute import decline_operators, decline_symbols
 from thunder_contracts.passes.state import TraceState
 from thunder_contracts.passes.workarounds.autocast import (
@@ -87,6 +87,11 @@ def rebinding(state: TraceState) -> bool:
 
 def may_copy_for_speed(state: TraceState) -> bool:
     return state.options.copies_for_speed
+
+
+def may_reuse_saved(state: TraceState) -> bool:
+    """Thunder's graphs would bake in that a backward is the last, and `verify` reads a graph's arguments again."""
+    return rebinding(state) and not (state.precedes_thunders_graphs or state.options.verify)
 
 
 def any_graphs(state: TraceState) -> bool:
@@ -177,6 +182,7 @@ AFTER_FUSION = [
     Pass(place_tensors, "A tensor built on the right device needs no transfer", replans=True),
     Pass(pad_gradients, "A fusion can write a gradient with its padding", when=may_copy_for_speed, replans=True),
     Pass(pad_products, "Aligned sizes may save more time than the copies take", when=may_copy_for_speed, replans=True),
+    Pass(reuse_logits, "A loss's gradient can take the place of its logits", when=may_reuse_saved, replans=True),
     Pass(report_biases, "Every byte that is written is in the report", replans=True),
     Pass(order_fusion_outputs, "A fusion can write the order that its consumer needs", replans=True),
     Pass(set_output_orders, "The cuDNN binding can write the order that its consumer needs", replans=True),

@@ -10,6 +10,7 @@ from torch.nn.functional import scaled_dot_product_attention as attention
 
 from thunder_contracts import ContractError, ContractTransform
 from thunder_contracts.attention.problem import Problem
+from thunder_contracts.ir.dynamo import FROM_BACKEND
 
 pytestmark = pytest.mark.versions
 
@@ -181,3 +182,15 @@ def test_padding_is_looked_for_only_in_one_row_a_sequence_of_a_large_attention(m
     assert not row.skips_padding(True)
     by_head = problem(((B, H, 1, S), (H * S, S, S, 1), torch.bfloat16))
     assert not any(other.skips_padding(False) for other in (problem(), full, by_head, row._replace(dropout_p=0.1)))
+
+
+def test_a_rebound_loss_is_not_taken_for_a_write_to_repeated_heads(monkeypatch):
+    def function(q, kv, labels):
+        repeated = kv.repeat_interleave(2, 1)
+        return torch.nn.functional.cross_entropy(attention(q, repeated, repeated).reshape(-1, 16), labels)
+
+    monkeypatch.setattr("thunder_contracts.layout.costs.MANY_LOGITS", 1)
+    monkeypatch.setattr("thunder_contracts.layout.costs.MANY_CLASSES", 1)
+    monkeypatch.setattr("thunder_contracts._compat.compilation.options", lambda: {FROM_BACKEND: True})
+    symbols = build(function, randn(2, 4, 8, 16), randn(2, 2, 8, 16), torch.zeros(64, dtype=torch.int64))
+    assert ([t.shape[1] for t in symbols["sdpa_fwd"][0].args[:3]], "contract_loss" in symbols) == ([4, 2, 2], True)

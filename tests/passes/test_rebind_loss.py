@@ -8,6 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 from thunder_contracts import ContractsBackend, explain
 from thunder_contracts.layout import costs
+from thunder_contracts.runtime import loss as runtime
 
 pytestmark = pytest.mark.versions
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -134,6 +135,50 @@ def test_logits_that_are_an_input_may_be_overwritten_in_the_same_graph(function)
     torch.testing.assert_close(
         *(torch.autograd.grad(run(leaf * 1, labels), leaf) for run in runners), atol=2e-3, rtol=0
     )
+
+
+@pytest.mark.usefixtures("any_loss_is_large")
+@pytest.mark.parametrize(
+    ("function", "reuses"),
+    [
+        (lambda y, labels: (loss_of(y * 2, labels),), True),
+        (lambda y, labels: (loss_of(y, labels),), False),
+        (lambda y, labels: (loss_of(z := y * 2, labels), z), False),
+        (lambda y, labels: (((z := y * 2) @ z.mT).mean() / 64 + loss_of(z, labels),), False),
+        (lambda y, labels: (loss_of(z := y * 2, labels) + loss_of(z[:1], labels[:1]),), False),
+    ],
+    ids=["private", "input", "returned", "read again", "two losses"],
+)
+def test_only_the_last_backward_writes_the_gradient_over_logits_that_nothing_else_reads(monkeypatch, function, reuses):
+    def spy(logits, *others):
+        in_place.append(logits.data_ptr() == others[-1].data_ptr())
+        differentiate(logits, *others)
+
+    in_place, differentiate = [], runtime._differentiate
+    monkeypatch.setattr(runtime, "_differentiate", spy)
+    (leaf, _), labels = inputs("cpu", (2, 5, CLASSES), (CLASSES,))
+    actual, expected = (run(leaf, labels) for run in (torch.compile(function, backend=ContractsBackend()), function))
+    wanted = torch.autograd.grad(expected[0], leaf)[0]
+    for retains in (True, False):
+        assert relative_error(torch.autograd.grad(actual[0], leaf, retain_graph=retains)[0], wanted) < 0.015
+        assert any(in_place) == (reuses and not retains)
+    torch.testing.assert_close(actual, expected, atol=0, rtol=0.02)
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("any_loss_is_large")
+def test_a_graph_that_writes_over_the_logits_never_replays_for_a_backward_that_keeps_them():
+    def function(x, w, labels):
+        return loss_of(F.linear(x, w).float(), labels)
+
+    compiled = torch.compile(function, backend=ContractsBackend(cuda_graphs=True))
+    leaves, labels = inputs("cuda", (4, 64, 32), (1001, 32))
+    wanted = torch.autograd.grad(function(*leaves, labels), leaves)
+    for retained in (0, 0, 0, 1, 2, 2, 0, 0, 1, 0):
+        loss = compiled(*leaves, labels)
+        for retains in (*[True] * retained, False):
+            assert max(map(relative_error, torch.autograd.grad(loss, leaves, retain_graph=retains), wanted)) < 0.015
+    assert all(graph.replays > 3 for graph in explain(compiled).graphs)
 
 
 @pytest.mark.gpu

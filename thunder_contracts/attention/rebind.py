@@ -56,7 +56,8 @@ def rebind_where(
     saves = bool(_compilation.inputs_with_grad(trace))
 
     def may_write(bsym: BoundSymbol) -> bool:
-        if _thunder.is_in_place(bsym) or (bsym.sym.executor is not None and kind_of(bsym) not in ("view", "scatter")):
+        is_kernel = bsym.sym.executor is not None and kind_of(bsym) not in ("view", "scatter", "loss")
+        if is_kernel or _thunder.is_in_place(bsym):
             return True
         return any(bsym.sym.id in executor.implmap for executor in writing_executors) or any(
             map(may_write, bsym.subsymbols)

@@ -19,7 +19,7 @@ from thunder_contracts.cuda_graphs.partition import Group, partition
 from thunder_contracts.cuda_graphs.region import Region
 from thunder_contracts.ir.liveness import free_after_last_use
 from thunder_contracts.ir.proxies import tensors_in
-from thunder_contracts.ir.symbols import bind
+from thunder_contracts.ir.symbols import bind, kind_of
 from thunder_contracts.passes.state import TraceState
 from thunder_contracts.record import Cut, Record, Site
 
@@ -120,6 +120,7 @@ def _boundary(
         # A further run would issue collectives that other ranks do not.
         verify=verify and not any(isinstance(a, ProcessGroup) for call in group.calls for a in call.bsym.flat_args),
         is_last=is_last and not verify,  # The comparison reads the arguments again.
+        reuses_saved=any(kind_of(call.bsym) == "loss_backward" for call in group.calls),
     )
 
 

@@ -43,6 +43,8 @@ class Boundary:
     """Whether to compare each graph's first replay with a plain run."""
     is_last: bool
     """Whether the trace reads nothing after the region that was made before it."""
+    reuses_saved: bool
+    """Whether a call writes over a saved tensor unless autograd keeps that. A graph bakes in which it was."""
 
 
 class Graph:

@@ -82,7 +82,7 @@ class Region:
         if torch.cuda.is_current_stream_capturing():
             return self._function([args])
         stream = _torch.current_stream(self._device.index)
-        context = stream, _torch.kernel_settings()
+        context = stream, _torch.kernel_settings(), self._boundary.reuses_saved and _torch.keeps_saved_tensors()
         fitting = 0
         for case, graph in self._graphs.get(context, ()):
             if graph.fits(args):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from itertools import starmap
 from typing import Any
 
 import torch
@@ -79,6 +80,8 @@ class Results:
             else:
                 self._add_copied(storage, tensors)
         self._copier = Copier(self._wholes)
+        self._blanks = [(tuple(whole.shape), whole.stride(), whole.dtype) for whole in self._wholes]
+        self._device = self._wholes[0].get_device() if self._wholes else -1
         self.outputs = GraphOutputs(storages, owners)
 
     def _add_uncopied(self, storage: torch.UntypedStorage, tensors: dict[int, Tensor]) -> None:
@@ -99,7 +102,8 @@ class Results:
             results[position] = tensor.clone()
         for position, tensor in self._uncopied.items():
             results[position] = tensor.detach()
-        copies = list(map(torch.empty_like, self._wholes))
+        with _torch.device_guard(self._device):
+            copies = list(starmap(_torch.empty_on_current_gpu, self._blanks))
         self._copier.write(copies)
         for bases, views in ((args, self._views), (copies, self._parts)):
             for position, index, view in views:

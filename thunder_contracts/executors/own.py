@@ -110,7 +110,7 @@ CONTRACTS = [
             gives=fresh & ROW_MAJOR,
             capture=capturable,
             rebind=True,
-            note="It follows any strides of the logits.",
+            note="It follows any strides of the logits. Backward may write over those that nothing else will read.",
         )
         for name, needs in (("contract_loss", {}), ("contract_loss_backward", {"table": contiguous}))
     ),

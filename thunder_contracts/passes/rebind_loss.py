@@ -6,6 +6,7 @@ Backward reads them again. Eager lets the caller write to them before that, so o
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -17,14 +18,16 @@ from thunder.core.proxies import TensorProxy
 from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx
 from thunder.core.transforms import get_grad, put_grad, register_grad
+from thunder.executors import pythonex
 
 from thunder_contracts._compat import autodiff as _autodiff
 from thunder_contracts._compat import compilation as _compilation
 from thunder_contracts._compat import thunder as _thunder
+from thunder_contracts.analysis.scratch import private_inputs
 from thunder_contracts.ir.dynamo import FROM_BACKEND
 from thunder_contracts.ir.gradients import Gradients
 from thunder_contracts.ir.primitives import primitives
-from thunder_contracts.ir.symbols import executor, replaced, with_lines
+from thunder_contracts.ir.symbols import executor, kind_of, replaced, with_lines
 from thunder_contracts.layout import costs
 from thunder_contracts.passes.state import TraceState
 from thunder_contracts.passes.writes.memory import has_write
@@ -42,7 +45,14 @@ def _forward_meta(
 
 
 def _backward_meta(
-    gradient: TensorProxy, logits: TensorProxy, labels: TensorProxy, table: TensorProxy, reduction: str, width: int
+    gradient: TensorProxy,
+    logits: TensorProxy,
+    labels: TensorProxy,
+    table: TensorProxy,
+    reduction: str,
+    width: int,
+    *,
+    owns: bool = False,
 ) -> TensorProxy:
     return TensorProxy(like=logits, shape=(*logits.shape[:-1], width))
 
@@ -102,6 +112,20 @@ def _source(tensor: TensorProxy, earlier: Sequence[BoundSymbol], gradients: Grad
                 break
             tensor = before
     return tensor
+
+
+def reuse_logits(trace: TraceCtx, state: TraceState) -> TraceCtx:
+    """Give a loss's backward the memory of its logits, if only backward holds that and nothing else there reads it."""
+    private = private_inputs(trace)
+    kernels = (bsym for bsym in trace.bound_symbols if bsym.sym.executor not in (None, pythonex.ex))
+    readers = Counter(private.get(proxy.name) for bsym in kernels for proxy in bsym.flat_proxy_args)
+    readers.update(private.get(proxy.name) for proxy in trace.bound_symbols[-1].flat_proxy_args)
+
+    def line(bsym: BoundSymbol) -> BoundSymbol:
+        memory = private.get(bsym.args[1].name) if kind_of(bsym) == "loss_backward" else None
+        return _thunder.rebound(bsym, kwargs={"owns": True}) if memory and readers[memory] == 1 else bsym
+
+    return with_lines(trace, map(line, trace.bound_symbols))
 
 
 def with_padding(backward: BoundSymbol, padded: TensorProxy) -> BoundSymbol:

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from thunder.core.prims import PrimIDs
 from thunder.core.symbol import BoundSymbol
 
+from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts.ir.primitives import draws, primitives
 from thunder_contracts.ir.symbols import structure_of
+from thunder_contracts.runtime.guard import remember
 
 GROSS = 2**-5
 """The relative error, in norm, that rounding does not explain. Both sides round to the same dtypes."""
@@ -24,8 +27,48 @@ _passed: set[int] = set()
 """Equal layers have equal fusions."""
 
 
-def is_repeatable(fusion: BoundSymbol) -> bool:
-    return not any(draws(part) or part.sym.id is PrimIDs.EMPTY for part in primitives(fusion))
+class CrossCheck:
+    """Unless a fusion draws, the first results of each kernel that it compiles are compared with torch's.
+
+    One that writes, to the arguments at `written`, is tried on copies ahead of its first call with each layout.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        fusion: BoundSymbol,
+        written: Sequence[int],
+        unfused: Callable[[], Callable[..., Any]],
+    ) -> None:
+        self._function, self._fusion, self._written, self._unfused = function, fusion, written, unfused
+        self._repeats = not any(draws(part) or part.sym.id is PrimIDs.EMPTY for part in primitives(fusion))
+        self._layouts: dict[object, None] = {}
+        self._compared: object = self
+
+    def is_due(self) -> bool:
+        """Return whether the call that has just run was a kernel's first."""
+        return self._repeats and _thunder.latest_kernel(self._function) is not self._compared and not is_capturing()
+
+    def is_due_on_copies(self, args: Sequence[Any]) -> bool:
+        layouts = tuple([arg.is_contiguous() or arg.stride() for arg in args if isinstance(arg, torch.Tensor)])
+        if is_due := self._repeats and layouts not in self._layouts and not is_capturing():
+            remember(self._layouts, layouts, None)
+        return is_due
+
+    def error(self, args: Sequence[Any], results: Any) -> float | None:
+        """Return the `discrepancy` of `results`, or for a fusion that writes, that of a run on copies."""
+        self._compared = _thunder.latest_kernel(self._function)
+        results = self._on_copies(self._function, *args) if self._written else results
+        return discrepancy(self._fusion, args, results, lambda: partial(self._on_copies, self._unfused()))
+
+    def _on_copies(self, function: Callable[..., Any], *args: Any) -> list[Any]:
+        """Return the results, and then what was written."""
+        args = tuple(arg.clone() if position in self._written else arg for position, arg in enumerate(args))
+        return [*function(*args), *(args[position] for position in self._written)]
+
+
+def is_capturing() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def discrepancy(

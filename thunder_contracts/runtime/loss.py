@@ -6,6 +6,7 @@ its loss, whether that counts, its highest logit, and the logarithm of the sum o
 
 from __future__ import annotations
 
+import math
 from functools import cache
 from importlib import import_module
 from types import ModuleType
@@ -14,25 +15,47 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy, pad
 
+from thunder_contracts._compat import torch as _torch
+from thunder_contracts.layout.strides import Shape, dense_strides
 from thunder_contracts.runtime.copy import is_ordinary
 
 
 def forward(logits: Tensor, labels: Tensor, ignored: int, reduction: str, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """Return the loss and the table."""
     tabulate = _kernels().tabulate if _suits_kernels(logits, labels) else _tabulate
-    table = tabulate(logits if logits.ndim == 3 else logits[None], labels, ignored)
+    table = tabulate(_with_three_axes(logits), labels, ignored)
     if reduction == "none":
         return table[:, 0].to(dtype, copy=True), table
     total, count, *_ = table.sum(0).unbind()
     return (total / count if reduction == "mean" else total.clone()).to(dtype), table
 
 
-def backward(gradient: Tensor, logits: Tensor, labels: Tensor, table: Tensor, reduction: str, width: int) -> Tensor:
-    """Return the gradient of the logits, with zeros after each row up to `width` columns."""
+def backward(
+    gradient: Tensor, logits: Tensor, labels: Tensor, table: Tensor, reduction: str, width: int, owns: bool = False
+) -> Tensor:
+    """Return the gradient of the logits, with zeros after each row up to `width` columns.
+
+    If it `owns` the logits, the last backward writes the gradient over them.
+    """
+    shape = *logits.shape[:-1], width
+    result = _over(logits, shape) if owns and not _torch.keeps_saved_tensors() else None
+    result = logits.new_empty(shape) if result is None else result
     scales = (gradient / table[:, 1].sum() if reduction == "mean" else gradient).expand(len(labels))
     differentiate = _kernels().differentiate if _suits_kernels(logits, labels, table, scales) else _differentiate
-    result = differentiate(logits if logits.ndim == 3 else logits[None], labels, table, scales, width)
-    return result if logits.ndim == 3 else result.squeeze_(0)
+    differentiate(_with_three_axes(logits), labels, table, scales, _with_three_axes(result))
+    return result
+
+
+def _over(logits: Tensor, shape: Shape) -> Tensor | None:
+    """Return a row-major tensor that fills the logits' memory, if each logit has its own place in it."""
+    strides, size = dense_strides(shape, tuple(range(len(shape)))), math.prod(shape) * logits.itemsize
+    if not is_ordinary(logits) or logits.is_neg() or logits.storage_offset() or logits.stride() != strides:
+        return None
+    return logits.as_strided(shape, strides) if logits.untyped_storage().nbytes() == size else None
+
+
+def _with_three_axes(tensor: Tensor) -> Tensor:
+    return tensor if tensor.ndim == 3 else tensor[None]
 
 
 def _suits_kernels(*tensors: Tensor) -> bool:
@@ -50,9 +73,9 @@ def _tabulate(logits: Tensor, labels: Tensor, ignored: int) -> Tensor:
     return torch.stack([losses, labels != ignored, peaks, (rows - peaks[:, None]).logsumexp(1)], 1)
 
 
-def _differentiate(logits: Tensor, labels: Tensor, table: Tensor, scales: Tensor, width: int) -> Tensor:
+def _differentiate(logits: Tensor, labels: Tensor, table: Tensor, scales: Tensor, result: Tensor) -> None:
     _, counts, peaks, logarithms = table.split(1, 1)
     chances = (logits.flatten(0, 1) - peaks - logarithms).exp()
     picked = torch.arange(logits.shape[2], device=labels.device) == labels[:, None]
-    rows = ((chances - picked.float()) * torch.where(counts != 0, scales[:, None], 0)).to(logits.dtype)
-    return pad(rows, (0, width - logits.shape[2])).contiguous().unflatten(0, logits.shape[:2])
+    rows = (chances - picked.float()) * torch.where(counts != 0, scales[:, None], 0)
+    result.copy_(pad(rows, (0, result.shape[2] - logits.shape[2])).unflatten(0, logits.shape[:2]))

@@ -3,6 +3,8 @@
 # Triton reads the annotations of a kernel's parameters, and takes none but its own.
 # mypy: disable-error-code="no-untyped-def"
 
+import math
+
 import torch
 import triton
 import triton.language as tl
@@ -12,8 +14,6 @@ from thunder_contracts._compat import torch as _torch
 
 _VECTOR = 8
 """Half-precision elements in 16 bytes."""
-_FORWARD = {"BLOCK": 4096, "num_warps": 4}
-_BACKWARD = {"BLOCK": 2048, "num_warps": 4}
 
 
 @triton.jit
@@ -93,22 +93,33 @@ def _gradient_kernel(
 def tabulate(logits: Tensor, labels: Tensor, ignored: int) -> Tensor:
     table = logits.new_empty((len(labels), 4), dtype=torch.float32)
     numbers = tuple(logits.shape), logits.stride(), labels.stride(0), ignored, _vector_of(logits)
+    options = _block(logits, 4096)
     with _torch.device_guard(logits.get_device()):
         # Without `debug`, Triton drops the assertion.
-        _loss_kernel[len(labels),](logits, labels, table, *numbers, **_FORWARD, debug=True, sanitize_overflow=False)
+        _loss_kernel[len(labels),](logits, labels, table, *numbers, **options, debug=True, sanitize_overflow=False)
     return table
 
 
-def differentiate(logits: Tensor, labels: Tensor, table: Tensor, scales: Tensor, width: int) -> Tensor:
-    result = logits.new_empty((*logits.shape[:2], width))
-    sizes, strides = tuple(logits.shape), logits.stride()
+def differentiate(logits: Tensor, labels: Tensor, table: Tensor, scales: Tensor, result: Tensor) -> None:
+    """`result` is row-major, and may lie over the logits."""
+    sizes, strides, width = tuple(logits.shape), logits.stride(), result.shape[2]
     in_step = all(n == 1 or (own - other) % _VECTOR == 0 for n, own, other in zip(sizes, strides, result.stride()))
     numbers = sizes, strides, labels.stride(0), scales.stride(0), width, _vector_of(logits) if in_step else 1, _VECTOR
-    edges = triton.next_power_of_2(2 * _VECTOR + width - sizes[2])
-    programs = len(labels) * triton.cdiv(sizes[2], _BACKWARD["BLOCK"])
+    edges = _power_of_two(2 * _VECTOR + width - sizes[2])
+    options = _block(logits, 8192)
+    programs = len(labels) * math.ceil(sizes[2] / options["BLOCK"])
     with _torch.device_guard(logits.get_device()):
-        _gradient_kernel[programs,](logits, labels, table, scales, result, *numbers, edges, **_BACKWARD)
-    return result
+        _gradient_kernel[programs,](logits, labels, table, scales, result, *numbers, edges, **options)
+
+
+def _block(logits: Tensor, longest: int) -> dict[str, int]:
+    """Each thread takes four vectors at a time."""
+    size = min(max(_power_of_two(logits.shape[2]), 1024), longest)
+    return {"BLOCK": size, "num_warps": size // 1024}
+
+
+def _power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
 
 
 def _vector_of(logits: Tensor) -> int:

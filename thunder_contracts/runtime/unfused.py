@@ -5,15 +5,13 @@ from __future__ import annotations
 import logging
 import warnings
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
 
 from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts.analysis.call import Call
-from thunder_contracts.runtime.cross_check import discrepancy, is_repeatable
-from thunder_contracts.runtime.guard import remember
+from thunder_contracts.runtime.cross_check import CrossCheck, is_capturing
 from thunder_contracts.runtime.observation import bits_of
 from thunder_contracts.runtime.wrapper import Wrapper
 
@@ -22,9 +20,6 @@ logger = logging.getLogger("thunder_contracts")
 
 class Fallback(Wrapper):
     """Runs `fusion` until it fails without effect or is found wrong, and from then on what `unfused` returns.
-
-    Unless it draws, the first results of each kernel that it compiles are compared with torch's. One that writes is
-    tried on copies, ahead of its first call with each layout.
 
     Args:
         fusion: The executor's function.
@@ -44,15 +39,13 @@ class Fallback(Wrapper):
         self._call, self._build, self._report = call, unfused, report
         self._unfused: Callable[..., Any] | None = None
         self._has_run = False
-        self._is_comparable = is_repeatable(call.bsym)
         targets = {call.tensors[slot].name for slot in call.written}
         self._written = [position for position, proxy in enumerate(call.bsym.args) if proxy.name in targets]
-        self._rehearsed: dict[object, None] = {}
-        self._compared: object = self
+        self._check = CrossCheck(fusion, call.bsym, self._written, unfused)
 
     def __call__(self, *args: Any) -> Any:
-        if self._written and self._is_comparable and not self._unfused:
-            self._rehearse(args)
+        if self._written and not self._unfused and self._check.is_due_on_copies(args):
+            self._agrees(args, None)
         if self._unfused:
             return self._unfused(*args)
         before = None if self._has_run else self._targets(args)
@@ -65,27 +58,13 @@ class Fallback(Wrapper):
             self._fall_back(f"it could not be compiled ({type(error).__name__}: {cause[:200]})")
             return self(*args)
         self._has_run = True
-        if self._is_comparable and not self._written and _thunder.latest_kernel(self._kernel) is not self._compared:
-            return result if self._agrees(args, lambda: result) else self(*args)
+        if not self._written and self._check.is_due():
+            return result if self._agrees(args, result) else self(*args)
         return result
 
-    def _rehearse(self, args: Any) -> None:
-        layouts = tuple([arg.is_contiguous() or arg.stride() for arg in args if isinstance(arg, torch.Tensor)])
-        if layouts not in self._rehearsed and not _is_capturing():
-            remember(self._rehearsed, layouts, None)
-            self._agrees(args, partial(self._on_copies, self._kernel, *args))
-
-    def _on_copies(self, function: Callable[..., Any], *args: Any) -> list[Any]:
-        """Return the results, and then what was written."""
-        args = tuple(arg.clone() if position in self._written else arg for position, arg in enumerate(args))
-        return [*function(*args), *(args[position] for position in self._written)]
-
-    def _agrees(self, args: Any, results: Callable[[], Any]) -> bool:
-        if _is_capturing():
-            return True
-        self._compared = _thunder.latest_kernel(self._kernel)
+    def _agrees(self, args: Any, results: Any) -> bool:
         try:
-            error = discrepancy(self._call.bsym, args, results(), lambda: partial(self._on_copies, self._build()))
+            error = self._check.error(args, results)
         except Exception as failure:  # torch lacks one of its parts, or the memory for what lies between them.
             if _is_device_error(failure) and not isinstance(failure, torch.OutOfMemoryError):
                 raise
@@ -115,10 +94,6 @@ class Fallback(Wrapper):
         warnings.warn(f"{self._call} runs unfused, in torch, because {reason}.", stacklevel=3)
 
 
-def _is_capturing() -> bool:
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-
-
 def _is_device_error(error: Exception) -> bool:
     named = any(words in str(error) for words in ("CUDA error", "CUDA_ERROR", "out of memory"))
-    return named or _is_capturing() or isinstance(error, torch.OutOfMemoryError)
+    return named or is_capturing() or isinstance(error, torch.OutOfMemoryError)
