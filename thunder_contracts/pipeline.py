@@ -35,7 +35,7 @@ from thunder_contracts.passes.pad_gradients import mark_padded_results, pad_grad
 from thunder_contracts.passes.pad_products import pad_products
 from thunder_contracts.passes.placement import place_tensors
 from thunder_contracts.passes.producer_layouts import order_fusion_outputs
-from thunder_contracts.passes.prologue import join_tensor_checks
+from thunder_contracts.passes.prologue import join_checks
 from thunder_contracts.passes.rebind_loss import rebind_losses, reuse_logits
 from thunder_contracts.passes.reroute import decline_operators, decline_symbols
 from thunder_contracts.passes.state import TraceState
@@ -169,7 +169,7 @@ BEFORE_CLAIMING = [
     Pass(note_backwards, "A fusion may write to what a backward has saved", when=always),
     Pass(protect_writers, "Thunder takes a declared write for a pure function"),
     Pass(mark_padded_results, "Backward's two products should share one padded gradient", when=may_copy_for_speed),
-    Pass(join_tensor_checks, "The host should spend little on a call"),
+    Pass(join_checks, "The host should spend little on a call"),
     Pass(prepare_original, "Some tensors will need eager's strides", when=always),
 ]
 """These get the trace before autodiff."""

@@ -23,3 +23,14 @@ def test_one_comparison_misses_the_cache_wherever_thunders_checks_do():
         assert thunder.cache_misses(compiled) == thunder.cache_misses(stock)
     assert thunder.cache_misses(compiled) == 4
     assert "check_tensor" not in thunder.last_prologue_traces(compiled)[-1].python(print_depth=1)
+
+
+def test_one_comparison_tells_numbers_apart_by_type_and_value():
+    def function(x, *numbers):
+        return [x * number for number in numbers]
+
+    compiled, x = thunder.jit(function, executors=[], transforms=[ContractTransform()]), torch.arange(3)
+    for misses, last in [(1, 1), (1, 1), (2, 1.0), (3, True), (4, 2), (5, float("nan")), (5, float("nan")), (5, 1)]:
+        torch.testing.assert_close(compiled(x, *range(8), last), function(x, *range(8), last), equal_nan=True)
+        assert thunder.cache_misses(compiled) == misses
+    assert "check_number" not in thunder.last_prologue_traces(compiled)[-1].python(print_depth=1)

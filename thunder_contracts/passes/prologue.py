@@ -1,14 +1,15 @@
-"""Check all of a call's tensors in one comparison. Thunder's prologue calls a function for each, on every call."""
+"""Check a call's tensors in one comparison, and its numbers in another. Thunder calls a function for each."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from operator import attrgetter
 from typing import Any
 
 import torch
 from thunder.core.prims import PrimIDs
+from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx
 
 from thunder_contracts._compat import compilation as _compilation
@@ -21,25 +22,41 @@ _WORTH_JOINING = 8
 _describe = attrgetter("shape", "device", "dtype", "requires_grad")
 
 
-def join_tensor_checks(trace: TraceCtx, state: TraceState) -> TraceCtx:
+def join_checks(trace: TraceCtx, state: TraceState) -> TraceCtx:
     """A later transform may rewrite or drop those checks, as FSDP's does, and must then find them."""
     assert state.prologue is not None
+    is_last = all(getattr(transform, "keeps_contracts", False) for transform in _compilation.transforms_in_use()[-1:])
+    if not is_last or state.symbolic:
+        return trace
     lines = state.prologue.bound_symbols
     checks = [bsym for bsym in lines if bsym.sym.id is PrimIDs.CHECK_TENSOR_SHAPE_AND_METADATA]
-    is_last = all(getattr(transform, "keeps_contracts", False) for transform in _compilation.transforms_in_use()[-1:])
-    if is_last and len(checks) >= _WORTH_JOINING and not state.symbolic:
-        described = (bsym.args[1:] for bsym in checks)
-        expected = [
-            (shape, torch.device(device), _thunder.to_torch(dtype), grad) for shape, device, dtype, grad in described
-        ]
-        tensors = [bsym.args[0] for bsym in checks]
-        joined = bind("tensors", 0, partial(_check, expected), tensors, None, "Each is as it was traced", checks[0])
-        others = (bsym for bsym in lines if bsym.sym.id is not PrimIDs.CHECK_TENSOR_SHAPE_AND_METADATA)
-        state.prologue = _compilation.extended(with_lines(state.prologue, others), [joined])
+    described = (bsym.args[1:] for bsym in checks)
+    tensors = [
+        (shape, torch.device(device), _thunder.to_torch(dtype), grad) for shape, device, dtype, grad in described
+    ]
+    state.prologue = _joined(state.prologue, checks, "tensors", partial(_check_tensors, tensors))
+    # NaN equals nothing, so it keeps Thunder's check.
+    checks = [b for b in lines if b.sym.id is PrimIDs.CHECK_NUMBER_TYPE_AND_VALUE and b.args[1] == b.args[1]]
+    numbers = tuple(bsym.args[1] for bsym in checks)
+    state.prologue = _joined(state.prologue, checks, "numbers", partial(_check_numbers, [*map(type, numbers)], numbers))
     return trace
 
 
-def _check(expected: Sequence[tuple[Any, ...]], *tensors: torch.Tensor) -> None:
+def _joined(prologue: TraceCtx, checks: Sequence[BoundSymbol], kind: str, check: Callable[..., None]) -> TraceCtx:
+    if len(checks) < _WORTH_JOINING:
+        return prologue
+    line = bind(kind, 0, check, [bsym.args[0] for bsym in checks], None, "Each is as it was traced", checks[0])
+    replaced = set(map(id, checks))
+    others = (bsym for bsym in prologue.bound_symbols if id(bsym) not in replaced)
+    return _compilation.extended(with_lines(prologue, others), [line])
+
+
+def _check_tensors(expected: Sequence[tuple[Any, ...]], *tensors: torch.Tensor) -> None:
     """Thunder takes an error in a prologue for a miss of its cache."""
     if list(map(_describe, tensors)) != expected:
         raise ContractError("A tensor has another shape, device, dtype or `requires_grad` than when it was traced.")
+
+
+def _check_numbers(types: list[type], expected: tuple[Any, ...], *numbers: Any) -> None:
+    if list(map(type, numbers)) != types or numbers != expected:
+        raise ContractError("A number has another type or value than when it was traced.")

@@ -22,6 +22,7 @@ _NUDGE = 2**-7
 _TINY = 2**-14
 _HUGE = 1e12
 """Stands for NaN and infinity. Its square, summed over any tensor, fits float32."""
+_LARGE = 128 << 20
 
 _passed: set[int] = set()
 """Equal layers have equal fusions."""
@@ -59,7 +60,11 @@ class CrossCheck:
         """Return the `discrepancy` of `results`, or for a fusion that writes, that of a run on copies."""
         self._compared = _thunder.latest_kernel(self._function)
         results = self._on_copies(self._function, *args) if self._written else results
-        return discrepancy(self._fusion, args, results, lambda: partial(self._on_copies, self._unfused()))
+        error = discrepancy(self._fusion, args, results, lambda: partial(self._on_copies, self._unfused()))
+        if any(isinstance(arg, torch.Tensor) and arg.is_cuda and arg.nbytes >= _LARGE for arg in args):
+            # Otherwise cuBLAS may put a workspace into the memory of a float32 copy, and keep all of that reserved.
+            torch.cuda.empty_cache()
+        return error
 
     def _on_copies(self, function: Callable[..., Any], *args: Any) -> list[Any]:
         """Return the results, and then what was written."""
