@@ -51,6 +51,7 @@ from thunder_contracts.passes.workarounds.device_rng import draw_on_the_device
 from thunder_contracts.passes.workarounds.differentiable_outputs import recount_outputs
 from thunder_contracts.passes.workarounds.double_backward import refuse_second_derivatives
 from thunder_contracts.passes.workarounds.dropout import draw_masks_as_with_gradients
+from thunder_contracts.passes.workarounds.formulas import certain_faults, restate_formulas
 from thunder_contracts.passes.workarounds.fused_clones import keep_returned_copies
 from thunder_contracts.passes.workarounds.host_lines import keep_host_lines_uncaptured
 from thunder_contracts.passes.workarounds.indexing import differentiated_takes, sum_repeated_indices_as_torch
@@ -142,6 +143,7 @@ BEFORE_CLAIMING = [
     Pass(cast_as_torch, "Thunder's autocast covers fewer operators than torch's", due=miscast_lines),
     Pass(update_running_statistics, "Thunder's instance norm updates a copy", due=norms_with_statistics),
     Pass(keep_original, "Eager's strides follow from the program as it was written", when=always),
+    Pass(restate_formulas, "Thunder's formula gives another value or gradient than torch's", due=certain_faults),
     Pass(rebind_losses, "A loss needs no float32 copy of its logits", when=rebinding),
     Pass(restate_writes, "Thunder loses writes through views, and their gradients", due=writes_seen_through_views),
     Pass(keep_returned_copies, "A fusion may answer a copy with the tensor itself"),

@@ -1,0 +1,101 @@
+"""Operators at the values where Thunder's own formula differs from torch's."""
+
+import pytest
+import thunder
+import torch
+import torch.nn.functional as F
+
+from thunder_contracts import ContractTransform, explain
+
+VALUES = [[-200.0, -3, 0, 0.5], [1, 1, 3, 200], [0, 0, 0, 0], [2, 0, 2, -1]]
+
+
+def labels_for(x, *values):
+    return (x.detach().flatten()[: len(values)] * 0).long() + torch.tensor(values, device=x.device)
+
+
+def in_place(function):
+    def run(x):
+        function(y := x * 1)
+        return y
+
+    return run
+
+
+CASES = {
+    "sigmoid": torch.sigmoid,
+    "elu": lambda x: F.elu(x, 0.5),
+    "elu in place": in_place(lambda y: F.elu(y, inplace=True)),
+    "celu": lambda x: F.celu(x, 2.0),
+    "selu": F.selu,
+    "mish": F.mish,
+    "clamp": lambda x: x.clamp(0, 1) + x.clamp(min=2) + x.clamp(max=-1),
+    "clamp_": in_place(lambda y: y.clamp_(0, 1)),
+    "clamp to tensors": lambda x: x.clamp(x[2], x[1]),
+    "power of 0": lambda x: x**0 + x,
+    "powers": lambda x: x[2:].abs() ** (x[3] + 1),
+    "prod": lambda x: x.prod(1) + x[2:].prod(0) + x[3].prod(),
+    "normalize": lambda x: F.normalize(x, eps=0.01),
+    "max": lambda x: x.max(1)[0] + x.max(0, keepdim=True)[0] + x.max(-1)[1],
+    "minimum": lambda x: torch.minimum(x, x[3]),
+    "lerp": lambda x: torch.lerp(x, x[3], 0.25) + torch.lerp(x, x * 2, x[0] / 200),
+    "index_put": lambda x: x.index_put((labels_for(x, 2, 0),), x[1] * 2),
+    "index_put_": lambda x: (x * 1).index_put_((labels_for(x, 2, 2), labels_for(x, 1, 1)), x[1, :2], True),
+    "embedding": lambda x: F.embedding(labels_for(x, 3, 0, 3), x, padding_idx=-1),
+    "smoothing": lambda x: F.cross_entropy(x, labels_for(x, 0, -100, 3, 1), label_smoothing=0.1),
+    "weighted smoothing": lambda x: F.cross_entropy(
+        x, labels_for(x, 0, -100, 3, 1), x.detach()[1], label_smoothing=0.1
+    ),
+    "loss by pixel": lambda x: F.cross_entropy(x[None], labels_for(x, 0, -100, 3, 1)[None], reduction="none"),
+    "likelihood": lambda x: F.nll_loss(x, labels_for(x, 0, -100, 3, 1)),
+    "likelihood by pixel": lambda x: F.nll_loss(x[None], labels_for(x, 0, 2, 3, 1)[None], reduction="none"),
+    "bilinear": lambda x: F.interpolate(x[None, None, :3], scale_factor=(1.5, 0.7), mode="bilinear"),
+}
+UNCHANGED = {
+    "relu6 in place": in_place(lambda y: F.relu6(y, inplace=True)),
+    "hardtanh": lambda x: F.hardtanh(x, 0, 1),
+}
+
+
+def results(function, device="cpu", dtype=torch.float32):
+    x = torch.tensor(VALUES, device=device, dtype=dtype, requires_grad=True)
+    y = function(x)
+    return y, *torch.autograd.grad(y, x, torch.linspace(1, 2, y.numel()).view(y.shape).to(y))
+
+
+def jit(function, *transforms, **options):
+    return thunder.jit(lambda x: function(x), transforms=list(transforms), **options)
+
+
+@pytest.mark.versions
+@pytest.mark.parametrize("name", [*CASES, *UNCHANGED])
+def test_values_and_gradients_are_eagers(name):
+    function = (CASES | UNCHANGED)[name]
+    torch.testing.assert_close(results(jit(function, ContractTransform(), executors=[])), results(function))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", CASES)
+def test_so_they_are_in_fusions_and_graphs(name):
+    compiled = jit(CASES[name], ContractTransform(cuda_graphs=True))
+    for _ in range(3):
+        actual = results(compiled, "cuda", torch.bfloat16)
+        torch.testing.assert_close(actual, results(CASES[name], "cuda", torch.bfloat16), rtol=0.03, atol=0.02)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_thunder_alone_still_differs_or_raises(name):
+    with pytest.raises((AssertionError, RuntimeError, ValueError)):
+        torch.testing.assert_close(results(jit(CASES[name], executors=[])), results(CASES[name]))
+
+
+@pytest.mark.parametrize("name", ["smoothing", "bilinear"])
+def test_a_wrong_value_is_cured_without_gradients_too(name):
+    x = torch.tensor(VALUES)
+    torch.testing.assert_close(jit(CASES[name], ContractTransform())(x), CASES[name](x))
+
+
+@pytest.mark.parametrize(("name", "named"), [("embedding", ["embedding"]), ("sigmoid", [])])
+def test_an_audit_names_only_the_faults_that_no_values_escape(name, named):
+    results(compiled := jit(CASES[name], ContractTransform(mode="audit")))
+    assert [workaround.op for workaround in explain(compiled).workarounds] == named

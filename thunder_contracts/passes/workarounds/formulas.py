@@ -1,0 +1,194 @@
+"""Calls whose decomposition in Thunder gives another value or gradient than torch's, restated so that it does not.
+
+`FORMULAS` has one row for each. Most differ only at special values, such as a bound, a tie, a zero or an overflow.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import thunder.torch as ltorch
+from thunder.core import dtypes
+from thunder.core.compile_data import using_symbolic_values
+from thunder.core.proxies import NumberProxy, TensorProxy
+from thunder.core.pytree import tree_iter
+from thunder.core.symbol import BoundSymbol, Symbol
+from thunder.core.trace import TraceCtx
+from thunder.torch import where
+
+from thunder_contracts._compat import autodiff as _autodiff
+from thunder_contracts._compat import thunder as _thunder
+from thunder_contracts.ir.gradients import Gradients
+from thunder_contracts.ir.proxies import static_value, tensors_in
+from thunder_contracts.ir.symbols import replaced, with_lines
+from thunder_contracts.passes.state import TraceState
+from thunder_contracts.passes.workarounds import formula_operators as operators
+
+
+def _widened(a: TensorProxy) -> TensorProxy:
+    return ltorch.to(a, dtypes.float32) if a.dtype.bytes < 4 else a
+
+
+def _sigmoid(a: TensorProxy) -> TensorProxy:
+    wide = _widened(a)
+    small = ltorch.exp(where(wide > 0, -wide, wide))
+    return ltorch.to(where(wide > 0, 1, small) / (1 + small), a.dtype)
+
+
+def _linear_above(activation: Symbol, bound: float, slope: float, a: TensorProxy, *args: Any) -> TensorProxy:
+    """The exponential overflows on the side that is not chosen, and its gradient of zero becomes NaN."""
+    *options, in_place = args
+    result = where(a > bound, slope * a, activation(where(a > bound, 0, a), *options))
+    return ltorch.copy_(a, result) if in_place else result
+
+
+def _clamp(a: TensorProxy, low: Any, high: Any) -> TensorProxy:
+    a = a if low is None else where((a >= low) | ltorch.isnan(a), a, low)
+    return a if high is None else where((a <= high) | ltorch.isnan(a), a, high)
+
+
+def _pow(a: TensorProxy, exponent: Any) -> TensorProxy:
+    if not isinstance(exponent, TensorProxy):
+        return ltorch.pow(where(a == 0, 1, a), exponent)
+    at_zero = (a == 0) & (exponent >= 0)
+    of_zero = ltorch.pow(where(at_zero & (exponent != 0), a, 1), ltorch.detach(exponent))
+    return where(at_zero, of_zero, ltorch.pow(where(at_zero, 1, a), exponent))
+
+
+def _prod(a: TensorProxy, *axes: Any, **options: Any) -> TensorProxy:
+    zeros, zero = ltorch.sum(a == 0, *axes), ltorch.sum(where(a == 0, a, 0), *axes)
+    return ltorch.prod(where(a == 0, 1, a), *axes, **options) * where(zeros == 0, 1, where(zeros == 1, zero, 0))
+
+
+def _normalize(a: TensorProxy, p: float, dim: Any, eps: float, out: None) -> TensorProxy:
+    is_zero = ltorch.sum(a != 0, dim, True) == 0
+    return where(is_zero, a / eps, ltorch.normalize(where(is_zero, 1, a), p, dim, eps))
+
+
+def _max(a: TensorProxy, dim: int, keepdim: bool) -> tuple[TensorProxy, TensorProxy]:
+    indices = ltorch.argmax(a, dim, True)
+    values = ltorch.gather(a, dim, indices)
+    return (values, indices) if keepdim else (ltorch.squeeze(values, dim), ltorch.squeeze(indices, dim))
+
+
+def _lerp(start: TensorProxy, end: TensorProxy, weight: Any) -> TensorProxy:
+    return _widened(start) * (1 - weight) + _widened(end) * weight
+
+
+def _embedding(indices: TensorProxy, weight: TensorProxy, padding: int, *options: Any) -> TensorProxy:
+    return ltorch.embedding(indices, weight, padding + weight.shape[0], *options)
+
+
+def _smoothed_mean(a: TensorProxy, labels: TensorProxy, weight: Any, *options: Any) -> TensorProxy:
+    """Thunder's mean smooths the rows that are ignored, too."""
+    _, ignored, _, _, smoothing = options
+    weight, counts = None if weight is None else _widened(weight), labels != ignored
+    total = ltorch.cross_entropy(_widened(a), labels, weight, None, ignored, None, "sum", smoothing)
+    return total / ltorch.sum(counts if weight is None else where(counts, weight[where(counts, labels, 0)], 0))
+
+
+def _by_rows(loss: Symbol, a: TensorProxy, labels: TensorProxy, *options: Any) -> TensorProxy:
+    rows = ltorch.reshape(ltorch.movedim(a, 1, -1), (-1, a.shape[1]))
+    return ltorch.reshape(loss(rows, ltorch.reshape(labels, (-1,)), *options), labels.shape)
+
+
+def _nll_loss(a: TensorProxy, labels: TensorProxy, weight: Any, ignored: int | None, reduction: str) -> TensorProxy:
+    """Thunder has no gradient if `ignore_index` is left out, and ignores another label than torch."""
+    args = a, labels, weight, -100 if ignored is None else ignored, reduction
+    return _by_rows(ltorch.nll_loss, *args) if _is_unreduced(*args) else ltorch.nll_loss(*args)
+
+
+def _is_unreduced(a: TensorProxy, labels: TensorProxy, *options: Any) -> bool:
+    return a.ndim > 2 and labels.ndim < a.ndim and any(isinstance(o, str) and o == "none" for o in options)
+
+
+def _is_smoothed_mean(a: TensorProxy, labels: TensorProxy, *options: Any) -> bool:
+    return labels.ndim < a.ndim and options[-2] == "mean" and static_value(options[-1]) != 0
+
+
+def _has_fractional_scale(a: TensorProxy, size: Any, scale: Any, mode: str, *options: Any) -> bool:
+    lengths, scales = _thunder.shape_of(a)[2:], scale if isinstance(scale, (tuple, list)) else (scale, scale)
+    if mode != "bilinear" or size is not None or any(type(length) is not int for length in lengths):
+        return False
+    return any(length * static_value(factor) % 1 for length, factor in zip(lengths, scales))
+
+
+def _may_be_zero(a: Any, exponent: Any) -> bool:
+    return isinstance(a, TensorProxy) and (isinstance(exponent, TensorProxy) or static_value(exponent) == 0)
+
+
+class Formula(NamedTuple):
+    """`restate` and `when` take the arguments of `symbol`.
+
+    Attributes:
+        in_value: Whether the result is wrong, and not just its gradient.
+        is_certain: Whether the fault shows whatever the tensors hold. The report lists only those.
+    """
+
+    symbol: Symbol
+    restate: Callable[..., Any]
+    when: Callable[..., bool] = lambda *args, **kwargs: True
+    in_value: bool = False
+    is_certain: bool = False
+
+
+FORMULAS = [
+    Formula(ltorch.sigmoid, _sigmoid),
+    Formula(ltorch.elu, partial(_linear_above, ltorch.elu, 0, 1)),
+    Formula(ltorch.celu, partial(_linear_above, ltorch.celu, 0, 1)),
+    Formula(ltorch.selu, partial(_linear_above, ltorch.selu, 0, 1.0507009873554805)),
+    Formula(ltorch.mish, partial(_linear_above, ltorch.mish, 40, 1)),
+    Formula(ltorch.clamp, _clamp),
+    Formula(ltorch.pow, _pow, _may_be_zero),
+    Formula(ltorch.prod, _prod),
+    Formula(ltorch.normalize, _normalize),
+    Formula(ltorch.torch_max, _max, lambda a, dim, keepdim: a.ndim > 0 and type(static_value(dim)) is int),
+    Formula(ltorch.minimum, lambda a, b: -ltorch.maximum(-a, -b), lambda *both: all(map(_thunder.is_inexact, both))),
+    Formula(ltorch.lerp, _lerp),
+    Formula(ltorch.index_put, operators.index_put, is_certain=True),
+    Formula(ltorch.embedding, _embedding, lambda i, w, padding, *_: static_value(padding or 0) < 0, is_certain=True),
+    Formula(ltorch.cross_entropy, _smoothed_mean, _is_smoothed_mean, in_value=True),
+    Formula(ltorch.cross_entropy, partial(_by_rows, ltorch.cross_entropy), _is_unreduced),
+    Formula(ltorch.nll_loss, _nll_loss, lambda *args: args[3] is None or _is_unreduced(*args), in_value=True),
+    Formula(ltorch.interpolate, operators.bilinear, _has_fractional_scale, in_value=True, is_certain=True),
+]
+
+
+def restate_formulas(trace: TraceCtx, state: TraceState) -> TraceCtx:
+    gradients = Gradients(trace)
+
+    def lines(bsym: BoundSymbol) -> list[BoundSymbol]:
+        gradients.follow([bsym])
+        if formula := _formula_for(bsym, gradients):
+            return replaced(trace, bsym, partial(_in_dtype, formula.restate, next(tensors_in(bsym.output)).dtype))
+        if bsym.sym.name.endswith("_") and _thunder.is_in_place(bsym):  # It is the pure operator, and a copy.
+            parts = [line for part in bsym.subsymbols for line in lines(part)]
+            if list(map(id, parts)) != list(map(id, bsym.subsymbols)):
+                return [_thunder.rebound(bsym, subsymbols=parts)]
+        return [bsym]
+
+    return with_lines(trace, (line for bsym in trace.bound_symbols for line in lines(bsym)))
+
+
+def certain_faults(trace: TraceCtx, state: TraceState) -> Iterator[BoundSymbol]:
+    gradients = Gradients(trace)
+    gradients.follow(trace.bound_symbols)
+    return (bsym for bsym in trace.bound_symbols if (formula := _formula_for(bsym, gradients)) and formula.is_certain)
+
+
+def _formula_for(bsym: BoundSymbol, gradients: Gradients) -> Formula | None:
+    for formula in (formula for formula in FORMULAS if formula.symbol is bsym.sym):
+        tensors = list(tensors_in((bsym.args, bsym.output)))
+        is_plain = all(type(t) is TensorProxy and not dtypes.is_complex_dtype(t.dtype) for t in tensors)
+        is_wrong = formula.in_value or (gradients.reach(bsym.output) and not _autodiff.executor_grad_rule(bsym))
+        varies = using_symbolic_values() and any(isinstance(arg, NumberProxy) for arg in tree_iter(bsym.args))
+        if is_plain and is_wrong and not varies and formula.when(*bsym.args, **bsym.kwargs):
+            return formula
+    return None
+
+
+def _in_dtype(restate: Callable[..., Any], dtype: dtypes.dtype, /, *args: Any, **kwargs: Any) -> Any:
+    result = restate(*args, **kwargs)
+    return ltorch.to(result, dtype) if isinstance(result, TensorProxy) and result.dtype != dtype else result
