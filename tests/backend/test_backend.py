@@ -141,6 +141,19 @@ def test_a_constructor_that_thunder_lacks_goes_to_inductor():
     torch.testing.assert_close(*([y := run(x), torch.autograd.grad(y.sum(), x)] for run in (compiled, function)))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("rows", [(3,), (3, 5, 6)], ids=["static", "dynamic"])
+def test_inductor_gets_symbolic_sizes_only_where_dynamo_has_them(rows):
+    def function(x, y):
+        return F.smooth_l1_loss(x * 2, y) if len(rows) == 1 else torch.sinc(x * x + 1) + y
+
+    torch.compiler.reset()
+    compiled = torch.compile(function, backend=ContractsBackend())
+    for x, y in (torch.randn(2, n, 4).requires_grad_().unbind() for n in rows):
+        results = ([out := run(x, y), torch.autograd.grad(out.sum(), x)] for run in (compiled, function))
+        torch.testing.assert_close(*results)
+
+
 def _mask_across_a_cut(x):
     mask = (x > 0) & (x < 1)
     return x * (mask & (torch.sinc(x) > -5) | (x < -5))

@@ -16,8 +16,9 @@ from thunder.core import compile_data
 from thunder.dynamo import utils
 from thunder.dynamo.compiler import ThunderCompiler, ThunderFXCompiledObject
 from torch._dynamo import OptimizedModule
-from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx._lazy_graph_module import _LazyGraphModule
+from torch.fx.experimental.symbolic_shapes import ShapeEnv, has_free_symbols
 
 
 def backend_of(compiled: Any) -> ThunderCompiler | None:
@@ -107,6 +108,23 @@ def recompile(module: torch.fx.GraphModule) -> None:
         if isinstance(inner, torch.fx.GraphModule):
             inner.recompile()
             _LazyGraphModule.force_recompile(inner)
+
+
+class _StaticSizes(FakeTensorMode):
+    """AOTAutograd overrides the mode's own `static_shapes`."""
+
+    def from_tensor(self, tensor: torch.Tensor, **options: Any) -> FakeTensor:
+        return super().from_tensor(tensor, **{**options, "static_shapes": True, "symbolic_context": None})
+
+
+def keep_sizes_static(split: torch.fx.GraphModule) -> None:
+    """Thunder has Inductor compile for symbolic sizes even where Dynamo's are static, and some operators then fail."""
+    kinds = torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool
+    parts: list[Any] = [part for part in split.children() if hasattr(part, "fake_mode")]
+    for part in parts:
+        examples = (node.meta.get("example_value") for node in part.graph.nodes)
+        if not has_free_symbols([example for example in examples if isinstance(example, kinds)]):
+            part.fake_mode = _StaticSizes(shape_env=ShapeEnv())
 
 
 def fake_mode_of(graph: torch.fx.Graph) -> AbstractContextManager[Any]:

@@ -69,6 +69,7 @@ class ContractsBackend(ThunderCompiler):
         _dynamo.recompile(gm)
         with _torch.autocast({}):
             compiled = compiler(gm, sample_args)
+        _dynamo.keep_sizes_static(compiled)
         return _torch.autocast({})(compiled) if had_autocast else compiled
 
     def _thunder_options(self, changes: dict[str, Any]) -> dict[str, Any]:

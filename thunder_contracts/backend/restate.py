@@ -11,6 +11,7 @@ from torch import fx
 from torch.nn.functional import linear, scaled_dot_product_attention
 
 from thunder_contracts._compat import thunder as _thunder
+from thunder_contracts._compat import torch as _torch
 from thunder_contracts.backend.nodes import example, inner_graphs, name_of, tensors_of, traced_before
 
 
@@ -86,10 +87,19 @@ def _restatement(node: fx.Node) -> Callable[..., Any] | None:
     return None
 
 
+def _gains_from_thunder(function: fx.Node) -> bool:
+    """Return whether an `autograd.Function` calls attention or a custom operator, which may have a contract.
+
+    Thunder fails on many others: it neither casts nor sums what backward returns, and mishandles writes in forward.
+    """
+    targets = (node.target for inner in inner_graphs(function) for node in inner.graph.nodes if callable(node.target))
+    return any(target is scaled_dot_product_attention or _torch.is_custom_operator(target) for target in targets)
+
+
 def _cannot_be_traced(node: fx.Node, is_inner: bool) -> bool:
-    """The splitter tries a function on proxies, so it passes one that Thunder lacks if that takes no tensor."""
+    """The splitter passes a function that Thunder lacks if that takes no tensor, and an `autograd.Function` untried."""
     if node.target is torch.ops.higher_order.autograd_function_apply:
-        return is_inner
+        return is_inner or not _gains_from_thunder(node)
     if not inspect.isbuiltin(node.target) or not str(node.target.__module__).startswith("torch"):
         return False
     makes_tensors = bool(tensors_of(node)) and not any(map(tensors_of, node.all_input_nodes))

@@ -5,7 +5,7 @@ import torch
 from thunder.dynamo import ThunderCompiler
 from torch.utils.checkpoint import checkpoint
 
-from thunder_contracts import ContractsBackend, ContractTransform, explain
+from thunder_contracts import ContractError, ContractsBackend, ContractTransform, explain
 
 pytestmark = pytest.mark.versions
 
@@ -58,7 +58,30 @@ Constant = function_of(_with_a_constant, lambda ctx, g, h: g + h)
 Intermediate = function_of(_with_an_intermediate, lambda ctx, g: (g * ctx.kept, None))
 Scalar = function_of(lambda ctx, x: x.sum(), lambda ctx, g: (g * 2).expand(3, 3))
 
+
+def _writing_inside(ctx, x):
+    y = x * 2
+    y.mul_(3)
+    return y + 1
+
+
+def _writing_its_input(ctx, x):
+    ctx.mark_dirty(x.mul_(2))
+    return x
+
+
+def _attending(ctx, x):
+    return torch.nn.functional.scaled_dot_product_attention(x, x, x)
+
+
+Writing = function_of(_writing_inside, lambda ctx, g: g * 5)
+Dirty = function_of(_writing_its_input, lambda ctx, g: g * 7)
+Attending = function_of(_attending, lambda ctx, g: g * 5)
+Unsummed = function_of(lambda ctx, x, w: x.float() + w, lambda ctx, g: (g, g.double()))
+
 PROGRAMS = {
+    "writes inside": lambda x, w: Writing.apply(x) * w,
+    "attention": lambda x, w: Attending.apply(x[None, None])[0, 0] * w,
     "saved inputs": lambda x, w: Saving.apply(x, w) * 2,
     "saved result": lambda x, w: OwnResult.apply(x * w) * w,
     "number": lambda x, w: Number.apply(3.0, x) * w,
@@ -84,7 +107,7 @@ def results(function):
     return out, torch.autograd.grad(out, leaves, torch.rand_like(out))
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", [pytest.param("backend", marks=pytest.mark.slow), "thunderfx"])
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_it_gives_eagers_results_and_its_own_gradients(name, backend):
     torch.compiler.reset()
@@ -92,11 +115,25 @@ def test_it_gives_eagers_results_and_its_own_gradients(name, backend):
     torch.testing.assert_close(results(compiled), results(PROGRAMS[name]))
 
 
-@pytest.mark.slow
-def test_through_the_backend_it_may_be_inside_a_checkpoint():
+def test_in_thunder_a_write_to_an_argument_that_is_used_elsewhere_raises():
     def function(x, w):
-        return checkpoint(lambda x: Saving.apply(x, w).sin(), x * 2, use_reentrant=False) * w
+        return Dirty.apply(y := x * w) + y.sin()
 
+    with pytest.raises(ContractError, match="writes to an argument that the program also uses"):
+        results(torch.compile(function, backend=BACKENDS["thunderfx"]()))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, w: checkpoint(lambda x: Saving.apply(x, w).sin(), x * 2, use_reentrant=False) * w,
+        lambda x, w: Unsummed.apply(x, w * 2),
+        lambda x, w: Dirty.apply(x * w) + 1,
+    ],
+    ids=["in a checkpoint", "gradients to cast and sum", "mark_dirty"],
+)
+def test_the_backend_takes_those_that_thunder_cannot(function):
     torch.testing.assert_close(results(torch.compile(function, backend=ContractsBackend())), results(function))
 
 

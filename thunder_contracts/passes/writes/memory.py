@@ -15,9 +15,13 @@ from thunder.core.prims import PrimIDs
 from thunder.core.proxies import TensorProxy
 from thunder.core.symbol import BoundSymbol
 
+from thunder_contracts._compat import autodiff as _autodiff
+from thunder_contracts._compat import compilation as _compilation
 from thunder_contracts._compat import thunder as _thunder
+from thunder_contracts.errors import ContractError
 from thunder_contracts.ir.primitives import is_elementwise, primitives
 from thunder_contracts.ir.proxies import tensors_in
+from thunder_contracts.ir.sources import line_of
 from thunder_contracts.ir.views import View, views_of
 from thunder_contracts.passes.state import TraceState
 
@@ -78,6 +82,11 @@ def has_write(bsym: BoundSymbol) -> bool:
     return any(part.sym.id is PrimIDs.COPY_ for part in primitives(bsym))
 
 
+def _has_own_backward(bsym: BoundSymbol) -> bool:
+    """Return whether `bsym` is an `autograd.Function`, say, whose parts must not be differentiated in its place."""
+    return bsym.sym.executor is not None and _compilation.differentiates() and _autodiff.has_own_grad_rule(bsym.sym)
+
+
 class Memory:
     """The trees of views in a trace from before autodiff.
 
@@ -90,7 +99,7 @@ class Memory:
         self, inputs: Sequence[TensorProxy], bsyms: Sequence[BoundSymbol], state: TraceState, aliased: bool
     ) -> None:
         self._all = {tensor.name: Node(tensor, -1, is_input=True, is_foreign=True) for tensor in inputs}
-        uses = Counter(
+        self._uses = uses = Counter(
             tensor.name
             for bsym in bsyms[:-1]
             if bsym.sym.id is not PrimIDs.UNPACK_TRIVIAL
@@ -157,7 +166,14 @@ class Memory:
             targets = {part.args[1].name for part in primitives(bsym) if part.sym.id is PrimIDs.COPY_}
             # Running statistics, which nothing else reads, stay inside the operator that an executor may have.
             stays_whole = targets <= self._unread and not _thunder.is_in_place(bsym)
-            if bsym.subsymbols and targets and not stays_whole:
+            if targets and _has_own_backward(bsym):
+                if any(self._uses[tensor.name] > 1 and tensor.name in targets for tensor in tensors_in(bsym.args)):
+                    raise ContractError(
+                        f"The autograd.Function at {line_of(bsym) or 'an unknown line'} writes to an argument that the "
+                        "program also uses elsewhere, and Thunder cannot keep the two in order. Pass it a clone."
+                    )
+                yield bsym
+            elif bsym.subsymbols and targets and not stays_whole:
                 yield from self._taken_apart(bsym.subsymbols)
             else:
                 yield bsym
