@@ -114,7 +114,8 @@ class _StaticSizes(FakeTensorMode):
     """AOTAutograd overrides the mode's own `static_shapes`."""
 
     def from_tensor(self, tensor: torch.Tensor, **options: Any) -> FakeTensor:
-        return super().from_tensor(tensor, **{**options, "static_shapes": True, "symbolic_context": None})
+        options.update(static_shapes=True, symbolic_context=None)
+        return super().from_tensor(tensor, **options)
 
 
 def keep_sizes_static(split: torch.fx.GraphModule) -> None:
