@@ -142,8 +142,8 @@ def test_a_constructor_that_thunder_lacks_goes_to_inductor():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("rows", [(3,), (3, 5, 6)], ids=["static", "dynamic"])
-def test_inductor_gets_symbolic_sizes_only_where_dynamo_has_them(rows):
+@pytest.mark.parametrize("rows", [(3,), (3, 4, 6)], ids=["static", "dynamic"])
+def test_a_part_outside_thunder_runs_with_static_sizes_and_with_any_others(rows):
     def function(x, y):
         return F.smooth_l1_loss(x * 2, y) if len(rows) == 1 else torch.sinc(x * x + 1) + y
 
@@ -152,6 +152,8 @@ def test_inductor_gets_symbolic_sizes_only_where_dynamo_has_them(rows):
     for x, y in (torch.randn(2, n, 4).requires_grad_().unbind() for n in rows):
         results = ([out := run(x, y), torch.autograd.grad(out.sum(), x)] for run in (compiled, function))
         torch.testing.assert_close(*results)
+    is_lazy = hasattr(thunder.dynamo.utils, "LazyInductorModule")  # Thunder 0.2.6 keeps Inductor's guards.
+    assert explain(compiled).outside[-1].runs_in == ("eager" if is_lazy and rows[1:] else "inductor")
 
 
 def _mask_across_a_cut(x):

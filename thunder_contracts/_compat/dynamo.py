@@ -119,12 +119,17 @@ class _StaticSizes(FakeTensorMode):
 
 
 def keep_sizes_static(split: torch.fx.GraphModule) -> None:
-    """Thunder has Inductor compile for symbolic sizes even where Dynamo's are static, and some operators then fail."""
+    """Have Inductor compile the parts whose sizes are static for those, and run the other parts in eager.
+
+    Thunder would compile each for symbolic sizes. Some operators then fail, and nothing checks what Inductor assumes.
+    """
     kinds = torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool
     parts: list[Any] = [part for part in split.children() if hasattr(part, "fake_mode")]
     for part in parts:
         examples = (node.meta.get("example_value") for node in part.graph.nodes)
-        if not has_free_symbols([example for example in examples if isinstance(example, kinds)]):
+        if has_free_symbols([example for example in examples if isinstance(example, kinds)]):
+            part.compiled_fn = part.graph_module
+        else:
             part.fake_mode = _StaticSizes(shape_env=ShapeEnv())
 
 
@@ -172,18 +177,19 @@ def transforms_of_splitter() -> list[Any]:
     return list(frame.f_locals.get("thunder_options", {}).get("transforms") or ()) if frame else []
 
 
-def nodes_in_inductor(info: Any) -> Iterator[tuple[torch.fx.Node, str | None]]:
-    """Yield each call that the splitter kept from Thunder, with its reason if it gave one."""
+def nodes_outside(info: Any) -> Iterator[tuple[torch.fx.Node, str, str | None]]:
+    """Yield each call that the splitter kept from Thunder, with where it runs, and the reason if it gave one."""
     reasons = {
         match[1]: match[2] for r in info.split_reasons if (match := re.search(r"name: (\w+) and target: (.*)", r.info))
     }
     for part, compiled in info.submodule_to_compiled_functions.items():
         modules = part.modules() if compiled.compiler is utils.CompilerType.TORCH_INDUCTOR else ()
+        is_eager = isinstance(getattr(compiled.compiled_fn, "compiled_fn", None), torch.fx.GraphModule)
         for node in (
             node for module in modules if isinstance(module, torch.fx.GraphModule) for node in module.graph.nodes
         ):
             if node.op in ("call_function", "call_method") and node.target is not operator.getitem:
-                yield node, reasons.get(node.name)
+                yield node, "eager" if is_eager else "inductor", reasons.get(node.name)
 
 
 def graph_break_after(module: torch.fx.GraphModule) -> tuple[str, str | None] | None:

@@ -45,6 +45,7 @@ class View:
     def __init__(self, view: Tensor, origin: int) -> None:
         self._dtype, self._shape, self._strides = view.dtype, view.shape, view.stride()
         self._distance = view.data_ptr() - origin
+        self._offset = self._distance // view.itemsize
         self._is_conj, self._is_neg = view.is_conj(), view.is_neg()
         self._is_plain = not (self._is_conj or self._is_neg)
 
@@ -57,8 +58,7 @@ class View:
     def of(self, base: Tensor) -> Tensor:
         """Return this view of `base`. They share a version counter, so autograd sees a write to either."""
         if self._is_plain and base.dtype is self._dtype and not (base.is_conj() or base.is_neg()):
-            offset = base.storage_offset() + self._distance // base.itemsize
-            return base.as_strided(self._shape, self._strides, offset).detach()
+            return base.as_strided(self._shape, self._strides, base.storage_offset() + self._offset).detach()
         view = base.detach()
         view.data = self.on(base.untyped_storage(), base.data_ptr() - memory_of(base))
         return view

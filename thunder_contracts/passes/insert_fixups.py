@@ -31,7 +31,7 @@ from thunder_contracts.requirements import NOTHING
 from thunder_contracts.runtime import results
 from thunder_contracts.runtime.guard import make_guard, only_once
 from thunder_contracts.runtime.joint import JointGuard
-from thunder_contracts.runtime.preferences import prefer
+from thunder_contracts.runtime.preferences import make_preference
 from thunder_contracts.runtime.refusals import make_check
 
 
@@ -127,7 +127,7 @@ class _Rewriter:
             slot = preference.slot
             site = self._site(planned, slot, for_speed=True)
             tensors[slot] = TensorProxy(like=repaired[slot])
-            function = partial(prefer, site, preference, needed)
+            function = make_preference(site, preference, needed)
             reason = f"{call.bsym.sym.name} prefers `{call.labels[slot]}` to be {preference.requirement}"
             self._emit("prefer", function, [repaired[slot]], tensors[slot], reason, call.bsym, [site])
         return tensors

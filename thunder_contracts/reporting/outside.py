@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import starmap
 
 import torch
 
@@ -50,7 +51,7 @@ def outside_of(part: Part) -> Iterator[Outside]:
             part.name or "the function", "eager", "Dynamo made no graph of its beginning", part.eager_line, True
         )
     for graph in graphs:
-        yield from (_in_inductor(node, reason) for node, reason in _dynamo.nodes_in_inductor(graph))
+        yield from starmap(_given_up, _dynamo.nodes_outside(graph))
         if found := _dynamo.graph_break_after(graph.original_graph_module):
             yield Outside("graph break", "eager", *found, has_needs=bool(_HIDES_CODE.search(found[0])))
     counts = Counter(_dynamo.frame_of(graph.original_graph_module) for graph in graphs)
@@ -58,7 +59,7 @@ def outside_of(part: Part) -> Iterator[Outside]:
         yield Outside("further inputs", "eager", f"Dynamo compiles a function at most {limit} times", None, True)
 
 
-def _in_inductor(node: torch.fx.Node, reason: str | None) -> Outside:
+def _given_up(node: torch.fx.Node, runs_in: str, reason: str | None) -> Outside:
     name, is_custom = getattr(node.target, "__name__", str(node.target)), _torch.is_custom_operator(node.target)
     overload = _torch.overload_of(node.target)
     is_declared = overload in library_operators() or bool(needs_by_tags(overload))
@@ -66,7 +67,7 @@ def _in_inductor(node: torch.fx.Node, reason: str | None) -> Outside:
     has_needs = is_declared or bool(_WITH_NEEDS.search(name))
     return Outside(
         str(node.target) if is_custom else name,
-        "inductor",
+        runs_in,
         why,
         line_of_node(node),
         has_needs,

@@ -12,7 +12,7 @@ import torch
 
 from thunder_contracts.analysis.demands import Demand
 from thunder_contracts.layout.costs import padding_for, repair_for_speed
-from thunder_contracts.layout.need import Need
+from thunder_contracts.layout.need import Need, Repair
 from thunder_contracts.layout.strides import Layout, Shape, dense_strides, round_up
 from thunder_contracts.record import RESULT, Site
 from thunder_contracts.requirements import Requirement, padded_to
@@ -23,16 +23,22 @@ _LAYOUTS = 8
 """For how many layouts a call remembers what to do."""
 
 
-def prefer(site: Site, preference: Demand, needed: Need, tensor: Any) -> Any:
-    """A copy meets what is `needed` too, as `tensor` does by now."""
-    site.latest = None
-    if not is_ordinary(tensor):
-        return tensor
+def make_preference(site: Site, preference: Demand, needed: Need) -> Callable[[Any], Any]:
+    """Return what copies a tensor where that pays. A copy meets what is `needed` too, as the tensor does by then."""
     both = preference.need & needed
-    found = layout_of(tensor, both.widest_alignment)
-    if not repair_for_speed(preference.need, found):
-        return tensor
-    return carry_out(site, preference, repair_for_speed(both, found), tensor, found)
+    alignment = both.widest_alignment
+
+    @lru_cache(_LAYOUTS)
+    def repair_of(found: Layout) -> Repair | None:
+        return repair_for_speed(preference.need, found) and repair_for_speed(both, found)
+
+    def prefer(tensor: Any) -> Any:
+        site.latest = None
+        if not is_ordinary(tensor) or not (repair := repair_of(found := layout_of(tensor, alignment))):
+            return tensor
+        return carry_out(site, preference, repair, tensor, found)
+
+    return prefer
 
 
 class PaddedProduct:

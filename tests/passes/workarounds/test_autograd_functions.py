@@ -137,6 +137,18 @@ def test_the_backend_takes_those_that_thunder_cannot(function):
     torch.testing.assert_close(results(torch.compile(function, backend=ContractsBackend())), results(function))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("scales", [(2, 1, 8), (2, 3, 4), (2.0, 3.0, 4.0)], ids=str)
+def test_through_the_backend_its_numbers_may_change_from_call_to_call(scales):
+    def function(x, scale):
+        return Number.apply(scale, x).cos()
+
+    torch.compiler.reset()
+    compiled, x = torch.compile(function, backend=ContractsBackend()), torch.randn(3, 4, requires_grad=True)
+    for scale in scales:
+        torch.testing.assert_close(*(torch.autograd.grad(run(x, scale).sum(), x) for run in (compiled, function)))
+
+
 def test_an_audit_changes_nothing_and_names_the_fault_where_there_is_one():
     compiled = torch.compile(lambda x: Reversed.apply(x) * 2, backend=ContractsBackend(mode="audit"))
     out = compiled(torch.randn(3, 3, requires_grad=True))

@@ -53,6 +53,8 @@ CASES = {
 }
 UNCHANGED = {
     "relu6 in place": in_place(lambda y: F.relu6(y, inplace=True)),
+    "a 0-dim exponent": lambda x: (x[1] / 100) ** x[3, 0],
+    "normalize without eps": lambda x: F.normalize(x[:2], eps=0.0),
     "hardtanh": lambda x: F.hardtanh(x, 0, 1),
 }
 
@@ -93,6 +95,19 @@ def test_thunder_alone_still_differs_or_raises(name):
 def test_a_wrong_value_is_cured_without_gradients_too(name):
     x = torch.tensor(VALUES)
     torch.testing.assert_close(jit(CASES[name], ContractTransform())(x), CASES[name](x))
+
+
+def test_a_product_with_a_zero_is_zero_though_the_rest_overflows():
+    x = torch.tensor([[0, 300, 300], [0, torch.inf, 1], [2, 300, 300]], dtype=torch.float16, requires_grad=True)
+    torch.testing.assert_close(jit(lambda x: x.prod(1), ContractTransform())(x), x.prod(1), equal_nan=True)
+
+
+def test_lerp_computes_its_weight_in_float32():
+    def function(x):
+        return torch.lerp(x[0], x[1], x[2])
+
+    x = torch.tensor([[100], [100.5], [300]], dtype=torch.bfloat16, requires_grad=True)
+    torch.testing.assert_close(jit(function, ContractTransform())(x), function(x))
 
 
 @pytest.mark.parametrize(("name", "named"), [("embedding", ["embedding"]), ("sigmoid", [])])

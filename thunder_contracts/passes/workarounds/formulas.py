@@ -53,18 +53,20 @@ def _pow(a: TensorProxy, exponent: Any) -> TensorProxy:
     if not isinstance(exponent, TensorProxy):
         return ltorch.pow(where(a == 0, 1, a), exponent)
     at_zero = (a == 0) & (exponent >= 0)
-    of_zero = ltorch.pow(where(at_zero & (exponent != 0), a, 1), ltorch.detach(exponent))
+    of_zero = ltorch.pow(where(at_zero & (exponent != 0), a, 1), ltorch.detach(ltorch.expand(exponent, at_zero.shape)))
     return where(at_zero, of_zero, ltorch.pow(where(at_zero, 1, a), exponent))
 
 
 def _prod(a: TensorProxy, *axes: Any, **options: Any) -> TensorProxy:
     zeros, zero = ltorch.sum(a == 0, *axes), ltorch.sum(where(a == 0, a, 0), *axes)
-    return ltorch.prod(where(a == 0, 1, a), *axes, **options) * where(zeros == 0, 1, where(zeros == 1, zero, 0))
+    rest = ltorch.prod(where(a == 0, 1, a), *axes, **options)
+    overflows = ltorch.isinf(rest) & (ltorch.sum(ltorch.isinf(a), *axes) == 0)
+    return where(zeros == 0, rest, where(overflows, 0, rest) * where(zeros == 1, zero, 0))
 
 
 def _normalize(a: TensorProxy, p: float, dim: Any, eps: float, out: None) -> TensorProxy:
     is_zero = ltorch.sum(a != 0, dim, True) == 0
-    return where(is_zero, a / eps, ltorch.normalize(where(is_zero, 1, a), p, dim, eps))
+    return where(is_zero, where(is_zero, a, 0) / eps, ltorch.normalize(where(is_zero, 1, a), p, dim, eps))
 
 
 def _max(a: TensorProxy, dim: int, keepdim: bool) -> tuple[TensorProxy, TensorProxy]:
@@ -74,6 +76,7 @@ def _max(a: TensorProxy, dim: int, keepdim: bool) -> tuple[TensorProxy, TensorPr
 
 
 def _lerp(start: TensorProxy, end: TensorProxy, weight: Any) -> TensorProxy:
+    weight = _widened(weight) if isinstance(weight, TensorProxy) else weight
     return _widened(start) * (1 - weight) + _widened(end) * weight
 
 
