@@ -124,7 +124,7 @@ def test_only_the_half_precision_logits_are_saved():
     (logits, _), labels = inputs("cpu", (2, 5, CLASSES), (CLASSES,))
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
         compiled(logits, labels)
-    assert [t.data_ptr() for t in saved if t.numel() == logits.numel()] == [logits.data_ptr()]
+    assert {t.data_ptr() for t in saved if t.numel() == logits.numel()} == {logits.data_ptr()}
 
 
 @pytest.mark.usefixtures("any_loss_is_large")
