@@ -4,6 +4,8 @@ import pytest
 import torch
 from support import Kernels
 
+from thunder_contracts.layout import costs
+
 
 def pytest_collection_modifyitems(items):
     lacks = {
@@ -23,3 +25,9 @@ def seed():
 @pytest.fixture
 def kernels():
     return Kernels()
+
+
+@pytest.fixture
+def any_loss_is_large(monkeypatch):
+    monkeypatch.setattr(costs, "MANY_LOGITS", 1)
+    monkeypatch.setattr(costs, "MANY_CLASSES", 1)

@@ -184,13 +184,12 @@ def test_padding_is_looked_for_only_in_one_row_a_sequence_of_a_large_attention(m
     assert not any(other.skips_padding(False) for other in (problem(), full, by_head, row._replace(dropout_p=0.1)))
 
 
+@pytest.mark.usefixtures("any_loss_is_large")
 def test_a_rebound_loss_is_not_taken_for_a_write_to_repeated_heads(monkeypatch):
     def function(q, kv, labels):
         repeated = kv.repeat_interleave(2, 1)
         return torch.nn.functional.cross_entropy(attention(q, repeated, repeated).reshape(-1, 16), labels)
 
-    monkeypatch.setattr("thunder_contracts.layout.costs.MANY_LOGITS", 1)
-    monkeypatch.setattr("thunder_contracts.layout.costs.MANY_CLASSES", 1)
     monkeypatch.setattr("thunder_contracts._compat.compilation.options", lambda: {FROM_BACKEND: True})
     symbols = build(function, randn(2, 4, 8, 16), randn(2, 2, 8, 16), torch.zeros(64, dtype=torch.int64))
     assert ([t.shape[1] for t in symbols["sdpa_fwd"][0].args[:3]], "contract_loss" in symbols) == ([4, 2, 2], True)

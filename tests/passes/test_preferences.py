@@ -207,13 +207,11 @@ def test_the_padding_stays_through_a_fused_loss_and_the_gradient_is_padded_once(
     assert pads_of(compiled) == pads
 
 
-@pytest.mark.usefixtures("padding_always_pays")
-def test_the_backends_loss_reads_the_padded_logits_and_writes_a_padded_gradient(monkeypatch):
+@pytest.mark.usefixtures("padding_always_pays", "any_loss_is_large")
+def test_the_backends_loss_reads_the_padded_logits_and_writes_a_padded_gradient():
     def function(*inputs):
         return head_and_loss(*inputs)[0]
 
-    monkeypatch.setattr(costs, "MANY_LOGITS", 1)
-    monkeypatch.setattr(costs, "MANY_CLASSES", 1)
     compiled, labels = torch.compile(function, backend=ContractsBackend()), torch.randint(13, (2, 4))
     leaves = [torch.randn(shape, dtype=torch.bfloat16, requires_grad=True) for shape in [(2, 4, 8), (13, 8), (13,)]]
     results = [[loss := run(*leaves, labels), *torch.autograd.grad(loss, leaves)] for run in (compiled, function)]

@@ -7,18 +7,11 @@ from support import relative_error
 from torch.utils.checkpoint import checkpoint
 
 from thunder_contracts import ContractsBackend, explain
-from thunder_contracts.layout import costs
 from thunder_contracts.runtime import loss as runtime
 
 pytestmark = pytest.mark.versions
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 CLASSES = 13
-
-
-@pytest.fixture
-def any_loss_is_large(monkeypatch):
-    monkeypatch.setattr(costs, "MANY_LOGITS", 1)
-    monkeypatch.setattr(costs, "MANY_CLASSES", 1)
 
 
 def loss_of(logits, labels, **options):
