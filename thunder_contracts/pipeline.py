@@ -63,7 +63,7 @@ from thunder_contracts.passes.workarounds.source_lines import note_lines_of_repl
 from thunder_contracts.passes.workarounds.summed_loss import supply_total_weight
 from thunder_contracts.passes.workarounds.symbolic_checkers import keep_checkers_out_of_the_trace
 from thunder_contracts.passes.workarounds.unfold import run_tensor_unfold, unfolds
-from thunder_contracts.passes.writes.announce import announce_writes, note_backwards
+from thunder_contracts.passes.writes.announce import announce_writes
 from thunder_contracts.passes.writes.check_order import check_order
 from thunder_contracts.passes.writes.in_place import restate_writes, undo_alias_updates, writes_seen_through_views
 from thunder_contracts.passes.writes.protect import protect_writers
@@ -168,7 +168,6 @@ BEFORE_CLAIMING = [
     Pass(relax_fused_views, "A view inside a fusion cannot be guarded"),
     Pass(recount_outputs, "Thunder may miscount the outputs of a subgraph"),
     Pass(refuse_second_derivatives, "Thunder drops them silently", when=always),
-    Pass(note_backwards, "A fusion may write to what a backward has saved", when=always),
     Pass(protect_writers, "Thunder takes a declared write for a pure function"),
     Pass(mark_padded_results, "Backward's two products should share one padded gradient", when=may_copy_for_speed),
     Pass(join_checks, "The host should spend little on a call"),

@@ -87,6 +87,17 @@ def test_a_compiled_backward_keeps_the_values_that_a_fused_write_replaces(cuda_g
         assert [(f.kind, f.bytes) for f in explain(write).fixups] == [("snapshot", x.nbytes)]
 
 
+@pytest.mark.nvfuser
+@pytest.mark.parametrize("compile_", [thunder.jit, torch.compile])
+def test_a_fused_write_spares_a_backward_that_was_compiled_without_the_transform(compile_):
+    x, w, v = randn(8, 32), randn(8, 16).requires_grad_(), randn(8).requires_grad_()
+    before, (first, second) = x[:, 16:].clone(), compile_(lambda x, w, v: (x * w, v * 2))(x[:, 16:], w, v)
+    (write := jit(lambda x: x.add_(1)))(x)
+    assert [f.kind for f in explain(write).fixups] == ["snapshot"]
+    gradients = torch.autograd.grad(first.sum() + second.sum(), [w, v])
+    torch.testing.assert_close(gradients, (before, torch.full_like(v, 2)))
+
+
 def test_a_fused_batch_norm_may_run_between_eagers_forward_and_backward():
     norm, x = torch.nn.BatchNorm1d(32).cuda(), randn(8, 32, dtype=torch.float32).requires_grad_()
     outputs = norm(x), jit(norm)(x)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import gc
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import partial
 from itertools import compress
 from typing import Any
@@ -14,6 +15,7 @@ from torch._C._dynamo.guards import TensorGuards
 from torch._dispatch.python import enable_python_dispatcher
 from torch._library.custom_ops import OPDEFS, CustomOpDef
 from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
+from torch.autograd.function import BackwardCFunction, FunctionCtx
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 
@@ -69,7 +71,7 @@ def unowned(storage: torch.UntypedStorage, keeping: object = None) -> torch.Unty
     return twin  # type: ignore[return-value]
 
 
-def packs_saved_tensors() -> bool:
+def _packs_saved_tensors() -> bool:
     """Return whether `saved_tensors_hooks` are in force. torch 2.7 says so only by refusing to disable them."""
     if not torch._C._autograd._saved_tensors_hooks_is_enabled():  # type: ignore[attr-defined]
         return False
@@ -80,6 +82,31 @@ def packs_saved_tensors() -> bool:
     finally:
         torch._C._autograd._saved_tensors_hooks_enable()
     return False
+
+
+def on_compiled_backward(callback: Callable[[Any], None]) -> None:
+    """Have `callback` get the autograd node of each call that Thunder or AOTAutograd has compiled, from now or before.
+
+    Nodes whose saved tensors hooks have packed are left out. Before torch 2.10, an existing node does not show that.
+    """
+
+    def save_for_backward(node: Any, *tensors: torch.Tensor) -> None:
+        FunctionCtx.save_for_backward(node, *tensors)
+        if not _packs_saved_tensors():
+            callback(node)
+
+    def follow(cls: Any) -> bool:
+        module = getattr(cls, "_forward_cls", cls).__module__
+        if is_compiled := module.startswith(("thunder.", "torch._functorch._aot_autograd.")):
+            cls.save_for_backward = save_for_backward
+        return is_compiled
+
+    BackwardCFunction.__init_subclass__ = classmethod(follow)  # type: ignore[assignment, method-assign]
+    classes = list(filter(follow, BackwardCFunction.__subclasses__()))
+    for node in (found for found in gc.get_referrers(*classes) if type(found) in classes):
+        with suppress(RuntimeError):  # It has run.
+            if not any(getattr(saved, "unpack_hook", None) for saved in node._raw_saved_tensors):
+                callback(node)
 
 
 def replace_saved(node: Any, position: int, tensor: torch.Tensor) -> None:

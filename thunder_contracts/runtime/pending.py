@@ -1,7 +1,7 @@
 """The backwards of compiled functions that are still to run, and what a fusion's write means for them.
 
-Thunder has one backward for all of a function's results, and autograd refuses it if any saved tensor has changed. So it
-would refuse programs that eager runs, where the tensor was saved for a gradient that nobody asks for.
+Thunder and torch.compile have one backward for all of a function's results, and autograd refuses it if any saved tensor
+has changed. So it would refuse programs that eager runs, where it was saved for a gradient that nobody asks for.
 """
 
 from __future__ import annotations
@@ -19,12 +19,9 @@ from thunder_contracts.requirements import NOTHING
 from thunder_contracts.runtime.copy import is_ordinary, layout_of
 
 _nodes: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+"""Autograd checks no version of what hooks have packed, so such a node need not be here."""
 
-
-def note_backward(result: Tensor) -> None:
-    """Note the backward of `result`, unless hooks pack what it saves. Autograd then checks no version."""
-    if (node := result.grad_fn) is not None and node.name().startswith("Thunder") and not _torch.packs_saved_tensors():
-        _nodes[id(node)] = node
+_torch.on_compiled_backward(lambda node: _nodes.__setitem__(id(node), node))
 
 
 def announce_write(sites: Sequence[Site], *targets: Tensor) -> None:
@@ -34,9 +31,11 @@ def announce_write(sites: Sequence[Site], *targets: Tensor) -> None:
         written = {target.untyped_storage(): site for site, target in zip(sites, targets) if is_ordinary(target)}
         for node, position, tensor in _saved_tensors():
             if site := written.get(tensor.untyped_storage()):
-                sizes[site] += tensor.nbytes
                 with site.profiled("snapshot"):
-                    _torch.replace_saved(node, position, tensor.detach().clone())
+                    # A backward may have been compiled for these strides.
+                    memory = tensor.detach().as_strided([layout_of(tensor).span], [1]).clone()
+                    _torch.replace_saved(node, position, memory.as_strided(tensor.shape, tensor.stride()))
+                sizes[site] += memory.nbytes
     for (site, size), target in zip(sizes.items(), targets):
         site.tally(site.fixup(NOTHING, "snapshot", size, layout_of(target)) if size else None)
     torch.autograd.graph.increment_version(targets)

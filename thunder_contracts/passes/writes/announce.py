@@ -7,20 +7,10 @@ from functools import partial
 from thunder.core.prims import PrimIDs
 from thunder.core.trace import TraceCtx
 
-from thunder_contracts._compat import compilation as _compilation
-from thunder_contracts.ir.gradients import differentiable_result
 from thunder_contracts.ir.symbols import bind, with_lines
 from thunder_contracts.passes.state import TraceState
 from thunder_contracts.record import Site
-from thunder_contracts.runtime.pending import announce_write, note_backward
-
-
-def note_backwards(trace: TraceCtx, state: TraceState) -> TraceCtx:
-    if (result := differentiable_result(trace, state.epilogue)) is not None:
-        why = "What backward has saved must outlast a fusion's write"
-        line = bind("pending", 0, note_backward, [result], None, why, trace.bound_symbols[-1])
-        state.epilogue = _compilation.extended(state.epilogue, [line])
-    return trace
+from thunder_contracts.runtime.pending import announce_write
 
 
 def announce_writes(trace: TraceCtx, state: TraceState) -> TraceCtx:
