@@ -41,8 +41,9 @@ class ContractTransform(Transform):
     Args:
         mode: "fix" repairs. "audit" changes nothing, whatever the other keywords say, and records what is due.
             "strict" raises `ContractError` rather than copy or transfer, but still takes views and rebinds.
-        rebind: Whether an operator may be replaced by an implementation with a looser contract. So far that is
-            Thunder's cuDNN attention, by a binding that tells cuDNN the true strides. False also ignores `prefers`.
+        rebind: Whether an operator may be replaced by an implementation with a looser contract: Thunder's cuDNN
+            attention by a binding that tells cuDNN the true strides, and through the backend, a large cross-entropy by
+            one that reads half-precision logits. False also ignores `prefers`.
         cuda_graphs: Whether to run whatever is capturable as CUDA graphs.
         verify: Whether to check, as they run, what kernels' contracts promise, and each graph's first replay. It waits
             for the GPU around each kernel, so a CUDA fault is pinned on its operator.

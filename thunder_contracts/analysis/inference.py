@@ -110,7 +110,7 @@ class Inference:
 
 def row_major(tensor: TensorProxy) -> Layout:
     shape = static_shape(tensor)
-    return Layout(shape, dense_strides(shape, tuple(range(len(shape)))), to_torch_dtype(tensor.dtype).itemsize)
+    return Layout(shape, dense_strides(shape), to_torch_dtype(tensor.dtype).itemsize)
 
 
 def _promised_layout(call: Call, promise: Promise) -> Layout | None:

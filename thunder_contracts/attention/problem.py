@@ -130,7 +130,7 @@ def block_mask_shapes(mask: Shape) -> tuple[Shape, Shape]:
 
 
 def row_major(shape: Shape) -> Window:
-    return Window(shape, dense_strides(shape, tuple(range(len(shape)))))
+    return Window(shape, dense_strides(shape))
 
 
 def _buffer(window: Window, dtype: torch.dtype) -> Buffer:

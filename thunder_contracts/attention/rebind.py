@@ -16,6 +16,7 @@ from thunder.extend import Executor
 from thunder_contracts._compat import claiming as _claiming
 from thunder_contracts._compat import compilation as _compilation
 from thunder_contracts._compat import thunder as _thunder
+from thunder_contracts.analysis.call import Call
 from thunder_contracts.attention import operators
 from thunder_contracts.attention.masks import Masks, suits_block_mask
 from thunder_contracts.attention.patterns import Patterns
@@ -24,7 +25,7 @@ from thunder_contracts.ir.gradients import Gradients
 from thunder_contracts.ir.proxies import static_shape, tensors_in
 from thunder_contracts.ir.symbols import kind_of, with_lines
 from thunder_contracts.passes.state import TraceState
-from thunder_contracts.registry import declares_writes
+from thunder_contracts.registry import contract_of, declares_writes
 
 
 def rebind_attention(trace: TraceCtx, state: TraceState) -> TraceCtx:
@@ -56,8 +57,9 @@ def rebind_where(
     saves = bool(_compilation.inputs_with_grad(trace))
 
     def may_write(bsym: BoundSymbol) -> bool:
-        is_kernel = bsym.sym.executor is not None and kind_of(bsym) not in ("view", "scatter", "loss")
-        if is_kernel or _thunder.is_in_place(bsym):
+        if kind_of(bsym):
+            return bool(Call(bsym, contract_of(bsym.sym), symbolic=symbolic).changed)
+        if bsym.sym.executor is not None or _thunder.is_in_place(bsym):
             return True
         return any(bsym.sym.id in executor.implmap for executor in writing_executors) or any(
             map(may_write, bsym.subsymbols)

@@ -20,6 +20,8 @@ SMALLEST_COPY = 4 << 20
 """A kernel is through fewer bytes, in any layout, in about the time that it takes to launch a copy."""
 TOO_LARGE_TO_COPY = 128 << 20
 """The host launches a call in about the time that these bytes take into or out of a CUDA graph."""
+LARGE_CACHED_COPY = 128 << 20
+"""After a one-off copy of this many bytes, emptying the allocator's cache is worth its time."""
 MANY_LOGITS = 1 << 24
 MANY_CLASSES = 1024
 """A loss with fewer of either is left as it is. Our kernels give each row a thread block or more."""

@@ -92,11 +92,11 @@ class Layout:
         )
 
 
-def dense_strides(shape: Shape, order: Order, pitch: int = 1) -> Strides:
-    """Return strides that pack `shape` in `order`, with rows padded to a multiple of `pitch` elements."""
+def dense_strides(shape: Shape, order: Order | None = None, pitch: int = 1) -> Strides:
+    """Return strides that pack `shape` in `order`, or row-major, with rows padded to a multiple of `pitch` elements."""
     strides = [0] * len(shape)
     step = 1
-    for axis in reversed(order):
+    for axis in reversed(order or range(len(shape))):
         strides[axis] = step
         if shape[axis] > 1:
             step = round_up(step * shape[axis], pitch)
@@ -105,7 +105,7 @@ def dense_strides(shape: Shape, order: Order, pitch: int = 1) -> Strides:
 
 def always_views_as(shape: Shape, new: Shape) -> bool:
     """Return whether `Tensor.view` takes any tensor of `shape` to `new`. It then joins no axes."""
-    gapped = dense_strides(tuple(size + 1 for size in shape), tuple(range(len(shape))))
+    gapped = dense_strides(tuple(size + 1 for size in shape))
     return Layout(shape, gapped, 1).can_view_as(new)
 
 

@@ -54,9 +54,11 @@ def _may_have_gaps(result: TensorProxy, index: int, plan: Plan) -> bool:
     aliasing, later = plan.aliasing, (planned.call for planned in plan.calls[index + 1 :])
     if not aliasing.is_private(result) or aliasing.may_be_written_after(index, result):
         return False
-    readers = (call for call in later if aliasing.memory(result) in map(aliasing.memory, call.tensors))
-    others = [call for call in readers if kind_of(call.bsym) not in ("padded_result", "loss")]
-    return not others or (not aliasing.memory(result).saved and all(map(_takes_gaps, others)))
+    sharing = (call for call in later if aliasing.memory(result) in map(aliasing.memory, call.tensors))
+    readers = [call for call in sharing if kind_of(call.bsym) != "padded_result"]
+    if aliasing.memory(result).saved:
+        return {kind_of(call.bsym) for call in readers} == {"loss"}
+    return all(kind_of(call.bsym) == "loss" or _takes_gaps(call) for call in readers)
 
 
 def _takes_gaps(call: Call) -> bool:

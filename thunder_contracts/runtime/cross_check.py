@@ -13,6 +13,7 @@ from thunder.core.symbol import BoundSymbol
 from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts.ir.primitives import draws, primitives
 from thunder_contracts.ir.symbols import structure_of
+from thunder_contracts.layout import costs
 from thunder_contracts.runtime.guard import remember
 
 GROSS = 2**-5
@@ -22,7 +23,6 @@ _NUDGE = 2**-7
 _TINY = 2**-14
 _HUGE = 1e12
 """Stands for NaN and infinity. Its square, summed over any tensor, fits float32."""
-_LARGE = 128 << 20
 
 _passed: set[int] = set()
 """Equal layers have equal fusions."""
@@ -61,7 +61,7 @@ class CrossCheck:
         self._compared = _thunder.latest_kernel(self._function)
         results = self._on_copies(self._function, *args) if self._written else results
         error = discrepancy(self._fusion, args, results, lambda: partial(self._on_copies, self._unfused()))
-        if any(isinstance(arg, torch.Tensor) and arg.is_cuda and arg.nbytes >= _LARGE for arg in args):
+        if any(isinstance(arg, torch.Tensor) and arg.is_cuda and arg.nbytes >= costs.LARGE_CACHED_COPY for arg in args):
             # Otherwise cuBLAS may put a workspace into the memory of a float32 copy, and keep all of that reserved.
             torch.cuda.empty_cache()
         return error

@@ -48,7 +48,7 @@ def backward(
 
 def _over(logits: Tensor, shape: Shape) -> Tensor | None:
     """Return a row-major tensor that fills the logits' memory, if each logit has its own place in it."""
-    strides, size = dense_strides(shape, tuple(range(len(shape)))), math.prod(shape) * logits.itemsize
+    strides, size = dense_strides(shape), math.prod(shape) * logits.itemsize
     if not is_ordinary(logits) or logits.is_neg() or logits.storage_offset() or logits.stride() != strides:
         return None
     return logits.as_strided(shape, strides) if logits.untyped_storage().nbytes() == size else None

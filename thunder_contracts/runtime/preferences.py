@@ -80,7 +80,7 @@ def _plan_product(transposed: bool, asked: Requirement, sites: Sequence[Site], *
         for site, found, shape in zip(sites, operands, padding.operands)
     ]
     shape = padding.padded_result
-    result = Layout(shape, dense_strides(shape, tuple(range(len(shape)))), operands[0].itemsize)
+    result = Layout(shape, dense_strides(shape), operands[0].itemsize)
     return padding, *pads, Resize(sites[-1], asked, result, padding.result, argument=RESULT)
 
 
@@ -115,7 +115,7 @@ class Resize:
     def __init__(
         self, site: Site, asked: Requirement, found: Layout, shape: Shape, order: Shape | None = None, **changes: Any
     ) -> None:
-        self.target = Layout(shape, dense_strides(shape, order or tuple(range(len(shape)))), found.itemsize)
+        self.target = Layout(shape, dense_strides(shape, order), found.itemsize)
         self._site = site
         self._fixup = replace(site.fixup(asked, "pad", math.prod(shape) * found.itemsize, found), **changes)
 
