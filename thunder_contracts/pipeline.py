@@ -56,6 +56,7 @@ from thunder_contracts.passes.workarounds.fused_clones import keep_returned_copi
 from thunder_contracts.passes.workarounds.host_lines import keep_host_lines_uncaptured
 from thunder_contracts.passes.workarounds.indexing import differentiated_takes, sum_repeated_indices_as_torch
 from thunder_contracts.passes.workarounds.instance_norm import norms_with_statistics, update_running_statistics
+from thunder_contracts.passes.workarounds.interpolation import trace_sizes_exactly
 from thunder_contracts.passes.workarounds.leaked_autocast import keep_autocast_off, leaks_before_products
 from thunder_contracts.passes.workarounds.math_attention import trace_attention_as_torch, use_eagers_formula
 from thunder_contracts.passes.workarounds.scalar_tensors import broadcast_scalars, lines_with_scalars
@@ -131,6 +132,7 @@ BEFORE_TRACING = [
     (trace_library_operators, True),
     (forget_earlier_autocast, False),
     (trace_attention_as_torch, False),
+    (trace_sizes_exactly, False),
 ]
 """These change how Thunder traces the function. There is no trace yet. The flag says if one runs in an audit too."""
 

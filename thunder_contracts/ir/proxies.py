@@ -6,9 +6,10 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+import thunder.torch as ltorch
 import torch
 from thunder.core.devices import to_device
-from thunder.core.dtypes import to_dtype
+from thunder.core.dtypes import float32, to_dtype
 from thunder.core.proxies import NumberProxy, TensorProxy
 from thunder.core.pytree import tree_iter, tree_map
 from thunder.core.symbol import BoundSymbol, Symbol
@@ -32,6 +33,11 @@ def static_bytes(proxy: TensorProxy) -> int:
 
 def static_value(value: Any) -> Any:
     return value.value if isinstance(value, NumberProxy) else value
+
+
+def widened(a: TensorProxy) -> TensorProxy:
+    """Trace the cast of a half-precision tensor to float32."""
+    return ltorch.to(a, float32) if a.dtype.bytes < 4 else a
 
 
 def bound_to(symbol: Symbol, args: Any, kwargs: Any) -> BoundSymbol:

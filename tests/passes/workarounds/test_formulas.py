@@ -5,7 +5,7 @@ import thunder
 import torch
 import torch.nn.functional as F
 
-from thunder_contracts import ContractTransform, explain
+from thunder_contracts import ContractsBackend, ContractTransform, explain
 
 VALUES = [[-200.0, -3, 0, 0.5], [1, 1, 3, 200], [0, 0, 0, 0], [2, 0, 2, -1]]
 
@@ -50,6 +50,19 @@ CASES = {
     "likelihood": lambda x: F.nll_loss(x, labels_for(x, 0, -100, 3, 1)),
     "likelihood by pixel": lambda x: F.nll_loss(x[None], labels_for(x, 0, 2, 3, 1)[None], reduction="none"),
     "bilinear": lambda x: F.interpolate(x[None, None, :3], scale_factor=(1.5, 0.7), mode="bilinear"),
+    "nearest": lambda x: F.interpolate(x.view(1, 1, 16)[..., :11], size=4),
+    "nearest by scale": lambda x: F.interpolate(x[None, None], scale_factor=(0.6, 1.7)),
+    "nearest-exact": lambda x: F.interpolate(x.view(1, 1, 2, 2, 4), scale_factor=0.5, mode="nearest-exact"),
+    # 22 * (15 / 22) is less than 15.
+    "a size that rounds": lambda x: F.interpolate(x.repeat(1, 1, 1, 6)[..., :22], size=(8, 15)).flatten(2),
+    "a bilinear size that rounds": lambda x: F.interpolate(x.repeat(1, 1, 1, 6)[..., :22], (3, 15), mode="bilinear"),
+    "max_pool1d": lambda x: F.max_pool1d(x, 3, 1, 1),
+    "max_pool1d at a tie": lambda x: F.max_pool1d(x[None], (2,), dilation=[2]),
+    "loss by position": lambda x: F.cross_entropy(x[None].transpose(1, 2), labels_for(x, 0, -100, 3, 1)[None]),
+    "smoothed loss by voxel": lambda x: F.cross_entropy(
+        x.view(1, 4, 2, 1, 2), labels_for(x, 0, -100, 3, 1).view(1, 2, 1, 2), label_smoothing=0.1
+    ),
+    "summed likelihood by position": lambda x: F.nll_loss(x[None], labels_for(x, 0, 2, 3, 1)[None], reduction="sum"),
 }
 UNCHANGED = {
     "relu6 in place": in_place(lambda y: F.relu6(y, inplace=True)),
@@ -91,7 +104,7 @@ def test_thunder_alone_still_differs_or_raises(name):
         torch.testing.assert_close(results(jit(CASES[name], executors=[])), results(CASES[name]))
 
 
-@pytest.mark.parametrize("name", ["smoothing", "bilinear"])
+@pytest.mark.parametrize("name", ["smoothing", "bilinear", "nearest", "a size that rounds", "smoothed loss by voxel"])
 def test_a_wrong_value_is_cured_without_gradients_too(name):
     x = torch.tensor(VALUES)
     torch.testing.assert_close(jit(CASES[name], ContractTransform())(x), CASES[name](x))
@@ -100,6 +113,21 @@ def test_a_wrong_value_is_cured_without_gradients_too(name):
 def test_a_product_with_a_zero_is_zero_though_the_rest_overflows():
     x = torch.tensor([[0, 300, 300], [0, torch.inf, 1], [2, 300, 300]], dtype=torch.float16, requires_grad=True)
     torch.testing.assert_close(jit(lambda x: x.prod(1), ContractTransform())(x), x.prod(1), equal_nan=True)
+
+
+def test_the_gradient_of_an_angle_at_the_origin_is_zero():
+    def angle(x):
+        return torch.atan2(x[2:], x[3])
+
+    torch.testing.assert_close(results(jit(angle, ContractTransform())), results(angle))
+    assert results(jit(angle, executors=[]))[1].isnan().any()
+
+
+def test_the_backend_runs_what_thunder_cannot_trace_or_differentiate():
+    def function(x):
+        return x.round() * x + (x / 2).trunc() + x % 2 + torch.remainder(x, 3)
+
+    torch.testing.assert_close(results(torch.compile(function, backend=ContractsBackend())), results(function))
 
 
 def test_lerp_computes_its_weight_in_float32():

@@ -21,18 +21,15 @@ from thunder.torch import where
 from thunder_contracts._compat import autodiff as _autodiff
 from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts.ir.gradients import Gradients
-from thunder_contracts.ir.proxies import static_value, tensors_in
+from thunder_contracts.ir.proxies import static_value, tensors_in, widened
 from thunder_contracts.ir.symbols import replaced, with_lines
 from thunder_contracts.passes.state import TraceState
-from thunder_contracts.passes.workarounds import formula_operators as operators
-
-
-def _widened(a: TensorProxy) -> TensorProxy:
-    return ltorch.to(a, dtypes.float32) if a.dtype.bytes < 4 else a
+from thunder_contracts.passes.workarounds import interpolation, losses
+from thunder_contracts.passes.workarounds.index_put import index_put
 
 
 def _sigmoid(a: TensorProxy) -> TensorProxy:
-    wide = _widened(a)
+    wide = widened(a)
     small = ltorch.exp(where(wide > 0, -wide, wide))
     return ltorch.to(where(wide > 0, 1, small) / (1 + small), a.dtype)
 
@@ -76,46 +73,23 @@ def _max(a: TensorProxy, dim: int, keepdim: bool) -> tuple[TensorProxy, TensorPr
 
 
 def _lerp(start: TensorProxy, end: TensorProxy, weight: Any) -> TensorProxy:
-    weight = _widened(weight) if isinstance(weight, TensorProxy) else weight
-    return _widened(start) * (1 - weight) + _widened(end) * weight
+    weight = widened(weight) if isinstance(weight, TensorProxy) else weight
+    return widened(start) * (1 - weight) + widened(end) * weight
+
+
+def _atan2(a: TensorProxy, b: TensorProxy) -> TensorProxy:
+    at_origin = (a == 0) & (b == 0)
+    return where(at_origin, ltorch.atan2(ltorch.detach(a), ltorch.detach(b)), ltorch.atan2(a, where(at_origin, 1, b)))
 
 
 def _embedding(indices: TensorProxy, weight: TensorProxy, padding: int, *options: Any) -> TensorProxy:
     return ltorch.embedding(indices, weight, padding + weight.shape[0], *options)
 
 
-def _smoothed_mean(a: TensorProxy, labels: TensorProxy, weight: Any, *options: Any) -> TensorProxy:
-    """Thunder's mean smooths the rows that are ignored, too."""
-    _, ignored, _, _, smoothing = options
-    weight, counts = None if weight is None else _widened(weight), labels != ignored
-    total = ltorch.cross_entropy(_widened(a), labels, weight, None, ignored, None, "sum", smoothing)
-    return total / ltorch.sum(counts if weight is None else where(counts, weight[where(counts, labels, 0)], 0))
-
-
-def _by_rows(loss: Symbol, a: TensorProxy, labels: TensorProxy, *options: Any) -> TensorProxy:
-    rows = ltorch.reshape(ltorch.movedim(a, 1, -1), (-1, a.shape[1]))
-    return ltorch.reshape(loss(rows, ltorch.reshape(labels, (-1,)), *options), labels.shape)
-
-
-def _nll_loss(a: TensorProxy, labels: TensorProxy, weight: Any, ignored: int | None, reduction: str) -> TensorProxy:
-    """Thunder has no gradient if `ignore_index` is left out, and ignores another label than torch."""
-    args = a, labels, weight, -100 if ignored is None else ignored, reduction
-    return _by_rows(ltorch.nll_loss, *args) if _is_unreduced(*args) else ltorch.nll_loss(*args)
-
-
-def _is_unreduced(a: TensorProxy, labels: TensorProxy, *options: Any) -> bool:
-    return a.ndim > 2 and labels.ndim < a.ndim and any(isinstance(o, str) and o == "none" for o in options)
-
-
-def _is_smoothed_mean(a: TensorProxy, labels: TensorProxy, *options: Any) -> bool:
-    return labels.ndim < a.ndim and options[-2] == "mean" and static_value(options[-1]) != 0
-
-
-def _has_fractional_scale(a: TensorProxy, size: Any, scale: Any, mode: str, *options: Any) -> bool:
-    lengths, scales = _thunder.shape_of(a)[2:], scale if isinstance(scale, (tuple, list)) else (scale, scale)
-    if mode != "bilinear" or size is not None or any(type(length) is not int for length in lengths):
-        return False
-    return any(length * static_value(factor) % 1 for length, factor in zip(lengths, scales))
+def _max_pool1d(a: TensorProxy, size: Any, stride: Any, padding: Any, dilation: Any, *options: Any) -> TensorProxy:
+    """Thunder multiplies each window by zeros, which gives NaN for padding, and shares the gradient at a tie."""
+    window = ((1, size), (1, stride or size), (0, padding), (1, dilation))
+    return ltorch.squeeze(ltorch.max_pool2d(ltorch.unsqueeze(a, -2), *(tuple(tree_iter(pair)) for pair in window)), -2)
 
 
 def _may_be_zero(a: Any, exponent: Any) -> bool:
@@ -150,12 +124,14 @@ FORMULAS = [
     Formula(ltorch.torch_max, _max, lambda a, dim, keepdim: a.ndim > 0 and type(static_value(dim)) is int),
     Formula(ltorch.minimum, lambda a, b: -ltorch.maximum(-a, -b), lambda *both: all(map(_thunder.is_inexact, both))),
     Formula(ltorch.lerp, _lerp),
-    Formula(ltorch.index_put, operators.index_put, is_certain=True),
+    Formula(ltorch.atan2, _atan2, lambda *both: all(isinstance(a, TensorProxy) for a in both)),
+    Formula(ltorch.index_put, index_put, is_certain=True),
     Formula(ltorch.embedding, _embedding, lambda i, w, padding, *_: static_value(padding or 0) < 0, is_certain=True),
-    Formula(ltorch.cross_entropy, _smoothed_mean, _is_smoothed_mean, in_value=True),
-    Formula(ltorch.cross_entropy, partial(_by_rows, ltorch.cross_entropy), _is_unreduced),
-    Formula(ltorch.nll_loss, _nll_loss, lambda *args: args[3] is None or _is_unreduced(*args), in_value=True),
-    Formula(ltorch.interpolate, operators.bilinear, _has_fractional_scale, in_value=True, is_certain=True),
+    Formula(ltorch.cross_entropy, losses.cross_entropy, losses.is_smoothed_mean, in_value=True),
+    Formula(ltorch.cross_entropy, losses.cross_entropy, losses.needs_rows),
+    Formula(ltorch.nll_loss, losses.nll_loss, lambda *args: args[3] is None or losses.needs_rows(*args), in_value=True),
+    Formula(ltorch.max_pool1d, _max_pool1d),
+    Formula(ltorch.interpolate, interpolation.by_aten, interpolation.misplaces_samples, in_value=True),
 ]
 
 

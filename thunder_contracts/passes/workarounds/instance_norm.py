@@ -6,12 +6,13 @@ from collections.abc import Iterator
 from typing import Any
 
 import thunder.torch as ltorch
-from thunder.core import dtypes, prims
+from thunder.core import prims
 from thunder.core.proxies import ProxyTag, TensorProxy
 from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx
 
 from thunder_contracts.ir.primitives import at_any_depth
+from thunder_contracts.ir.proxies import widened
 from thunder_contracts.ir.symbols import replaced, substituted, with_lines
 from thunder_contracts.passes.state import TraceState
 from thunder_contracts.passes.writes.memory import has_write
@@ -43,7 +44,7 @@ def _instance_norm(
     eps: float,
 ) -> TensorProxy:
     result = ltorch.instance_norm(a, None, None, weight, bias, use_input_stats, momentum, eps)
-    variance, mean = ltorch.var_mean(ltorch.to(a, dtypes.float32) if a.dtype.bytes < 4 else a, tuple(range(2, a.ndim)))
+    variance, mean = ltorch.var_mean(widened(a), tuple(range(2, a.ndim)))
     for running, seen in ((running_mean, mean), (running_var, variance)):
         if running is not None:
             new = ltorch.to(

@@ -1,0 +1,88 @@
+"""Thunder's `interpolate` rounds some sizes down by one, and may misplace samples unless the scale is whole.
+
+It turns a size into a scale and back, places bilinear samples by the rounded size, and shrinks by an even stride.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import thunder.torch as ltorch
+import torch
+from thunder.core.compile_data import using_symbolic_values
+from thunder.core.proxies import TensorProxy
+from thunder.core.symbol import Symbol
+from thunder.core.transforms import get_grad, put_grad, register_grad
+from thunder.executors import torchex
+
+from thunder_contracts._compat import compilation as _compilation
+from thunder_contracts._compat import thunder as _thunder
+from thunder_contracts.ir.proxies import static_shape, static_value
+
+
+def trace_sizes_exactly() -> None:
+    if (function := torch.nn.functional.interpolate) not in _compilation.executor_lookasides():
+        _compilation.trace_instead(function, _traced)
+
+
+def _traced(input: TensorProxy, size: Any = None, scale_factor: Any = None, *args: Any, **kwargs: Any) -> TensorProxy:
+    if size is not None and scale_factor is None and not using_symbolic_values():
+        pairs = list(zip(static_shape(input)[2:], _per_axis(input, size)))
+        if any(old and int(old * (new / old)) != new for old, new in pairs):
+            size, scale_factor = None, tuple(math.nextafter(new / old, math.inf) for old, new in pairs)
+    return ltorch.interpolate(input, size, scale_factor, *args, **kwargs)
+
+
+def _per_axis(a: TensorProxy, value: Any) -> tuple[Any, ...]:
+    return tuple(map(static_value, value if isinstance(value, (tuple, list)) else [value] * (a.ndim - 2)))
+
+
+def misplaces_samples(a: TensorProxy, size: Any, scale: Any, mode: str, *options: Any) -> bool:
+    lengths = _thunder.shape_of(a)[2:]
+    if any(type(length) is not int for length in lengths):
+        return False
+    if mode == "bilinear":
+        return size is None and any(old * factor % 1 for old, factor in zip(lengths, _per_axis(a, scale)))
+    if size is None:
+        return any(factor % 1 for factor in _per_axis(a, scale))
+    return any(new % old for old, new in zip(lengths, _per_axis(a, size)))
+
+
+def by_aten(a: TensorProxy, size: Any, scale: Any, mode: str, *options: Any) -> TensorProxy:
+    scales = _per_axis(a, scale)
+    sizes = _per_axis(a, size) if scale is None else tuple(int(n * factor) for n, factor in zip(a.shape[2:], scales))
+    align_corners = [False] if mode == "bilinear" else []
+    return _OPERATORS[mode, len(sizes)](a, sizes, *align_corners, *scales)
+
+
+def _meta(a: TensorProxy, size: Sequence[int], *options: Any) -> TensorProxy:
+    return TensorProxy(like=a, shape=(*a.shape[:2], *size))
+
+
+def _backward_meta(gradient: TensorProxy, size: Sequence[int], shape: Sequence[int], *options: Any) -> TensorProxy:
+    return _meta(gradient, shape[2:])
+
+
+def _gradient(forward: Symbol, backward: Symbol, a: TensorProxy, size: Sequence[int], *options: Any) -> TensorProxy:
+    result = forward(a, size, *options)
+    put_grad(a, backward(get_grad(result), size, tuple(a.shape), *options))
+    return result
+
+
+def _operator(name: str) -> Symbol:
+    forward, backward = (
+        _thunder.operator(torchex.ex, each.lstrip("_"), getattr(torch.ops.aten, each).default, meta=meta)
+        for each, meta in ((name, _meta), (f"{name}_backward", _backward_meta))
+    )
+    register_grad(forward, partial(_gradient, forward, backward))
+    return forward
+
+
+_OPERATORS = {
+    ("bilinear", 2): _operator("upsample_bilinear2d"),
+    **{("nearest", axes): _operator(f"upsample_nearest{axes}d") for axes in (1, 2, 3)},
+    **{("nearest-exact", axes): _operator(f"_upsample_nearest_exact{axes}d") for axes in (1, 2, 3)},
+}
