@@ -64,12 +64,12 @@ def left_padded(device, length=64):
     }
 
 
-def assert_trains(model, batches, setup, autocast=None, pick=lambda output: output.loss):
+def assert_trains(model, batches, setup, autocast=None, pick=lambda output: output.loss, dynamic=None):
     """Accumulate gradients over `batches`. Each is within 3 times eager's error in the same precision."""
     device, dtype = setup[0], torch.float32 if autocast else torch.bfloat16
     exact = model.to(device, dtype).float()
     eager, ours = (copy.deepcopy(exact).to(dtype) for _ in range(2))
-    compiled = torch.compile(ours, backend=backend_for(setup))
+    compiled = torch.compile(ours, backend=backend_for(setup), dynamic=dynamic)
 
     def gradients(model, runner, dtype, autocast):
         scaler = torch.amp.GradScaler(device, init_scale=1024, enabled=autocast is torch.float16)
@@ -114,6 +114,12 @@ def test_llama_with_lora_checkpointing_and_accumulation_under_autocast(setup, dt
     model.gradient_checkpointing_enable({"use_reentrant": False})
     model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj", "v_proj"], init_lora_weights=False))
     assert checks_attention(assert_trains(model, [left_padded(setup[0]) for _ in range(3)], setup, dtype))
+
+
+@everywhere
+def test_llama_with_dynamic_shapes(setup):
+    batches = [left_padded(setup[0], length) for length in (64, 37, 64, 64)]
+    assert checks_attention(assert_trains(language_model(), batches, setup, torch.bfloat16, dynamic=True))
 
 
 @everywhere

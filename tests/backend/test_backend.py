@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from thunder.dynamo import ThunderCompiler
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import checkpoint
 
 from thunder_contracts import ContractError, ContractsBackend, ContractTransform, explain
 from thunder_contracts.examples.cpu_attention import cpu_attention_ex
@@ -179,6 +180,29 @@ def test_only_what_writes_is_taken_for_a_write(function):
     x = torch.tensor([-1, 0.5, 2], requires_grad=True)
     outputs = torch.compile(function, backend=ContractsBackend(), dynamic=True)(x), function(x)
     torch.testing.assert_close(*((y, *torch.autograd.grad(y.sum(), x)) for y in outputs))
+
+
+def _checkpointed(x, number):
+    return checkpoint(lambda x: F.hardtanh(x, -number, number), x, use_reentrant=False)
+
+
+@pytest.mark.parametrize(
+    ("function", "graphs"),
+    [
+        (lambda x, number: F.dropout(x, number, training=False) * x, 2),
+        (lambda x, number: F.scaled_dot_product_attention(x, x, x, scale=number), 2),
+        (lambda x, number: F.interpolate(x, scale_factor=number * 4), 2),
+        (_checkpointed, 2),
+        (lambda x, number: x / (number + 1), 1),
+    ],
+)
+def test_a_float_stays_a_variable_only_in_arithmetic(function, graphs):
+    backend, x = ContractsBackend(), torch.randn(2, 3, 5, 8, requires_grad=True)
+    compiled = torch.compile(function, backend=backend, dynamic=True)
+    for number in (0.25, 0.625, 0.25):
+        outputs = compiled(x, number), function(x, number)
+        torch.testing.assert_close(*((y, *torch.autograd.grad(y.sum(), x)) for y in outputs))
+    assert len(backend.subgraph_infos) == graphs
 
 
 def test_keywords_go_to_the_transform_or_to_thunder_however_they_are_given(kernels):

@@ -14,6 +14,7 @@ from thunder_contracts._compat import dynamo as _dynamo
 from thunder_contracts._compat import torch as _torch
 from thunder_contracts.backend.aliases import keep_aliases_together
 from thunder_contracts.backend.autocast import make_casts_explicit
+from thunder_contracts.backend.floats import specialize_floats
 from thunder_contracts.backend.restate import restate_nodes
 from thunder_contracts.backend.switches import move_switches_into_calls
 from thunder_contracts.errors import ContractError
@@ -62,6 +63,7 @@ class ContractsBackend(ThunderCompiler):
         compiler.subgraph_infos = self.subgraph_infos
         if {**self._keywords, **changes}.get("mode") == "audit":
             return compiler(gm, sample_args)
+        specialize_floats(gm)
         had_autocast = make_casts_explicit(gm)
         restate_nodes(gm)
         move_switches_into_calls(gm)

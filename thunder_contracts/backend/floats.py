@@ -1,0 +1,34 @@
+"""With dynamic shapes, Dynamo passes a float in a tensor and reads it with `item`, so Thunder traces without its value.
+
+Dropout, attention and other operators need that value. Like Inductor, keep a float variable only in arithmetic.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import fx
+
+from thunder_contracts.backend.nodes import example, inner_graphs, name_of, tensors_of
+
+
+def specialize_floats(module: fx.GraphModule) -> None:
+    for node in list(module.graph.nodes):
+        for inner in inner_graphs(node):
+            specialize_floats(inner)
+        value = example(node)
+        is_known = name_of(node) == "item" and isinstance(value, torch.SymFloat) and value.node.has_hint()
+        if is_known and not _is_only_in_arithmetic(node):
+            _replace(node, float(value))  # Dynamo now guards on the value.
+
+
+def _is_only_in_arithmetic(number: fx.Node) -> bool:
+    return all(
+        getattr(user.target, "__module__", None) == "_operator" and (tensors_of(user) or _is_only_in_arithmetic(user))
+        for user in number.users
+    )
+
+
+def _replace(node: fx.Node, value: float) -> None:
+    for user in list(node.users):
+        user.args, user.kwargs = fx.node.map_arg((user.args, user.kwargs), lambda arg: value if arg is node else arg)
+    node.graph.erase_node(node)
