@@ -194,6 +194,7 @@ def _checkpointed(x, number):
         (lambda x, number: F.interpolate(x, scale_factor=number * 4), 2),
         (_checkpointed, 2),
         (lambda x, number: x / (number + 1), 1),
+        (lambda x, number: torch.sinc(x * number) * number, 1),  # The float crosses a cut.
     ],
 )
 def test_a_float_stays_a_variable_only_in_arithmetic(function, graphs):

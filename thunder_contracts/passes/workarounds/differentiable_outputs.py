@@ -6,6 +6,7 @@ an input. And it leaves out an output that is an input in eager, as a needless `
 
 from __future__ import annotations
 
+from thunder.core.proxies import TensorProxy
 from thunder.core.pytree import tree_iter
 from thunder.core.trace import TraceCtx
 from torch.fx import GraphModule
@@ -27,7 +28,10 @@ def recount_outputs(trace: TraceCtx, state: TraceState) -> TraceCtx:
             reached = [
                 was or (now and eagers) for was, now, eagers in zip(listed, reached, _require_gradients(subgraph))
             ]
-        _compilation.options()["is_differentiable_outputs"] = reached
+        # Autograd refuses to mark a number, such as a float that varies, as having no gradient.
+        _compilation.options()["is_differentiable_outputs"] = [
+            has or not isinstance(output, TensorProxy) for has, output in zip(reached, outputs)
+        ]
     return trace
 
 
