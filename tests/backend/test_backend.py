@@ -193,7 +193,10 @@ def _checkpointed(x, number):
         (lambda x, number: F.scaled_dot_product_attention(x, x, x, scale=number), 2),
         (lambda x, number: F.interpolate(x, scale_factor=number * 4), 2),
         (_checkpointed, 2),
-        (lambda x, number: x / (number + 1), 1),
+        (lambda x, number: number**x * (number // 0.5), 2),
+        (lambda x, number: torch.sub(x, x * x, alpha=number), 2),
+        (lambda x, number: x / (number**2 + 1), 1),
+        (lambda x, number: torch.mul(x, number).add_(-number) * (x > number), 1),
         (lambda x, number: torch.sinc(x * number) * number, 1),  # The float crosses a cut.
     ],
 )
@@ -204,6 +207,11 @@ def test_a_float_stays_a_variable_only_in_arithmetic(function, graphs):
         outputs = compiled(x, number), function(x, number)
         torch.testing.assert_close(*((y, *torch.autograd.grad(y.sum(), x)) for y in outputs))
     assert len(backend.subgraph_infos) == graphs
+
+
+def test_an_audit_takes_dynamic_shapes_too():
+    compiled = torch.compile(torch.nn.Dropout(0.5), backend=ContractsBackend(mode="audit"), dynamic=True)
+    assert set(compiled(torch.ones(100)).tolist()) == {0, 2}
 
 
 def test_keywords_go_to_the_transform_or_to_thunder_however_they_are_given(kernels):

@@ -61,9 +61,10 @@ class ContractsBackend(ThunderCompiler):
         # Thunder appends to the list of transforms that it is given.
         compiler = ThunderCompiler(**{**chosen, "transforms": list(chosen["transforms"]), FROM_BACKEND: True})
         compiler.subgraph_infos = self.subgraph_infos
-        if {**self._keywords, **changes}.get("mode") == "audit":
-            return compiler(gm, sample_args)
         specialize_floats(gm)
+        if {**self._keywords, **changes}.get("mode") == "audit":
+            _dynamo.recompile(gm)
+            return compiler(gm, sample_args)
         had_autocast = make_casts_explicit(gm)
         restate_nodes(gm)
         move_switches_into_calls(gm)

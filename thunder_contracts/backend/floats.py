@@ -10,6 +10,12 @@ from torch import fx
 
 from thunder_contracts.backend.nodes import example, inner_graphs, name_of, tensors_of
 
+_WITH_TENSORS = {
+    *("add", "sub", "mul", "div", "truediv", "gt", "lt", "ge", "le"),
+    *("add_", "sub_", "mul_", "div_", "iadd", "isub", "imul", "itruediv"),
+}
+_WITH_NUMBERS = {*_WITH_TENSORS, "neg", "pow"}
+
 
 def specialize_floats(module: fx.GraphModule) -> None:
     for node in list(module.graph.nodes):
@@ -23,7 +29,9 @@ def specialize_floats(module: fx.GraphModule) -> None:
 
 def _is_only_in_arithmetic(number: fx.Node) -> bool:
     return all(
-        getattr(user.target, "__module__", None) == "_operator" and (tensors_of(user) or _is_only_in_arithmetic(user))
+        name_of(user) in _WITH_TENSORS and number in user.args
+        if tensors_of(user)
+        else name_of(user) in _WITH_NUMBERS and _is_only_in_arithmetic(user)
         for user in number.users
     )
 
