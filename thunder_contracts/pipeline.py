@@ -56,7 +56,7 @@ from thunder_contracts.passes.workarounds.fused_clones import keep_returned_copi
 from thunder_contracts.passes.workarounds.host_lines import keep_host_lines_uncaptured
 from thunder_contracts.passes.workarounds.indexing import differentiated_takes, sum_repeated_indices_as_torch
 from thunder_contracts.passes.workarounds.instance_norm import norms_with_statistics, update_running_statistics
-from thunder_contracts.passes.workarounds.interpolation import trace_sizes_exactly
+from thunder_contracts.passes.workarounds.interpolation import compile_for_each_size, trace_sizes_exactly
 from thunder_contracts.passes.workarounds.leaked_autocast import keep_autocast_off, leaks_before_products
 from thunder_contracts.passes.workarounds.math_attention import trace_attention_as_torch, use_eagers_formula
 from thunder_contracts.passes.workarounds.scalar_tensors import broadcast_scalars, lines_with_scalars
@@ -145,6 +145,7 @@ BEFORE_CLAIMING = [
     Pass(cast_as_torch, "Thunder's autocast covers fewer operators than torch's", due=miscast_lines),
     Pass(update_running_statistics, "Thunder's instance norm updates a copy", due=norms_with_statistics),
     Pass(keep_original, "Eager's strides follow from the program as it was written", when=always),
+    Pass(compile_for_each_size, "Thunder's interpolate keeps the sizes of its first call, though they are symbolic"),
     Pass(restate_formulas, "Thunder's formula gives another value or gradient than torch's", due=certain_faults),
     Pass(rebind_losses, "A loss needs no float32 copy of its logits", when=rebinding),
     Pass(restate_writes, "Thunder loses writes through views, and their gradients", due=writes_seen_through_views),

@@ -1,9 +1,12 @@
 """Operators at the values where Thunder's own formula differs from torch's."""
 
+from functools import partial
+
 import pytest
 import thunder
 import torch
 import torch.nn.functional as F
+from thunder.dynamo import ThunderCompiler
 
 from thunder_contracts import ContractsBackend, ContractTransform, explain
 
@@ -128,6 +131,38 @@ def test_the_backend_runs_what_thunder_cannot_trace_or_differentiate():
         return x.round() * x + (x / 2).trunc() + x % 2 + torch.remainder(x, 3)
 
     torch.testing.assert_close(results(torch.compile(function, backend=ContractsBackend())), results(function))
+
+
+@pytest.mark.parametrize("step", [torch.add, torch.sub, lambda a, b, alpha: a.clone().sub_(b, alpha=alpha)])
+def test_an_alpha_that_varies_under_dynamo_is_not_taken_for_one(step):
+    def function(x, rate):
+        return step(x, x * x, alpha=rate)
+
+    torch._dynamo.reset()
+    compiled = torch.compile(function, backend=ThunderCompiler(transforms=[ContractTransform()]))
+    for rate in (0.25, 0.5, 0.75):
+        torch.testing.assert_close(results(partial(compiled, rate=rate)), results(partial(function, rate=rate)))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"scale_factor": 2.0}, {"scale_factor": 0.5, "mode": "nearest-exact"}, {"size": (5, 15), "mode": "bilinear"}],
+    ids=str,
+)
+def test_interpolate_follows_symbolic_sizes(options):
+    def function(x):
+        return F.interpolate(x.sin(), **options).flatten(2)
+
+    compiled = jit(function, ContractTransform(), cache="symbolic values")
+    for size in ((8, 8), (4, 4), (7, 11), (8, 8)):
+        x = torch.randn(2, 3, *size, requires_grad=True)
+        torch.testing.assert_close(*((y, *torch.autograd.grad(y.sum(), x)) for y in (compiled(x), function(x))))
+    assert thunder.cache_misses(compiled) == 3
+
+
+def test_interpolate_refuses_a_size_with_too_many_axes():
+    with pytest.raises(RuntimeError, match="of length 2"):
+        jit(lambda x: F.interpolate(x, (5, 15, 4)), ContractTransform())(torch.randn(2, 3, 7, 11))
 
 
 def test_lerp_computes_its_weight_in_float32():

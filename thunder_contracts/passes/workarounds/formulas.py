@@ -92,6 +92,11 @@ def _max_pool1d(a: TensorProxy, size: Any, stride: Any, padding: Any, dilation: 
     return ltorch.squeeze(ltorch.max_pool2d(ltorch.unsqueeze(a, -2), *(tuple(tree_iter(pair)) for pair in window)), -2)
 
 
+def _is_read_from_a_tensor(a: Any, b: Any, alpha: Any = 1) -> bool:
+    """Thunder takes such an `alpha` for 1. Dynamo passes any float that varies in a tensor."""
+    return isinstance(alpha, NumberProxy) and alpha.value is None
+
+
 def _may_be_zero(a: Any, exponent: Any) -> bool:
     return isinstance(a, TensorProxy) and (isinstance(exponent, TensorProxy) or static_value(exponent) == 0)
 
@@ -124,6 +129,8 @@ FORMULAS = [
     Formula(ltorch.torch_max, _max, lambda a, dim, keepdim: a.ndim > 0 and type(static_value(dim)) is int),
     Formula(ltorch.minimum, lambda a, b: -ltorch.maximum(-a, -b), lambda *both: all(map(_thunder.is_inexact, both))),
     Formula(ltorch.lerp, _lerp),
+    Formula(ltorch.add, lambda a, b, alpha: a + b * alpha, _is_read_from_a_tensor, in_value=True),
+    Formula(ltorch.sub, lambda a, b, alpha: a - b * alpha, _is_read_from_a_tensor, in_value=True),
     Formula(ltorch.atan2, _atan2, lambda *both: all(isinstance(a, TensorProxy) for a in both)),
     Formula(ltorch.index_put, index_put, is_certain=True),
     Formula(ltorch.embedding, _embedding, lambda i, w, padding, *_: static_value(padding or 0) < 0, is_certain=True),

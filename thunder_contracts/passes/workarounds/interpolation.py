@@ -12,15 +12,22 @@ from typing import Any
 
 import thunder.torch as ltorch
 import torch
+from thunder.core import prims
 from thunder.core.compile_data import using_symbolic_values
-from thunder.core.proxies import TensorProxy
+from thunder.core.proxies import NumberProxy, TensorProxy
+from thunder.core.pytree import tree_map
 from thunder.core.symbol import Symbol
+from thunder.core.trace import TraceCtx
 from thunder.core.transforms import get_grad, put_grad, register_grad
 from thunder.executors import torchex
 
 from thunder_contracts._compat import compilation as _compilation
 from thunder_contracts._compat import thunder as _thunder
+from thunder_contracts.errors import ContractError
+from thunder_contracts.ir.primitives import at_any_depth
 from thunder_contracts.ir.proxies import static_shape, static_value
+from thunder_contracts.ir.symbols import bind
+from thunder_contracts.passes.state import TraceState
 
 
 def trace_sizes_exactly() -> None:
@@ -29,11 +36,36 @@ def trace_sizes_exactly() -> None:
 
 
 def _traced(input: TensorProxy, size: Any = None, scale_factor: Any = None, *args: Any, **kwargs: Any) -> TensorProxy:
-    if size is not None and scale_factor is None and not using_symbolic_values():
+    if using_symbolic_values():  # See `compile_for_each_size`.
+        size, scale_factor = tree_map(static_value, (size, scale_factor))
+        input = prims.reshape(input, static_shape(input))
+    if size is not None and scale_factor is None and len(_per_axis(input, size)) == input.ndim - 2:
         pairs = list(zip(static_shape(input)[2:], _per_axis(input, size)))
-        if any(old and int(old * (new / old)) != new for old, new in pairs):
+        if all(map(all, pairs)) and any(int(old * (new / old)) != new for old, new in pairs):
             size, scale_factor = None, tuple(math.nextafter(new / old, math.inf) for old, new in pairs)
     return ltorch.interpolate(input, size, scale_factor, *args, **kwargs)
+
+
+def compile_for_each_size(trace: TraceCtx, state: TraceState) -> TraceCtx:
+    assert state.prologue is not None
+    calls = (bsym for bsym in at_any_depth(trace.bound_symbols) if bsym.sym is ltorch.interpolate)
+    if state.symbolic and (first := next(calls, None)):
+        made = (output for bsym in state.prologue.bound_symbols for output in bsym.flat_proxy_outs)
+        inputs = list({p.name: p for p in made if isinstance(p, TensorProxy) or _is_comparable(p)}.values())
+        expected = [static_shape(p) if isinstance(p, TensorProxy) else static_value(p) for p in inputs]
+        check = bind("sizes", 0, partial(_check_sizes, expected), inputs, None, "Each is as it was traced", first)
+        state.prologue = _compilation.extended(state.prologue, [check])
+    return trace
+
+
+def _is_comparable(number: Any) -> bool:
+    return isinstance(number, NumberProxy) and number.value == number.value  # NaN equals nothing.
+
+
+def _check_sizes(expected: list[Any], *inputs: Any) -> None:
+    """Thunder takes an error in a prologue for a miss of its cache."""
+    if [getattr(each, "shape", each) for each in inputs] != expected:
+        raise ContractError("`interpolate` was compiled for other sizes.")
 
 
 def _per_axis(a: TensorProxy, value: Any) -> tuple[Any, ...]:
@@ -41,9 +73,7 @@ def _per_axis(a: TensorProxy, value: Any) -> tuple[Any, ...]:
 
 
 def misplaces_samples(a: TensorProxy, size: Any, scale: Any, mode: str, *options: Any) -> bool:
-    lengths = _thunder.shape_of(a)[2:]
-    if any(type(length) is not int for length in lengths):
-        return False
+    lengths = static_shape(a)[2:]
     if mode == "bilinear":
         return size is None and any(old * factor % 1 for old, factor in zip(lengths, _per_axis(a, scale)))
     if size is None:
@@ -53,7 +83,7 @@ def misplaces_samples(a: TensorProxy, size: Any, scale: Any, mode: str, *options
 
 def by_aten(a: TensorProxy, size: Any, scale: Any, mode: str, *options: Any) -> TensorProxy:
     scales = _per_axis(a, scale)
-    sizes = _per_axis(a, size) if scale is None else tuple(int(n * factor) for n, factor in zip(a.shape[2:], scales))
+    sizes = _per_axis(a, size) if scale is None else tuple(int(n * by) for n, by in zip(static_shape(a)[2:], scales))
     align_corners = [False] if mode == "bilinear" else []
     return _OPERATORS[mode, len(sizes)](a, sizes, *align_corners, *scales)
 
