@@ -187,26 +187,28 @@ def _checkpointed(x, number):
 
 
 @pytest.mark.parametrize(
-    ("function", "graphs"),
+    ("function", "recompiles"),
     [
-        (lambda x, number: F.dropout(x, number, training=False) * x, 2),
-        (lambda x, number: F.scaled_dot_product_attention(x, x, x, scale=number), 2),
-        (lambda x, number: F.interpolate(x, scale_factor=number * 4), 2),
-        (_checkpointed, 2),
-        (lambda x, number: number**x * (number // 0.5), 2),
-        (lambda x, number: torch.sub(x, x * x, alpha=number), 2),
-        (lambda x, number: x / (number**2 + 1), 1),
-        (lambda x, number: torch.mul(x, number).add_(-number) * (x > number), 1),
-        (lambda x, number: torch.sinc(x * number) * number, 1),  # The float crosses a cut.
+        (lambda x, number: F.dropout(x, number, training=False) * x, True),
+        (lambda x, number: F.scaled_dot_product_attention(x, x, x, scale=number), True),
+        (lambda x, number: F.interpolate(x, scale_factor=number * 4), True),
+        (_checkpointed, True),
+        (lambda x, number: number**x * (number // 0.5), True),
+        (lambda x, number: torch.sub(x, x * x, alpha=number), True),
+        (lambda x, number: x / (number**2 + 1), False),
+        (lambda x, number: torch.mul(x, number).add_(-number) * (x > number), False),
+        (lambda x, number: torch.sinc(x * number) * number, False),  # The float crosses a cut.
     ],
 )
-def test_a_float_stays_a_variable_only_in_arithmetic(function, graphs):
-    backend, x = ContractsBackend(), torch.randn(2, 3, 5, 8, requires_grad=True)
+def test_a_float_stays_a_variable_only_in_arithmetic(function, recompiles):
+    backend, graphs = ContractsBackend(), []
+    x = torch.randn(2, 3, 5, 8, dtype=torch.float64, requires_grad=True)
     compiled = torch.compile(function, backend=backend, dynamic=True)
-    for number in (0.25, 0.625, 0.25):
+    for number in (0.25, 0.625, 0.75):
         outputs = compiled(x, number), function(x, number)
         torch.testing.assert_close(*((y, *torch.autograd.grad(y.sum(), x)) for y in outputs))
-    assert len(backend.subgraph_infos) == graphs
+        graphs.append(len(backend.subgraph_infos))
+    assert graphs[2] - graphs[1] == recompiles  # Older versions of Dynamo take the first value for a constant.
 
 
 def test_an_audit_takes_dynamic_shapes_too():
