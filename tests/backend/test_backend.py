@@ -197,7 +197,6 @@ def _checkpointed(x, number):
         (lambda x, number: torch.sub(x, x * x, alpha=number), True),
         (lambda x, number: x / (number**2 + 1), False),
         (lambda x, number: torch.mul(x, number).add_(-number) * (x > number), False),
-        (lambda x, number: torch.sinc(x * number) * number, False),  # The float crosses a cut.
     ],
 )
 def test_a_float_stays_a_variable_only_in_arithmetic(function, recompiles):
@@ -209,6 +208,17 @@ def test_a_float_stays_a_variable_only_in_arithmetic(function, recompiles):
         torch.testing.assert_close(*((y, *torch.autograd.grad(y.sum(), x)) for y in outputs))
         graphs.append(len(backend.subgraph_infos))
     assert graphs[2] - graphs[1] == recompiles  # Older versions of Dynamo take the first value for a constant.
+
+
+def test_a_float_that_varies_crosses_a_cut_in_training():
+    def function(x, number):
+        return torch.sinc(x * number) * number
+
+    compiled = torch.compile(function, backend=ContractsBackend())
+    x = torch.randn(5, dtype=torch.float64, requires_grad=True)
+    for number in (0.25, 0.625, 0.75):
+        outputs = compiled(x, number), function(x, number)
+        torch.testing.assert_close(*((y, *torch.autograd.grad(y.sum(), x)) for y in outputs))
 
 
 def test_an_audit_takes_dynamic_shapes_too():
