@@ -128,7 +128,8 @@ def test_the_gradient_of_an_angle_at_the_origin_is_zero():
 
 def test_the_backend_runs_what_thunder_cannot_trace_or_differentiate():
     def function(x):
-        return x.round() * x + (x / 2).trunc() + x % 2 + torch.remainder(x, 3)
+        y = (x.round() * x + (x / 2).trunc() + x % 2 + torch.remainder(x, 3))[None, None]
+        return F.interpolate(y, scale_factor=2) + F.interpolate(y, (8, 8), mode="bilinear", align_corners=False)
 
     torch.testing.assert_close(results(torch.compile(function, backend=ContractsBackend())), results(function))
 
