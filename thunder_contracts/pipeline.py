@@ -39,6 +39,7 @@ from thunder_contracts.passes.prologue import join_checks
 from thunder_contracts.passes.rebind_loss import rebind_losses, reuse_logits
 from thunder_contracts.passes.reroute import decline_operators, decline_symbols
 from thunder_contracts.passes.state import TraceState
+from thunder_contracts.passes.workarounds.atleast import trace_lists_in_atleast
 from thunder_contracts.passes.workarounds.autocast import (
     cast_as_torch,
     end_autocast,
@@ -47,6 +48,7 @@ from thunder_contracts.passes.workarounds.autocast import (
 )
 from thunder_contracts.passes.workarounds.autograd_functions import note_single_results
 from thunder_contracts.passes.workarounds.checkpoint_rng import inline_checkpoints, recomputed_draws, save_random_draws
+from thunder_contracts.passes.workarounds.detach import stop_gradients_at_detach
 from thunder_contracts.passes.workarounds.device_rng import draw_on_the_device
 from thunder_contracts.passes.workarounds.differentiable_outputs import recount_outputs
 from thunder_contracts.passes.workarounds.double_backward import refuse_second_derivatives
@@ -64,6 +66,7 @@ from thunder_contracts.passes.workarounds.source_lines import note_lines_of_repl
 from thunder_contracts.passes.workarounds.summed_loss import supply_total_weight
 from thunder_contracts.passes.workarounds.symbolic_checkers import keep_checkers_out_of_the_trace
 from thunder_contracts.passes.workarounds.unfold import run_tensor_unfold, unfolds
+from thunder_contracts.passes.workarounds.unread_gradients import release_unread_gradients
 from thunder_contracts.passes.writes.announce import announce_writes
 from thunder_contracts.passes.writes.check_order import check_order
 from thunder_contracts.passes.writes.in_place import restate_writes, undo_alias_updates, writes_seen_through_views
@@ -133,6 +136,7 @@ BEFORE_TRACING = [
     (forget_earlier_autocast, False),
     (trace_attention_as_torch, False),
     (trace_sizes_exactly, False),
+    (trace_lists_in_atleast, False),
 ]
 """These change how Thunder traces the function. There is no trace yet. The flag says if one runs in an audit too."""
 
@@ -150,6 +154,7 @@ BEFORE_CLAIMING = [
     Pass(rebind_losses, "A loss needs no float32 copy of its logits", when=rebinding),
     Pass(restate_writes, "Thunder loses writes through views, and their gradients", due=writes_seen_through_views),
     Pass(keep_returned_copies, "A fusion may answer a copy with the tensor itself"),
+    Pass(stop_gradients_at_detach, "Thunder passes zeros through a detach"),
     Pass(broadcast_scalars, "Thunder does not sum the gradient of a CPU scalar", due=lines_with_scalars),
     Pass(detach_constant_calls, "A custom operator may have no gradient, and need none", when=always),
     Pass(run_tensor_unfold, "Thunder takes Tensor.unfold for im2col", due=unfolds),
@@ -181,6 +186,7 @@ BEFORE_CLAIMING = [
 AFTER_FUSION = [
     Pass(unshare_targets, "Thunder may have merged a tensor that is written with an equal one", replans=True),
     Pass(supply_total_weight, "The backward of a summed loss fails without it", replans=True),
+    Pass(release_unread_gradients, "A backward that reads no gradient fails without it", replans=True),
     Pass(enforce_inside_backward, "A custom operator's backward may call others", when=always, replans=True),
     Pass(list_operators, "The report names what is unchecked or rebound", when=always),
     Pass(place_tensors, "A tensor built on the right device needs no transfer", replans=True),

@@ -177,6 +177,38 @@ def a_scalar_that_broadcasts(jit, device):
         assert_same(jit(function), function, leaf(2, 2, device="cpu"), leaf(2, 2, device=device))
 
 
+def a_detached_scalar(jit, device):
+    for function in (lambda x, y: y / x.sum().detach(), lambda x, y: torch.where(y > 0, y, x.amax().detach() + 1)):
+        x, y = leaf(2, 2, device="cpu"), leaf(2, 2, device=device)
+        assert_close(*((out, torch.autograd.grad(out.sum(), y)) for out in (jit(function)(x, y), function(x, y))))
+
+
+def a_detached_weight(jit, device):
+    x, w = leaf(3, device=device), leaf(3, device=device)
+    jit(lambda x, w: x * torch.detach(w))(x, w).sum().backward()
+    assert_close((x.grad, w.grad), (w, None))
+
+
+def an_infinite_slope_before_a_detach(jit, device):
+    function = lambda x: x * x.sqrt().detach()  # noqa: E731
+    assert_same(jit(function), function, torch.arange(3.0, device=device).requires_grad_())
+
+
+def a_backward_that_reads_no_gradient(jit, device):
+    for function in (lambda x: F.pad(x, (1, 1)), lambda x: torch.cat([x, x]), lambda x: F.avg_pool2d(x, 2)):
+        compiled = jit(function)
+        for _ in range(3):
+            assert_same(compiled, function, leaf(0, 1, 4, 4, device=device))
+
+
+def a_list_for_atleast(jit, device):
+    def function(x, y):
+        return torch.atleast_2d([x, y]), torch.atleast_3d((y,)), torch.atleast_1d([x, y]), torch.atleast_2d(x, y)
+
+    args = leaf(device=device), leaf(3, device=device)
+    assert_close(jit(function)(*args), function(*args))
+
+
 CHECKS = [
     *(
         (check, thunder.jit)
@@ -194,6 +226,11 @@ CHECKS = [
             a_summed_loss,
             products_that_thunder_leaves_to_torch,
             a_scalar_that_broadcasts,
+            a_detached_scalar,
+            a_detached_weight,
+            an_infinite_slope_before_a_detach,
+            a_backward_that_reads_no_gradient,
+            a_list_for_atleast,
             an_attention_that_drops_everything,
             a_product_after_an_inductor_region,
             running_statistics,
@@ -209,6 +246,7 @@ CHECKS = [
             a_reentrant_checkpoint,
             a_second_derivative,
             a_write_between_cuts,
+            a_list_for_atleast,
         )
     ),
 ]
