@@ -59,6 +59,10 @@ CASES = {
     # 22 * (15 / 22) is less than 15.
     "a size that rounds": lambda x: F.interpolate(x.repeat(1, 1, 1, 6)[..., :22], size=(8, 15)).flatten(2),
     "a bilinear size that rounds": lambda x: F.interpolate(x.repeat(1, 1, 1, 6)[..., :22], (3, 15), mode="bilinear"),
+    "nearest by 41": lambda x: F.interpolate(x[None], scale_factor=41.0),
+    "nearest to 47 times the size": lambda x: F.interpolate(x[None], size=4 * 47),
+    "dropout of everything": lambda x: F.dropout(x, 1.0),
+    "max_pool3d with no stride": lambda x: F.max_pool3d(x.view(1, 2, 2, 4), 2),
     "max_pool1d": lambda x: F.max_pool1d(x, 3, 1, 1),
     "max_pool1d at a tie": lambda x: F.max_pool1d(x[None], (2,), dilation=[2]),
     "loss by position": lambda x: F.cross_entropy(x[None].transpose(1, 2), labels_for(x, 0, -100, 3, 1)[None]),
@@ -70,6 +74,9 @@ CASES = {
 UNCHANGED = {
     "relu6 in place": in_place(lambda y: F.relu6(y, inplace=True)),
     "a 0-dim exponent": lambda x: (x[1] / 100) ** x[3, 0],
+    "an angle with a 0-dim side": lambda x: torch.atan2(x[1], x[3, 0]) + torch.atan2(x[3, 3], x[1]),
+    "an angle of 0-dim sides": lambda x: torch.atan2(x[1, 0], x[3, 0]),
+    "dropout in evaluation": lambda x: F.dropout(x, 1.0, training=False) * 2,
     "normalize without eps": lambda x: F.normalize(x[:2], eps=0.0),
     "hardtanh": lambda x: F.hardtanh(x, 0, 1),
 }

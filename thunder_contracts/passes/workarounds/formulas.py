@@ -92,6 +92,16 @@ def _max_pool1d(a: TensorProxy, size: Any, stride: Any, padding: Any, dilation: 
     return ltorch.squeeze(ltorch.max_pool2d(ltorch.unsqueeze(a, -2), *(tuple(tree_iter(pair)) for pair in window)), -2)
 
 
+def _max_pool3d(a: TensorProxy, size: Any, stride: None, *options: Any) -> TensorProxy:
+    """The gradient rule of Thunder's torch executor has no default for the stride."""
+    return ltorch.max_pool3d(a, size, size, *options)
+
+
+def _drops_everything(a: TensorProxy, p: Any, training: bool, in_place: bool) -> bool:
+    """Thunder returns new zeros, which have no history and hide a NaN."""
+    return bool(training) and static_value(p) == 1
+
+
 def _is_read_from_a_tensor(a: Any, b: Any, alpha: Any = 1) -> bool:
     """Thunder takes such an `alpha` for 1. Dynamo passes any float that varies in a tensor."""
     return isinstance(alpha, NumberProxy) and alpha.value is None
@@ -105,7 +115,7 @@ class Formula(NamedTuple):
     """`restate` and `when` take the arguments of `symbol`.
 
     Attributes:
-        in_value: Whether the result is wrong, and not just its gradient.
+        in_value: Whether the result is wrong, or an executor's own gradient rule, and not just Thunder's gradient.
         is_certain: Whether the fault shows whatever the tensors hold. The report lists only those.
     """
 
@@ -138,6 +148,8 @@ FORMULAS = [
     Formula(ltorch.cross_entropy, losses.cross_entropy, losses.needs_rows),
     Formula(ltorch.nll_loss, losses.nll_loss, lambda *args: args[3] is None or losses.needs_rows(*args), in_value=True),
     Formula(ltorch.max_pool1d, _max_pool1d),
+    Formula(ltorch.max_pool3d, _max_pool3d, lambda a, size, stride, *_: stride is None, in_value=True),
+    Formula(ltorch.dropout, lambda a, *_: a * 0, _drops_everything, in_value=True),
     Formula(ltorch.interpolate, interpolation.by_aten, interpolation.misplaces_samples, in_value=True),
 ]
 

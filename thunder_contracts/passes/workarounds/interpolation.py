@@ -29,6 +29,9 @@ from thunder_contracts.ir.proxies import static_shape, static_value
 from thunder_contracts.ir.symbols import bind
 from thunder_contracts.passes.state import TraceState
 
+_LARGEST_EXACT_FACTOR = 40
+"""ATen multiplies by the inverse in float32, and there 41 * (1 / 41) is less than 1. Thunder repeats each sample."""
+
 
 def trace_sizes_exactly() -> None:
     if (function := torch.nn.functional.interpolate) not in _compilation.executor_lookasides():
@@ -76,9 +79,8 @@ def misplaces_samples(a: TensorProxy, size: Any, scale: Any, mode: str, *options
     lengths = static_shape(a)[2:]
     if mode == "bilinear":
         return size is None and any(old * factor % 1 for old, factor in zip(lengths, _per_axis(a, scale)))
-    if size is None:
-        return any(factor % 1 for factor in _per_axis(a, scale))
-    return any(new % old for old, new in zip(lengths, _per_axis(a, size)))
+    factors = _per_axis(a, scale) if size is None else (new / old for old, new in zip(lengths, _per_axis(a, size)))
+    return any(factor % 1 or factor > _LARGEST_EXACT_FACTOR for factor in factors)
 
 
 def by_aten(a: TensorProxy, size: Any, scale: Any, mode: str, *options: Any) -> TensorProxy:
