@@ -3,6 +3,7 @@
 from importlib.metadata import version
 
 import pytest
+import thunder
 import torch
 from thunder.dynamo import ThunderCompiler
 from torch.utils.checkpoint import checkpoint
@@ -168,3 +169,13 @@ def test_an_audit_changes_nothing_and_names_the_fault_where_there_is_one():
     is_wrong = out.shape != (3, 3)
     assert is_wrong == (torch.__version__ >= "2.11")
     assert (explain(compiled).verdict == "affected") == is_wrong
+
+
+@pytest.mark.parametrize("forward", [lambda ctx, x: x.detach(), lambda ctx, x: (x * 2).detach()])
+def test_a_result_that_forward_detaches_keeps_its_gradient(forward):
+    detaching = function_of(forward, lambda ctx, g: g * 3)
+
+    def function(x, w):
+        return detaching.apply(x) * w
+
+    torch.testing.assert_close(results(thunder.jit(function, transforms=[ContractTransform()])), results(function))

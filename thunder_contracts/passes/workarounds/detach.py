@@ -9,12 +9,12 @@ from __future__ import annotations
 from thunder.core.proxies import ProxyTag
 from thunder.core.trace import TraceCtx
 
-from thunder_contracts.ir.primitives import at_any_depth
 from thunder_contracts.passes.state import TraceState
 
 
 def stop_gradients_at_detach(trace: TraceCtx, state: TraceState) -> TraceCtx:
-    for bsym in at_any_depth(trace.bound_symbols):
+    """One inside another line is left alone: it may be the result of an `autograd.Function`, which has a gradient."""
+    for bsym in trace.bound_symbols:
         if bsym.sym.id == "torch.detach":
             bsym.output.tags.add(ProxyTag.DETACHED_AUTOGRAD_GRAPH)
     return trace
