@@ -195,7 +195,10 @@ def an_infinite_slope_before_a_detach(jit, device):
 
 
 def a_backward_that_reads_no_gradient(jit, device):
-    for function in (lambda x: F.pad(x, (1, 1)), lambda x: torch.cat([x, x]), lambda x: F.avg_pool2d(x, 2)):
+    functions = [lambda x: torch.cat([x, x]), lambda x: F.avg_pool2d(x, 2)]
+    if torch.__version__ >= "2.11":  # Thunder pads the empty axis too, which torch 2.7.1 refuses in forward.
+        functions.append(lambda x: F.pad(x, (1, 1)))
+    for function in functions:
         compiled = jit(function)
         for _ in range(3):
             assert_same(compiled, function, leaf(0, 1, 4, 4, device=device))
