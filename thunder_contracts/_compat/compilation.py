@@ -54,6 +54,12 @@ def trace_instead(function: Callable[..., Any], replacement: Callable[..., Any])
     jit_ext.get_jit_ctx()._executor_lookasides[function] = jit_ext.ensure_recursive_proxies(noting)
 
 
+def trace_by_default(function: Callable[..., Any], replacement: Callable[..., Any]) -> None:
+    """As `trace_instead`, unless an executor has a replacement of its own for `function`."""
+    if function not in executor_lookasides():
+        trace_instead(function, replacement)
+
+
 def _traces() -> list[TraceCtx]:
     return compile_data._compile_data.get()[1].last_traces
 

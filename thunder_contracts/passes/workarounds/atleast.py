@@ -14,8 +14,7 @@ from thunder_contracts._compat import compilation as _compilation
 
 def trace_lists_in_atleast() -> None:
     for symbol in (ltorch.atleast_1d, ltorch.atleast_2d, ltorch.atleast_3d):
-        if (function := getattr(torch, symbol.name)) not in _compilation.executor_lookasides():
-            _compilation.trace_instead(function, partial(_traced, symbol))
+        _compilation.trace_by_default(getattr(torch, symbol.name), partial(_traced, symbol))
 
 
 def _traced(symbol: Symbol, *args: Any) -> Any:

@@ -34,8 +34,7 @@ _LARGEST_EXACT_FACTOR = 40
 
 
 def trace_sizes_exactly() -> None:
-    if (function := torch.nn.functional.interpolate) not in _compilation.executor_lookasides():
-        _compilation.trace_instead(function, _traced)
+    _compilation.trace_by_default(torch.nn.functional.interpolate, _traced)
 
 
 def _traced(input: TensorProxy, size: Any = None, scale_factor: Any = None, *args: Any, **kwargs: Any) -> TensorProxy:

@@ -41,8 +41,7 @@ register_grad(attention_mask, _mask_gradient)
 
 
 def trace_attention_as_torch() -> None:
-    if (function := torch.nn.functional.scaled_dot_product_attention) not in _compilation.executor_lookasides():
-        _compilation.trace_instead(function, _traced)
+    _compilation.trace_by_default(torch.nn.functional.scaled_dot_product_attention, _traced)
     _compilation.trace_instead(attention_by, _traced_by)
 
 

@@ -12,7 +12,7 @@ from thunder_contracts.passes.state import TraceState
 
 
 def release_unread_gradients(trace: TraceCtx, state: TraceState) -> TraceCtx:
-    read = {arg.name for bsym in trace.bound_symbols for arg in bsym.flat_proxy_args}
+    read = (arg.name for bsym in trace.bound_symbols for arg in bsym.flat_proxy_args)
     if direction_of(trace) == "forward" or "cotangents" in read:
         return trace
     with tracectx(TraceCtx()):  # The backward trace has given that name away.
