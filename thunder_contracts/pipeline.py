@@ -47,6 +47,7 @@ from thunder_contracts.passes.workarounds.autocast import (
     miscast_lines,
 )
 from thunder_contracts.passes.workarounds.autograd_functions import note_single_results
+from thunder_contracts.passes.workarounds.backward_arguments import complete_backward_arguments
 from thunder_contracts.passes.workarounds.checkpoint_rng import inline_checkpoints, recomputed_draws, save_random_draws
 from thunder_contracts.passes.workarounds.detach import stop_gradients_at_detach
 from thunder_contracts.passes.workarounds.device_rng import draw_on_the_device
@@ -66,7 +67,6 @@ from thunder_contracts.passes.workarounds.source_lines import note_lines_of_repl
 from thunder_contracts.passes.workarounds.summed_loss import supply_total_weight
 from thunder_contracts.passes.workarounds.symbolic_checkers import keep_checkers_out_of_the_trace
 from thunder_contracts.passes.workarounds.unfold import run_tensor_unfold, unfolds
-from thunder_contracts.passes.workarounds.unread_gradients import release_unread_gradients
 from thunder_contracts.passes.writes.announce import announce_writes
 from thunder_contracts.passes.writes.check_order import check_order
 from thunder_contracts.passes.writes.in_place import restate_writes, undo_alias_updates, writes_seen_through_views
@@ -184,9 +184,9 @@ BEFORE_CLAIMING = [
 """These get the trace before autodiff."""
 
 AFTER_FUSION = [
+    Pass(complete_backward_arguments, "A gradient may ignore the incoming ones", replans=True),
     Pass(unshare_targets, "Thunder may have merged a tensor that is written with an equal one", replans=True),
     Pass(supply_total_weight, "The backward of a summed loss fails without it", replans=True),
-    Pass(release_unread_gradients, "A backward that reads no gradient fails without it", replans=True),
     Pass(enforce_inside_backward, "A custom operator's backward may call others", when=always, replans=True),
     Pass(list_operators, "The report names what is unchecked or rebound", when=always),
     Pass(place_tensors, "A tensor built on the right device needs no transfer", replans=True),

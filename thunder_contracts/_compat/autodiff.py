@@ -1,14 +1,18 @@
-"""The private parts of Thunder's gradient rules."""
+"""The private parts of Thunder's gradient rules, and of how forward hands tensors to backward."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import thunder.torch as ltorch
+from thunder.core import transforms, vjp_utils
+from thunder.core.proxies import Proxy
 from thunder.core.symbol import BoundSymbol, BoundSymbolTag, Symbol
-from thunder.core.trace import detached_trace
+from thunder.core.trace import TraceCtx, detached_trace, from_trace
 from thunder.core.transforms import _get_gradfn_and_executor, _grad_fn_map, augmented_forward_impls, is_constant_for_vjp
+from thunder.executors.passes import del_last_used
+from thunder.executors.pythonex import clear_mutable_collection
 
 
 def is_differentiated_whole(bsym: BoundSymbol) -> bool:
@@ -37,3 +41,21 @@ def has_own_grad_rule(operator: Symbol) -> bool:
 def is_constant(bsym: BoundSymbol) -> bool:
     """Return whether autodiff leaves `bsym` as it is."""
     return BoundSymbolTag.BACKWARD in bsym.tags or is_constant_for_vjp(bsym)
+
+
+def also_saving(forward: TraceCtx, tensors: Sequence[Proxy]) -> TraceCtx:
+    """Return the executable trace of forward with `tensors` saved after the others."""
+    result = from_trace(forward)
+    result.bound_symbols = list(forward.bound_symbols)
+    saved = vjp_utils.get_saved_for_backward_tensors(forward)
+    vjp_utils.set_saved_for_backward_tensors(result, [*saved, *tensors])
+    return del_last_used(result)
+
+
+def unpacking_all(backward: TraceCtx, also_saved: Sequence[Proxy]) -> TraceCtx:
+    """Return the executable trace of backward with lines that unpack and release each argument, read or not."""
+    result = from_trace(backward)
+    result.bound_symbols = [bsym for bsym in backward.bound_symbols if bsym.sym != clear_mutable_collection]
+    tensors, others = backward.args[0]
+    transforms._update_backward_with_new_saved_for_backward(result, [*tensors, *also_saved, *others])
+    return del_last_used(result, clear_mutable_collections=True)

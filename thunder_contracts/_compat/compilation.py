@@ -64,6 +64,12 @@ def _traces() -> list[TraceCtx]:
     return compile_data._compile_data.get()[1].last_traces
 
 
+def pending_backward() -> TraceCtx | None:
+    """Return the backward that a transform gets next, if it now has the executable trace of forward."""
+    stats = compile_data._compile_data.get()[1]
+    return stats.last_backward_traces[-1] if stats and stats.last_backward_traces else None
+
+
 def has_aliased_inputs() -> bool:
     """Return whether Thunder found arguments that share memory. The answer is part of its cache's key."""
     return bool(thunder._get_cache_info().get("alias_tensor_indices"))

@@ -204,6 +204,38 @@ def a_backward_that_reads_no_gradient(jit, device):
             assert_same(compiled, function, leaf(0, 1, 4, 4, device=device))
 
 
+class SumOfSquares(torch.autograd.Function):
+    """As some fused losses do, it computes its gradient in forward, and takes itself for the last operator."""
+
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(2 * x)
+        return (x * x).sum()
+
+    @staticmethod
+    def backward(ctx, incoming):
+        return ctx.saved_tensors[0]
+
+
+def a_gradient_that_a_fusion_of_forward_makes(jit, device):
+    def alone(x, y):
+        return [SumOfSquares.apply(x)]
+
+    def beside_another(x, y):
+        return [(y * y).sum(), SumOfSquares.apply(x)]
+
+    def accumulated(function, x, y):
+        x, y = (tensor.clone().requires_grad_() for tensor in (x, y))
+        for step in range(1, 6):
+            torch.autograd.backward(function(x * step, y))
+        return x.grad, y.grad
+
+    args = torch.randn(2, 4, 4, device=device)
+    for function in (alone, beside_another):
+        compiled = jit(function, **{"executors": [torch_compile_ex]} if device == "cpu" else {})
+        assert_close(accumulated(compiled, *args), accumulated(function, *args))
+
+
 def a_list_for_atleast(jit, device):
     def function(x, y):
         return torch.atleast_2d([x, y]), torch.atleast_3d((y,)), torch.atleast_1d([x, y]), torch.atleast_2d(x, y)
@@ -233,6 +265,7 @@ CHECKS = [
             a_detached_weight,
             an_infinite_slope_before_a_detach,
             a_backward_that_reads_no_gradient,
+            a_gradient_that_a_fusion_of_forward_makes,
             a_list_for_atleast,
             an_attention_that_drops_everything,
             a_product_after_an_inductor_region,
