@@ -14,6 +14,7 @@ from thunder.core.symbol import BoundSymbol
 
 from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts.ir.primitives import primitives
+from thunder_contracts.ir.probed_views import Selection, probed_views, select
 from thunder_contracts.ir.proxies import static_shape, tensors_in
 from thunder_contracts.layout.strides import always_views_as
 
@@ -43,6 +44,7 @@ MAY_COPY = (*_RESHAPES, "contiguous", "resolve_conj", "resolve_neg")
 """These return a view or a copy, as their argument lies."""
 _REINTERPRET = ("as_strided", "conj", "adjoint", "imag", "real", "unfold", "view_as_complex", "view_as_real")
 _UNLISTED_BY_THUNDER = ("conj", "dsplit", "moveaxis", "ravel", "resolve_conj", "resolve_neg")
+_SELECTION = "selection"
 
 
 @dataclass(frozen=True)
@@ -112,10 +114,37 @@ class View:
         return in_order and math.prod(static_shape(self.tensor)) == math.prod(static_shape(self.base))
 
 
+@dataclass(frozen=True)
+class ProbedView(View):
+    """A view that is known only by the elements that it selects. It may look into any argument."""
+
+    argument: TensorProxy
+    selection: Selection
+
+    @property
+    def base(self) -> TensorProxy:
+        return self.argument
+
+    @property
+    def name(self) -> str:
+        return _SELECTION
+
+    @property
+    def arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        return tuple(self.selection), {}
+
+    @property
+    def only_reshapes(self) -> bool:
+        base = torch.empty(static_shape(self.base), device="meta")
+        return (view := select(base, *self.selection)).is_contiguous() and view.numel() == base.numel()
+
+
 def views_of(bsym: BoundSymbol) -> Iterator[View]:
     """Yield each output of one of Thunder's symbols that is a view in eager, or is one on some strides."""
     if bsym.sym.executor is None and bsym.args and isinstance(bsym.args[0], TensorProxy) and _returns_views(bsym):
         yield from (View(bsym, index) for index, _ in enumerate(tensors_in(bsym.output)))
+    elif bsym.sym.executor is None:
+        yield from (ProbedView(bsym, *found) for found in probed_views(bsym))
 
 
 def _returns_views(bsym: BoundSymbol) -> bool:
@@ -138,6 +167,8 @@ def take_view(base: torch.Tensor, name: str, index: int, args: Sequence[Any], kw
         return PRIMITIVE_VIEWS[PrimIDs[name]](base, *args, *kwargs.values())
     if name == "getitem":
         return base[args[0]]
+    if name == _SELECTION:
+        return select(base, *args)
     method = getattr(torch.Tensor, name, None)
     function = method if callable(method) else getattr(torch, name)
     result = function(base, *(_thunder.to_torch(arg) for arg in args if arg is not None), **kwargs)

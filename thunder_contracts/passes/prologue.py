@@ -1,20 +1,22 @@
-"""Check a call's tensors in one comparison, and its numbers in another. Thunder calls a function for each."""
+"""Change the checks by which Thunder decides whether a call may use a trace."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from operator import attrgetter
 from typing import Any
 
 import torch
 from thunder.core.prims import PrimIDs
+from thunder.core.proxies import NumberProxy, TensorProxy
 from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx
 
 from thunder_contracts._compat import compilation as _compilation
 from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts.errors import ContractError
+from thunder_contracts.ir.proxies import static_shape, static_value
 from thunder_contracts.ir.symbols import bind, with_lines
 from thunder_contracts.passes.state import TraceState
 
@@ -23,7 +25,10 @@ _describe = attrgetter("shape", "device", "dtype", "requires_grad")
 
 
 def join_checks(trace: TraceCtx, state: TraceState) -> TraceCtx:
-    """A later transform may rewrite or drop those checks, as FSDP's does, and must then find them."""
+    """Check a call's tensors in one comparison, and its numbers in another. Thunder calls a function for each.
+
+    A later transform may rewrite or drop those checks, as FSDP's does, and must then find them.
+    """
     assert state.prologue is not None
     is_last = all(getattr(transform, "keeps_contracts", False) for transform in _compilation.transforms_in_use()[-1:])
     if not is_last or state.symbolic:
@@ -60,3 +65,24 @@ def _check_tensors(expected: Sequence[tuple[Any, ...]], *tensors: torch.Tensor) 
 def _check_numbers(types: list[type], expected: tuple[Any, ...], *numbers: Any) -> None:
     if list(map(type, numbers)) != types or numbers != expected:
         raise ContractError("A number has another type or value than when it was traced.")
+
+
+def require_traced_sizes(lines: Iterator[BoundSymbol], state: TraceState) -> None:
+    """If there are any `lines`, have Thunder compile again for other sizes or numbers, though those are symbolic."""
+    assert state.prologue is not None
+    if state.symbolic and (first := next(lines, None)):
+        made = (output for bsym in state.prologue.bound_symbols for output in bsym.flat_proxy_outs)
+        inputs = list({p.name: p for p in made if isinstance(p, TensorProxy) or _is_comparable(p)}.values())
+        expected = [static_shape(p) if isinstance(p, TensorProxy) else static_value(p) for p in inputs]
+        check = partial(_check_sizes, first.sym.name, expected)
+        line = bind(f"sizes_for_{first.sym.name}", 0, check, inputs, None, "Each is as it was traced", first)
+        state.prologue = _compilation.extended(state.prologue, [line])
+
+
+def _is_comparable(number: Any) -> bool:
+    return isinstance(number, NumberProxy) and number.value == number.value  # NaN equals nothing.
+
+
+def _check_sizes(operator: str, expected: list[Any], *inputs: Any) -> None:
+    if [getattr(each, "shape", each) for each in inputs] != expected:
+        raise ContractError(f"`{operator}` was compiled for other sizes.")

@@ -88,6 +88,23 @@ def test_values_and_gradients_on_both_layouts_from_one_trace(program, device):
     assert thunder.cache_misses(compiled) == 1
 
 
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("view", [torch.t, lambda y: y.unsqueeze(-1), lambda y: y[1:]], ids=["t", "unsqueeze", "slice"])
+def test_writes_through_views_of_symbolic_sizes_from_one_trace(view, device):
+    def program(x, given):
+        y = x.sin()
+        part = view(y)
+        part.mul_(2)
+        y.add_(x)
+        view(given).add_(1)
+        return y.cos(), part * 3, given * 2
+
+    compiled = thunder.jit(program, transforms=[ContractTransform()], cache="symbolic values")
+    for x in (torch.randn(3, 4, device=device), torch.randn(5, 6, device=device)):
+        torch.testing.assert_close(compiled(x, x.clone()), program(x, x.clone()), atol=1e-4, rtol=1e-4)
+    assert thunder.cache_misses(compiled) == 1
+
+
 @pytest.mark.parametrize("program", [program for program in PROGRAMS if program is not write_unseen_by_autograd])
 def test_stock_thunder_gets_each_wrong_on_one_layout(program):
     with pytest.raises((AssertionError, RuntimeError)):

@@ -14,7 +14,7 @@ import thunder.torch as ltorch
 import torch
 from thunder.core import prims
 from thunder.core.compile_data import using_symbolic_values
-from thunder.core.proxies import NumberProxy, TensorProxy
+from thunder.core.proxies import TensorProxy
 from thunder.core.pytree import tree_map
 from thunder.core.symbol import Symbol
 from thunder.core.trace import TraceCtx
@@ -23,10 +23,9 @@ from thunder.executors import torchex
 
 from thunder_contracts._compat import compilation as _compilation
 from thunder_contracts._compat import thunder as _thunder
-from thunder_contracts.errors import ContractError
 from thunder_contracts.ir.primitives import at_any_depth
 from thunder_contracts.ir.proxies import static_shape, static_value
-from thunder_contracts.ir.symbols import bind
+from thunder_contracts.passes.prologue import require_traced_sizes
 from thunder_contracts.passes.state import TraceState
 
 _LARGEST_EXACT_FACTOR = 40
@@ -49,25 +48,9 @@ def _traced(input: TensorProxy, size: Any = None, scale_factor: Any = None, *arg
 
 
 def compile_for_each_size(trace: TraceCtx, state: TraceState) -> TraceCtx:
-    assert state.prologue is not None
     calls = (bsym for bsym in at_any_depth(trace.bound_symbols) if bsym.sym is ltorch.interpolate)
-    if state.symbolic and (first := next(calls, None)):
-        made = (output for bsym in state.prologue.bound_symbols for output in bsym.flat_proxy_outs)
-        inputs = list({p.name: p for p in made if isinstance(p, TensorProxy) or _is_comparable(p)}.values())
-        expected = [static_shape(p) if isinstance(p, TensorProxy) else static_value(p) for p in inputs]
-        check = bind("sizes", 0, partial(_check_sizes, expected), inputs, None, "Each is as it was traced", first)
-        state.prologue = _compilation.extended(state.prologue, [check])
+    require_traced_sizes(calls, state)
     return trace
-
-
-def _is_comparable(number: Any) -> bool:
-    return isinstance(number, NumberProxy) and number.value == number.value  # NaN equals nothing.
-
-
-def _check_sizes(expected: list[Any], *inputs: Any) -> None:
-    """Thunder takes an error in a prologue for a miss of its cache."""
-    if [getattr(each, "shape", each) for each in inputs] != expected:
-        raise ContractError("`interpolate` was compiled for other sizes.")
 
 
 def _per_axis(a: TensorProxy, value: Any) -> tuple[Any, ...]:

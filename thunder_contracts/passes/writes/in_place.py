@@ -24,7 +24,8 @@ from thunder_contracts.ir.primitives import primitives, viewed_arguments
 from thunder_contracts.ir.proxies import tensors_in
 from thunder_contracts.ir.sources import line_of, new_origin, tag_lines
 from thunder_contracts.ir.symbols import with_lines
-from thunder_contracts.ir.views import views_of
+from thunder_contracts.ir.views import ProbedView, views_of
+from thunder_contracts.passes.prologue import require_traced_sizes
 from thunder_contracts.passes.state import TraceState
 from thunder_contracts.passes.writes import markers, operators
 from thunder_contracts.passes.writes.memory import Memory, Node, has_write
@@ -44,6 +45,8 @@ def restate_writes(trace: TraceCtx, state: TraceState) -> TraceCtx:
     if not any(has_write(bsym) or bsym.sym.name == "as_strided" for bsym in bsyms) or _is_left_to_thunder(trace):
         return trace
     memory = Memory(list(tensors_in(trace.args)), bsyms, state, _compilation.has_aliased_inputs())
+    views = (node.view for node in memory.nodes.values())
+    require_traced_sizes((view.line for view in views if isinstance(view, ProbedView)), state)
     with tracectx(from_trace(trace)):
         lines = _Rewriter(trace, state, memory).rewritten()
     return with_lines(trace, after_earlier_reads(lines))
@@ -143,9 +146,8 @@ class _Rewriter:
             is_real = bool(node and node.root.is_real)
             if node and node.view:
                 if is_real and node.base:
-                    view, like = node.view, {"shape": tuple(tensor.shape), "dtype": tensor.dtype}
-                    picked = view.name, view.index, *tree_map(self._read, view.arguments)
-                    self._real[node] = self._emit(operators.view, self._real[node.base], *picked, **like)
+                    picked = node.view.name, node.view.index, *tree_map(self._read, node.view.arguments)
+                    self._real[node] = self._emit(operators.view_like, tensor, self._real[node.base], *picked)
                 self._values.define(node, tensor, None if node.view.is_certain else self._is_view(node))
                 continue
             value = tensor

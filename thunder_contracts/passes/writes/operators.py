@@ -60,12 +60,16 @@ eager_strides = executor.register_operator("contract_eager_strides", meta=_like,
 adopt_history = executor.register_operator("contract_adopt_history", meta=lambda *_: None, fn=stores.adopt_history)
 
 
+def view_like(like: TensorProxy, base: TensorProxy, *picked: Any) -> TensorProxy:
+    return view(base, *picked, shape=tuple(like.shape), dtype=like.dtype)
+
+
 def _scatter_gradient(base: TensorProxy, value: TensorProxy, *picked: Any) -> TensorProxy:
     result = scatter(base, value, *picked)
     gradient = get_grad(result)
     if picked:
         put_grad(base, scatter(gradient, 0, *picked))
-        gradient = view(gradient, *picked, shape=tuple(value.shape), dtype=value.dtype)
+        gradient = view_like(value, gradient, *picked)
     put_grad(value, gradient)
     return result
 

@@ -14,6 +14,7 @@ from thunder_contracts.ir.gradients import Gradients
 from thunder_contracts.ir.primitives import permutation_of
 from thunder_contracts.ir.proxies import tensors_in
 from thunder_contracts.ir.sources import line_of
+from thunder_contracts.ir.views import ProbedView
 from thunder_contracts.passes.writes import operators
 from thunder_contracts.passes.writes.memory import Node
 
@@ -69,8 +70,24 @@ class Values:
         assert node.view is not None
         line = node.view.line
         if node.view.only_reshapes:
-            return self._emit(prims.reshape, base, tuple(node.tensor.shape))
+            return self._emit(_shaped_like, base, node.tensor)
+        if isinstance(node.view, ProbedView):
+            return self._selected(node.view, base)
         return list(tensors_in(self._emit(line.sym, base, *line.args[1:], **line.kwargs)))[node.view.index]
+
+    def _selected(self, view: ProbedView, base: TensorProxy) -> TensorProxy:
+        """Take the view by its selection, as its line may have other arguments. An index carries the gradient."""
+
+        def of(tensor: TensorProxy) -> TensorProxy:
+            picked = view.name, view.index, *view.arguments
+            return operators.view(tensor, *picked, shape=view.selection.shape, dtype=tensor.dtype)
+
+        def by_index() -> TensorProxy:
+            flat = ltorch.flatten(base)
+            positions = ltorch.reshape(ltorch.arange(flat.shape[0], device=base.device), base.shape)
+            return ltorch.reshape(prims.take(flat, ltorch.flatten(of(positions)), 0), view.selection.shape)
+
+        return self._with_history(self._emit(of, base), self._emit(by_index))
 
     def _put_back(self, node: Node, base: TensorProxy, value: TensorProxy) -> TensorProxy:
         view = node.view
@@ -85,7 +102,12 @@ class Values:
                 )
             return base
         if view.only_reshapes:
-            return self._emit(prims.reshape, value, tuple(base.shape))
+            return self._emit(_shaped_like, value, base)
         if permutation := permutation_of(view.line):
             return self._emit(prims.transpose, value, tuple(map(permutation.index, range(base.ndim))))
         return self._emit(operators.scatter, base, value, view.name, view.index, *view.arguments)
+
+
+def _shaped_like(tensor: TensorProxy, other: TensorProxy) -> TensorProxy:
+    """Asking for symbolic sizes adds the line that defines them, so that too must be emitted."""
+    return prims.reshape(tensor, tuple(other.shape))
