@@ -49,7 +49,7 @@ from thunder_contracts.passes.workarounds.autocast import (
 from thunder_contracts.passes.workarounds.autograd_functions import note_single_results
 from thunder_contracts.passes.workarounds.backward_arguments import complete_backward_arguments
 from thunder_contracts.passes.workarounds.checkpoint_rng import inline_checkpoints, recomputed_draws, save_random_draws
-from thunder_contracts.passes.workarounds.detach import stop_gradients_at_detach
+from thunder_contracts.passes.workarounds.detach import detach_before_the_cut, stop_gradients_at_detach
 from thunder_contracts.passes.workarounds.device_rng import draw_on_the_device
 from thunder_contracts.passes.workarounds.differentiable_outputs import recount_outputs
 from thunder_contracts.passes.workarounds.double_backward import refuse_second_derivatives
@@ -152,6 +152,7 @@ BEFORE_CLAIMING = [
     Pass(compile_for_each_size, "Thunder's interpolate keeps the sizes of its first call, though they are symbolic"),
     Pass(restate_formulas, "Thunder's formula gives another value or gradient than torch's", due=certain_faults),
     Pass(rebind_losses, "A loss needs no float32 copy of its logits", when=rebinding),
+    Pass(detach_before_the_cut, "Autograd passes zeros back from a detach in a later subgraph"),
     Pass(restate_writes, "Thunder loses writes through views, and their gradients", due=writes_seen_through_views),
     Pass(keep_returned_copies, "A fusion may answer a copy with the tensor itself"),
     Pass(stop_gradients_at_detach, "Thunder passes zeros through a detach"),

@@ -76,26 +76,35 @@ def node_at(file: str, line: int) -> torch.fx.Node | None:
     return None
 
 
-def calls_fed_by_current_subgraph() -> Iterator[torch.fx.Node]:
-    """Yield the nodes of each part that Thunder left to Inductor and that gets a result of the subgraph being compiled.
+def call_of_current_subgraph() -> torch.fx.Node | None:
+    """Return the node that calls the subgraph being compiled, in the graph that it was cut from.
 
-    A subgraph has no link to the graph that it was cut from. But it is compiled when that graph first calls it.
+    A subgraph has no link to that graph. But it is compiled when that graph first calls it.
     """
     subgraph = current_subgraph()
     frame = None if subgraph is None else inspect.currentframe()
     while frame and not (frame.f_code.co_filename.startswith("<eval_with_key>") and "self" in frame.f_locals):
         frame = frame.f_back
-    if frame is None:
-        return
-    whole = frame.f_locals["self"]
-    parts = dict(whole.named_children())
-    fed = [node for node in whole.graph.nodes if getattr(parts.get(node.target), "_model", None) is subgraph]
+    if subgraph is None or frame is None:
+        return None
+    return next((node for node in frame.f_locals["self"].graph.nodes if graph_called_by(node) is subgraph.graph), None)
+
+
+def graph_called_by(node: torch.fx.Node) -> torch.fx.Graph | None:
+    """Return the subgraph, Thunder's or Inductor's, that a node of a split graph calls."""
+    part = getattr(node.graph.owning_module, str(node.target), None) if node.op == "call_module" else None
+    return getattr(getattr(part, "graph_module", part), "graph", None)
+
+
+def calls_fed_by_current_subgraph() -> Iterator[torch.fx.Node]:
+    """Yield the nodes of each part that Thunder left to Inductor and that gets a result of the current subgraph."""
+    fed = [call] if (call := call_of_current_subgraph()) else []
     for node in fed:
         for user in node.users:
             if user.target is operator.getitem:
                 fed.append(user)
-            elif (part := parts.get(user.target)) is not None and "inductor" in user.target:
-                yield from getattr(part, "graph_module", part).graph.nodes
+            elif (part := graph_called_by(user)) and "inductor" in str(user.target):
+                yield from part.nodes
 
 
 def register_backend(name: str, backend: Callable[..., Any]) -> None:

@@ -4,16 +4,14 @@ from __future__ import annotations
 
 from collections import defaultdict
 from functools import cache, partial
-from keyword import iskeyword
 from typing import Any
 
 from torch import fx
 
 from thunder_contracts._compat import dynamo as _dynamo
-from thunder_contracts.backend.nodes import CALLS, example, name_of, tensors_of
+from thunder_contracts.backend.nodes import example, tensors_of
 from thunder_contracts.ir.dynamo import NEEDS_EAGER_STRIDES
-
-_IN_PLACE_OPERATORS = frozenset("iadd iand ifloordiv imod imul ior ipow isub itruediv ixor setitem".split())  # noqa: SIM905
+from thunder_contracts.ir.fx import CALLS, name_of, writes
 
 
 def keep_aliases_together(module: fx.GraphModule, options: dict[str, Any]) -> None:
@@ -23,7 +21,7 @@ def keep_aliases_together(module: fx.GraphModule, options: dict[str, Any]) -> No
     for node in nodes:
         for storage in {tensor.untyped_storage() for tensor in tensors_of(node) if not tensor.is_sparse}:
             sharing[storage].append(node)
-    targets = (node.args[0] for node in nodes if _writes(node))
+    targets = (node.args[0] for node in nodes if writes(node))
     written = {tensor.untyped_storage() for target in targets for tensor in tensors_of(target)}
     positions = {node: index for index, node in enumerate(nodes)}
     thunder_takes = cache(partial(_dynamo.thunder_takes, options=options))
@@ -32,7 +30,7 @@ def keep_aliases_together(module: fx.GraphModule, options: dict[str, Any]) -> No
         # A write may give a detached tensor a history, which another `detach` would lack.
         repeatable = [view for view in views if name_of(view) != "detach" or not example(view).requires_grad]
         for node in group[1:]:  # Some look into another argument than their first.
-            if node.op in CALLS and not _writes(node):
+            if node.op in CALLS and not writes(node):
                 _dynamo.keep_fallback_in_thunder(node)
         last = max(positions[user] for node in group for user in (node, *node.users))
         span = [node for node in nodes[positions[group[0]] : last + 1] if node.op in CALLS]
@@ -41,20 +39,13 @@ def keep_aliases_together(module: fx.GraphModule, options: dict[str, Any]) -> No
             _take_views_at_their_uses(module.graph, group, repeatable)
 
 
-def _writes(node: fx.Node) -> bool:
-    name = name_of(node).partition(".")[0]  # An ATen overload is named like `mul_.Tensor`.
-    is_suffixed = name.endswith("_") and not name.endswith("__") and not iskeyword(name[:-1])  # Not `operator.and_`.
-    in_place = is_suffixed or name in _IN_PLACE_OPERATORS
-    return bool(in_place or node.kwargs.get("inplace")) and bool(node.args) and isinstance(node.args[0], fx.Node)
-
-
 def _is_view(node: fx.Node, group: list[fx.Node]) -> bool:
-    return node.op in CALLS and bool(node.args) and node.args[0] in group and not _writes(node)
+    return node.op in CALLS and bool(node.args) and node.args[0] in group and not writes(node)
 
 
 def _take_views_at_their_uses(graph: fx.Graph, group: list[fx.Node], views: list[fx.Node]) -> None:
     for node in group:
-        if _writes(node) and node.args[0] in group:
+        if writes(node) and node.args[0] in group:
             node.replace_all_uses_with(node.args[0])  # type: ignore[arg-type]
 
     def taken(node: fx.Node) -> fx.Node:

@@ -17,7 +17,8 @@ from torch import fx
 from thunder_contracts._compat import compilation as _compilation
 from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts._compat import torch as _torch
-from thunder_contracts.backend.nodes import CALLS, example, inner_graphs, name_of, run, tensors_of, traced_before
+from thunder_contracts.backend.nodes import example, inner_graphs, run, tensors_of, traced_before
+from thunder_contracts.ir.fx import CALLS, name_of
 
 _ELIGIBLE = (torch.float16, torch.bfloat16, torch.float32)
 State = Mapping[str, torch.dtype]

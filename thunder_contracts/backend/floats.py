@@ -8,7 +8,8 @@ from __future__ import annotations
 import torch
 from torch import fx
 
-from thunder_contracts.backend.nodes import example, inner_graphs, name_of, tensors_of
+from thunder_contracts.backend.nodes import example, inner_graphs, tensors_of
+from thunder_contracts.ir.fx import name_of
 
 _WITH_TENSORS = {
     *("add", "sub", "mul", "div", "truediv", "gt", "lt", "ge", "le"),

@@ -11,16 +11,10 @@ from torch import fx
 from thunder_contracts._compat import dynamo as _dynamo
 from thunder_contracts._compat import torch as _torch
 
-CALLS = ("call_function", "call_method")
-
 
 def example(value: Any) -> Any:
     """Return `value` with each node in it replaced by its example."""
     return fx.node.map_arg(value, lambda node: node.meta.get("example_value"))
-
-
-def name_of(node: fx.Node) -> str:
-    return getattr(node.target, "__name__", str(node.target)) if node.op in CALLS else ""
 
 
 def run(node: fx.Node) -> Any:

@@ -12,7 +12,8 @@ from torch.nn.functional import linear, scaled_dot_product_attention
 
 from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts._compat import torch as _torch
-from thunder_contracts.backend.nodes import example, inner_graphs, name_of, tensors_of, traced_before
+from thunder_contracts.backend.nodes import example, inner_graphs, tensors_of, traced_before
+from thunder_contracts.ir.fx import name_of
 
 
 def _example(proxy: Any) -> torch.Tensor:

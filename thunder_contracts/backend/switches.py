@@ -11,8 +11,9 @@ from typing import Any
 from torch import fx
 
 from thunder_contracts._compat import dynamo as _dynamo
-from thunder_contracts.backend.nodes import inner_graphs, name_of
+from thunder_contracts.backend.nodes import inner_graphs
 from thunder_contracts.ir.attention import attention_by
+from thunder_contracts.ir.fx import name_of
 
 
 def move_switches_into_calls(module: fx.GraphModule) -> None:

@@ -194,6 +194,35 @@ def an_infinite_slope_before_a_detach(jit, device):
     assert_same(jit(function), function, torch.arange(3.0, device=device).requires_grad_())
 
 
+def a_detach_after_a_cut(jit, device):
+    def written_first(x, w):
+        kept, slope = x * 2, w.sqrt()
+        return kept.add_(torch.sinc(x) * slope.detach()).detach() + kept
+
+    def also_written_elsewhere(x, w):
+        kept, part = x * 2, w * 3
+        cut = torch.sinc(x)
+        return kept.add_(part).detach() * cut + kept
+
+    def beside_a_tuple(x, w):
+        parts, slope, kept = x.chunk(3), w.sqrt(), w * 3
+        return slope.detach() * parts[1] + kept * parts[2]
+
+    for function in (
+        lambda x, w: x * 2 + w.sqrt().detach(),
+        lambda x, w: x * 2 + w.sqrt().data,
+        lambda x, w: x * 2 + (torch.sinc(w.sqrt()).cos() - x).detach(),
+        lambda x, w: x * 2 + (y := w.sin()).detach() * y,
+        lambda x, w: F.mse_loss(x * 2, (x * w).detach()),
+        written_first,
+        beside_a_tuple,
+        also_written_elsewhere,
+    ):
+        x, w = leaf(3, device=device), torch.arange(3.0, device=device).requires_grad_()
+        runs = (f(x, w) for f in (jit(function), function))
+        assert_close(*((out, torch.autograd.grad(out.sum(), (x, w), allow_unused=True)) for out in runs))
+
+
 def a_backward_that_reads_no_gradient(jit, device):
     functions = [lambda x: torch.cat([x, x]), lambda x: F.avg_pool2d(x, 2)]
     if torch.__version__ >= "2.11":  # Thunder pads the empty axis too, which torch 2.7.1 refuses in forward.
@@ -282,6 +311,7 @@ CHECKS = [
             a_reentrant_checkpoint,
             a_second_derivative,
             a_write_between_cuts,
+            a_detach_after_a_cut,
             a_list_for_atleast,
         )
     ),
