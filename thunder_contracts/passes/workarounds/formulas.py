@@ -23,6 +23,7 @@ from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts.ir.gradients import Gradients
 from thunder_contracts.ir.proxies import static_value, tensors_in, widened
 from thunder_contracts.ir.symbols import replaced, with_lines
+from thunder_contracts.passes.prologue import require_traced_sizes
 from thunder_contracts.passes.state import TraceState
 from thunder_contracts.passes.workarounds import interpolation, losses
 from thunder_contracts.passes.workarounds.index_put import index_put
@@ -155,11 +156,13 @@ FORMULAS = [
 
 
 def restate_formulas(trace: TraceCtx, state: TraceState) -> TraceCtx:
-    gradients = Gradients(trace)
+    """A formula holds for the numbers that it was traced with. Only a certain fault is worth compiling for each."""
+    gradients, restated = Gradients(trace), []
 
     def lines(bsym: BoundSymbol) -> list[BoundSymbol]:
         gradients.follow([bsym])
         if formula := _formula_for(bsym, gradients):
+            restated.append(bsym)
             return replaced(trace, bsym, partial(_in_dtype, formula.restate, next(tensors_in(bsym.output)).dtype))
         if bsym.sym.name.endswith("_") and _thunder.is_in_place(bsym):  # It is the pure operator, and a copy.
             parts = [line for part in bsym.subsymbols for line in lines(part)]
@@ -167,7 +170,9 @@ def restate_formulas(trace: TraceCtx, state: TraceState) -> TraceCtx:
                 return [_thunder.rebound(bsym, subsymbols=parts)]
         return [bsym]
 
-    return with_lines(trace, (line for bsym in trace.bound_symbols for line in lines(bsym)))
+    result = with_lines(trace, (line for bsym in trace.bound_symbols for line in lines(bsym)))
+    require_traced_sizes(filter(_varies, restated), state)
+    return result
 
 
 def certain_faults(trace: TraceCtx, state: TraceState) -> Iterator[BoundSymbol]:
@@ -176,13 +181,21 @@ def certain_faults(trace: TraceCtx, state: TraceState) -> Iterator[BoundSymbol]:
     return (bsym for bsym in trace.bound_symbols if (formula := _formula_for(bsym, gradients)) and formula.is_certain)
 
 
+def _varies(bsym: BoundSymbol) -> bool:
+    return using_symbolic_values() and any(isinstance(arg, NumberProxy) for arg in tree_iter(bsym.args))
+
+
 def _formula_for(bsym: BoundSymbol, gradients: Gradients) -> Formula | None:
     for formula in (formula for formula in FORMULAS if formula.symbol is bsym.sym):
         tensors = list(tensors_in((bsym.args, bsym.output)))
         is_plain = all(type(t) is TensorProxy and not dtypes.is_complex_dtype(t.dtype) for t in tensors)
         is_wrong = formula.in_value or (gradients.reach(bsym.output) and not _autodiff.executor_grad_rule(bsym))
-        varies = using_symbolic_values() and any(isinstance(arg, NumberProxy) for arg in tree_iter(bsym.args))
-        if is_plain and is_wrong and not varies and formula.when(*bsym.args, **bsym.kwargs):
+        if (
+            is_plain
+            and is_wrong
+            and (formula.is_certain or not _varies(bsym))
+            and formula.when(*bsym.args, **bsym.kwargs)
+        ):
             return formula
     return None
 

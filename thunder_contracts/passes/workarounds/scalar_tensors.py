@@ -13,6 +13,7 @@ from thunder.core.trace import TraceCtx
 from thunder_contracts._compat import compilation as _compilation
 from thunder_contracts.ir.gradients import Gradients
 from thunder_contracts.ir.primitives import is_elementwise, primitives
+from thunder_contracts.ir.proxies import tensors_in
 from thunder_contracts.ir.symbols import replaced, substituted, with_lines
 from thunder_contracts.passes.state import TraceState
 
@@ -38,7 +39,8 @@ def broadcast_scalars(trace: TraceCtx, state: TraceState) -> TraceCtx:
     def lines_for(bsym: BoundSymbol) -> list[BoundSymbol] | None:
         def broadcast(scalar: TensorProxy) -> TensorProxy:
             moved = scalar if scalar.device == bsym.output.device else prims.device_put(scalar, bsym.output.device)
-            return prims.broadcast_in_dim(moved, bsym.output.shape, ())
+            other = next(tensor for tensor in tensors_in(bsym.args) if tensor.ndim)
+            return prims.broadcast_in_dim(moved, other.shape, ())
 
         def call(*args: Any) -> Any:
             return bsym.sym(*(broadcast(arg) if _is_scalar(arg) else arg for arg in args))
