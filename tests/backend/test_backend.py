@@ -73,6 +73,7 @@ def test_a_cut_inside_a_region_without_autocast_leaves_it_off():
         lambda x: torch.addmm(x, x, x),
         lambda x: x.sin().copy_(x[:1]),
         lambda x: x.narrow(-1, -3, 2).swapaxes(0, 1),
+        lambda x: x[0].broadcast_to(2, 4) * x[1].broadcast_to((2, 4)),
         lambda x: torch.diff(x, 2, prepend=x[:, :1]),
         lambda x: x * x.new_ones(4) + x.new_zeros((4, 1), dtype=torch.int32),
     ],

@@ -83,6 +83,8 @@ def _restatement(node: fx.Node) -> Callable[..., Any] | None:
         return _filled(results[0], int(name == "new_ones"))
     if name == "copy_" and len(node.args) == 2 and isinstance(node.args[1], fx.Node) and _broadcasts(*node.args):
         return lambda target, source: target.copy_(source.expand_as(target))
+    if name == "broadcast_to" and node.op == "call_method":  # The splitter passes it, but Thunder has no such method.
+        return lambda tensor, *size, **keywords: tensor.expand(*size, **keywords)
     if name in ("swapaxes", "swapdims") and not node.kwargs:
         return lambda tensor, *axes: tensor.transpose(*axes)
     return None

@@ -190,12 +190,8 @@ def _formula_for(bsym: BoundSymbol, gradients: Gradients) -> Formula | None:
         tensors = list(tensors_in((bsym.args, bsym.output)))
         is_plain = all(type(t) is TensorProxy and not dtypes.is_complex_dtype(t.dtype) for t in tensors)
         is_wrong = formula.in_value or (gradients.reach(bsym.output) and not _autodiff.executor_grad_rule(bsym))
-        if (
-            is_plain
-            and is_wrong
-            and (formula.is_certain or not _varies(bsym))
-            and formula.when(*bsym.args, **bsym.kwargs)
-        ):
+        is_cured = is_plain and (formula.is_certain or not _varies(bsym))
+        if is_cured and is_wrong and formula.when(*bsym.args, **bsym.kwargs):
             return formula
     return None
 
