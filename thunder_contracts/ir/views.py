@@ -37,7 +37,7 @@ PRIMITIVE_VIEWS: dict[PrimIDs, Callable[..., torch.Tensor]] = {
 }
 
 
-_RETURN_THEIR_ARGUMENT = ("dropout", "to", "type", "type_as")
+_RETURN_THEIR_ARGUMENT = ("cuda", "dropout", "to", "type", "type_as")
 """These do so in eager where they have nothing to do."""
 _RESHAPES = ("flatten", "ravel", "reshape", "reshape_as")
 MAY_COPY = (*_RESHAPES, "contiguous", "resolve_conj", "resolve_neg")
@@ -69,7 +69,7 @@ class View:
         if symbol.id in PRIMITIVE_VIEWS:
             return symbol.id.name
         if symbol.name in _RETURN_THEIR_ARGUMENT:
-            return "contiguous" if self.line.kwargs.get("memory_format") else PrimIDs.SHALLOW_COPY.name
+            return "contiguous" if self._memory_format else PrimIDs.SHALLOW_COPY.name
         return symbol.name
 
     @property
@@ -78,8 +78,13 @@ class View:
         if self.name == PrimIDs.SHALLOW_COPY.name:
             return (), {}
         if self.name == "contiguous":
-            return (), {"memory_format": self.line.kwargs["memory_format"]}
+            return (), {"memory_format": self._memory_format}
         return self.line.args[1:], self.line.kwargs
+
+    @property
+    def _memory_format(self) -> torch.memory_format | None:
+        given = (*self.line.args, *self.line.kwargs.values())
+        return next((arg for arg in given if isinstance(arg, torch.memory_format)), None)
 
     @property
     def is_certain(self) -> bool:
