@@ -61,6 +61,7 @@ from thunder_contracts.passes.workarounds.indexing import differentiated_takes, 
 from thunder_contracts.passes.workarounds.instance_norm import norms_with_statistics, update_running_statistics
 from thunder_contracts.passes.workarounds.interpolation import compile_for_each_size, trace_sizes_exactly
 from thunder_contracts.passes.workarounds.leaked_autocast import keep_autocast_off, leaks_before_products
+from thunder_contracts.passes.workarounds.listed_tensors import calls_with_listed_tensors, differentiate_listed_tensors
 from thunder_contracts.passes.workarounds.math_attention import trace_attention_as_torch, use_eagers_formula
 from thunder_contracts.passes.workarounds.scalar_tensors import broadcast_scalars, lines_with_scalars
 from thunder_contracts.passes.workarounds.source_lines import note_lines_of_replacements, tag_origins
@@ -156,6 +157,7 @@ BEFORE_CLAIMING = [
     Pass(restate_writes, "Thunder loses writes through views, and their gradients", due=writes_seen_through_views),
     Pass(keep_returned_copies, "A fusion may answer a copy with the tensor itself"),
     Pass(stop_gradients_at_detach, "Thunder passes zeros through a detach"),
+    Pass(differentiate_listed_tensors, "Thunder drops the gradients of a list", due=calls_with_listed_tensors),
     Pass(broadcast_scalars, "Thunder does not sum the gradient of a CPU scalar", due=lines_with_scalars),
     Pass(detach_constant_calls, "A custom operator may have no gradient, and need none", when=always),
     Pass(run_tensor_unfold, "Thunder takes Tensor.unfold for im2col", due=unfolds),

@@ -29,9 +29,8 @@ def keep_aliases_together(module: fx.GraphModule, options: dict[str, Any]) -> No
         views = [node for node in group if _is_view(node, group)]
         # A write may give a detached tensor a history, which another `detach` would lack.
         repeatable = [view for view in views if name_of(view) != "detach" or not example(view).requires_grad]
-        for node in group[1:]:  # Some look into another argument than their first.
-            if node.op in CALLS and not writes(node):
-                _dynamo.keep_fallback_in_thunder(node)
+        for view in views:
+            _dynamo.keep_fallback_in_thunder(view)
         last = max(positions[user] for node in group for user in (node, *node.users))
         span = [node for node in nodes[positions[group[0]] : last + 1] if node.op in CALLS]
         if not all(map(thunder_takes, span)):

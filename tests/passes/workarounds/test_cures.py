@@ -204,6 +204,11 @@ def a_detach_after_a_cut(jit, device):
         cut = torch.sinc(x)
         return kept.add_(part).detach() * cut + kept
 
+    def written_under_another_name(x, w):
+        kept, part = x * 2, w * 3
+        cut = torch.sinc(x)
+        return torch.clamp_min_(input=kept, min=part).detach() + kept * cut
+
     def beside_a_tuple(x, w):
         parts, slope, kept = x.chunk(3), w.sqrt(), w * 3
         return slope.detach() * parts[1] + kept * parts[2]
@@ -215,6 +220,7 @@ def a_detach_after_a_cut(jit, device):
         lambda x, w: x * 2 + (y := w.sin()).detach() * y,
         lambda x, w: F.mse_loss(x * 2, (x * w).detach()),
         written_first,
+        written_under_another_name,
         beside_a_tuple,
         also_written_elsewhere,
     ):
@@ -265,6 +271,15 @@ def a_gradient_that_a_fusion_of_forward_makes(jit, device):
         assert_close(accumulated(compiled, *args), accumulated(function, *args))
 
 
+def tensors_in_a_list(jit, device):
+    for function in (
+        lambda x, y: torch.vstack([x, y.sin()]) * x[0] * y[0],
+        lambda x, y: torch.hstack((x, torch.ones_like(x), x * y)) * y[0, 0],
+        lambda x, y: torch.mul(*torch.meshgrid([x[0], y[1]], indexing="ij")) * x * y,
+    ):
+        assert_same(jit(function), function, leaf(3, 3, device=device), leaf(3, 3, device=device))
+
+
 def a_list_for_atleast(jit, device):
     def function(x, y):
         return torch.atleast_2d([x, y]), torch.atleast_3d((y,)), torch.atleast_1d([x, y]), torch.atleast_2d(x, y)
@@ -295,6 +310,7 @@ CHECKS = [
             an_infinite_slope_before_a_detach,
             a_backward_that_reads_no_gradient,
             a_gradient_that_a_fusion_of_forward_makes,
+            tensors_in_a_list,
             a_list_for_atleast,
             an_attention_that_drops_everything,
             a_product_after_an_inductor_region,

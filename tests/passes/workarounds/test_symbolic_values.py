@@ -45,3 +45,12 @@ def test_embedding_follows_a_symbolic_padding_index():
         return F.embedding(torch.arange(4), table, padding) * scale
 
     assert_same_for_each(function, [(*leaves((4, 3), (3,)), padding) for padding in (-1, -2)])
+
+
+def test_a_write_through_a_negative_index_follows_the_size():
+    def function(x, w):
+        y = x * 2
+        y[-1].mul_(2)
+        return y * w
+
+    assert_same_for_each(function, [leaves(shape, shape) for shape in ((3, 4), (4, 4), (5, 6))])

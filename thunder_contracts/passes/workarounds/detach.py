@@ -10,6 +10,7 @@ import operator
 from typing import Any
 
 import thunder.torch as ltorch
+import torch
 from thunder.core.proxies import ProxyTag
 from thunder.core.trace import TraceCtx
 from torch import fx
@@ -17,7 +18,8 @@ from torch import fx
 from thunder_contracts._compat import compilation as _compilation
 from thunder_contracts._compat import dynamo as _dynamo
 from thunder_contracts._compat import thunder as _thunder
-from thunder_contracts.ir.fx import CALLS, name_of, writes
+from thunder_contracts._compat import torch as _torch
+from thunder_contracts.ir.fx import CALLS, is_in_place, name_of
 from thunder_contracts.ir.proxies import tensors_in
 from thunder_contracts.ir.symbols import renamed, with_lines
 from thunder_contracts.passes.state import TraceState
@@ -74,11 +76,18 @@ def _results_reached(call: fx.Node, results: Any, reached: set[Any]) -> list[Any
 
 
 def _reached_in(graph: fx.Graph, results: Any) -> set[fx.Node]:
-    """A write, or a call whose result is unused, may hand a gradient to any of its arguments."""
+    """A call that may write, or whose result is unused, may hand a gradient to any of its arguments."""
     reached: set[fx.Node] = set()
     fx.node.map_arg(results, reached.add)
     for node in reversed(graph.nodes):
-        has_effect = writes(node) or (node.op in CALLS and not node.users)
+        may_write = is_in_place(node) or any(map(_is_written, node.all_input_nodes))
+        has_effect = node.op in CALLS and (may_write or not node.users)
         if (node in reached or has_effect) and name_of(node) not in _DETACHES:
             reached.update(node.all_input_nodes)
     return reached
+
+
+def _is_written(node: fx.Node) -> bool:
+    """Dynamo has done the graph's writes to its examples, also those whose operator's name does not say so."""
+    example = node.meta.get("example_value")
+    return isinstance(example, torch.Tensor) and _torch.version_of(example) > 0

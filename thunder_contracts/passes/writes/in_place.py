@@ -24,7 +24,7 @@ from thunder_contracts.ir.primitives import primitives, viewed_arguments
 from thunder_contracts.ir.proxies import tensors_in
 from thunder_contracts.ir.sources import line_of, new_origin, tag_lines
 from thunder_contracts.ir.symbols import with_lines
-from thunder_contracts.ir.views import ProbedView, views_of
+from thunder_contracts.ir.views import ProbedView, View, views_of
 from thunder_contracts.passes.prologue import require_traced_sizes
 from thunder_contracts.passes.state import TraceState
 from thunder_contracts.passes.writes import markers, operators
@@ -45,11 +45,16 @@ def restate_writes(trace: TraceCtx, state: TraceState) -> TraceCtx:
     if not any(has_write(bsym) or bsym.sym.name == "as_strided" for bsym in bsyms) or _is_left_to_thunder(trace):
         return trace
     memory = Memory(list(tensors_in(trace.args)), bsyms, state, _compilation.has_aliased_inputs())
-    views = (node.view for node in memory.nodes.values())
-    require_traced_sizes((view.line for view in views if isinstance(view, ProbedView)), state)
+    views = (node.view for node in memory.nodes.values() if node.view)
+    require_traced_sizes((view.line for view in views if _keeps_sizes(view)), state)
     with tracectx(from_trace(trace)):
         lines = _Rewriter(trace, state, memory).rewritten()
     return with_lines(trace, after_earlier_reads(lines))
+
+
+def _keeps_sizes(view: View) -> bool:
+    """Return whether `view` holds only for the sizes that were traced. Thunder's autodiff fixes those of an index."""
+    return isinstance(view, ProbedView) or (view.name == "getitem" and _compilation.differentiates())
 
 
 def writes_seen_through_views(trace: TraceCtx, state: TraceState) -> Iterator[BoundSymbol]:
