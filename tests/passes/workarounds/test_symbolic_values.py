@@ -54,3 +54,10 @@ def test_a_write_through_a_negative_index_follows_the_size():
         return y * w
 
     assert_same_for_each(function, [leaves(shape, shape) for shape in ((3, 4), (4, 4), (5, 6))])
+
+
+def test_a_negative_index_after_a_detach_follows_the_size():
+    def function(x, w):
+        return (x.detach() * 2)[-1] * w.sum(0) + x.sum()
+
+    assert_same_for_each(function, [leaves(shape, shape) for shape in ((3, 4), (4, 4))])

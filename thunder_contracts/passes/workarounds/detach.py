@@ -28,10 +28,19 @@ _DETACHES = ("detach", "_get_data_attr")
 
 
 def stop_gradients_at_detach(trace: TraceCtx, state: TraceState) -> TraceCtx:
-    """One inside another line is left alone: it may be the result of an `autograd.Function`, which has a gradient."""
+    """Mark as constant what a `detach` returns, and what is computed from that and other constants alone.
+
+    One inside another line is left alone: it may be the result of an `autograd.Function`, which has a gradient.
+    """
+    marked: set[str] = set()
     for bsym in trace.bound_symbols:
-        if bsym.sym.id == "torch.detach":
-            bsym.output.tags.add(ProxyTag.DETACHED_AUTOGRAD_GRAPH)
+        inputs = list(filter(_thunder.is_inexact, tensors_in((bsym.args, bsym.kwargs))))
+        are_constant = all(ProxyTag.DETACHED_AUTOGRAD_GRAPH in tensor.tags for tensor in inputs)
+        follows = bsym.sym.executor is None and are_constant and any(tensor.name in marked for tensor in inputs)
+        if follows or bsym.sym.id == "torch.detach":
+            for output in tensors_in(bsym.output):
+                output.tags.add(ProxyTag.DETACHED_AUTOGRAD_GRAPH)
+                marked.add(output.name)
     return trace
 
 
