@@ -87,6 +87,17 @@ def test_common_nodes_cut_no_graph(function):
 
 
 @pytest.mark.slow
+def test_a_tuple_that_crosses_a_cut_keeps_its_gradient():
+    def function(x):
+        first, second = torch.atleast_2d(x * 3, (x * 2).add_(1))
+        return torch.sinc(first) * second
+
+    x = torch.randn(4, requires_grad=True)
+    runs = torch.compile(function, backend=ContractsBackend())(x), function(x)
+    torch.testing.assert_close(*((y, torch.autograd.grad(y.sum(), x)) for y in runs))
+
+
+@pytest.mark.slow
 def test_a_view_that_is_written_after_a_cut_keeps_its_gradient():
     def function(x):
         y = F.layer_norm(x, (4,)) * 1

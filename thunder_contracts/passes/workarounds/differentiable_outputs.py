@@ -9,7 +9,6 @@ from __future__ import annotations
 from thunder.core.proxies import TensorProxy
 from thunder.core.pytree import tree_iter
 from thunder.core.trace import TraceCtx
-from torch.fx import GraphModule
 
 from thunder_contracts._compat import compilation as _compilation
 from thunder_contracts._compat import dynamo as _dynamo
@@ -24,17 +23,13 @@ def recount_outputs(trace: TraceCtx, state: TraceState) -> TraceCtx:
         gradients = Gradients(trace)
         gradients.follow(trace.bound_symbols)
         reached = list(map(gradients.reach, outputs))
-        if len(listed) == len(outputs):
-            reached = [
-                was or (now and eagers) for was, now, eagers in zip(listed, reached, _require_gradients(subgraph))
-            ]
+        examples = [node.meta.get("example_value") for node in list(subgraph.graph.nodes)[-1].all_input_nodes]
+        # A tuple has one entry in the list and several in the trace, so the counts could agree by chance.
+        if len(listed) == len(outputs) and not any(isinstance(example, (tuple, list)) for example in examples):
+            in_eager = (getattr(example, "requires_grad", False) for example in examples)
+            reached = [was or (now and eagers) for was, now, eagers in zip(listed, reached, in_eager)]
         # Autograd refuses to mark a number, such as a float that varies, as having no gradient.
         _compilation.options()["is_differentiable_outputs"] = [
             has or not isinstance(output, TensorProxy) for has, output in zip(reached, outputs)
         ]
     return trace
-
-
-def _require_gradients(subgraph: GraphModule) -> list[bool]:
-    results = list(subgraph.graph.nodes)[-1].all_input_nodes
-    return [getattr(node.meta.get("example_value"), "requires_grad", False) for node in results]
