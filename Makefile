@@ -5,7 +5,7 @@ CONSTRAINTS ?= constraints.txt
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed-$(EXTRAS)
 
-.PHONY: demo test test-fast test-oldest test-default test-newest test-thunder test-install lint bench
+.PHONY: demo test test-fast test-oldest test-newest test-thunder test-install lint bench
 
 demo: $(READY)
 	$(BIN)/python -m thunder_contracts.examples.train_gpt
@@ -16,7 +16,7 @@ test: $(READY)
 test-fast:
 	$(MAKE) test SELECT="-m 'not slow and not gpu'"
 
-test-oldest test-default test-newest: test-%:
+test-oldest test-newest: test-%:
 	$(MAKE) test VENV=.venv-$* CONSTRAINTS=constraints-$*.txt SELECT="-m versions"
 
 test-thunder: $(READY)

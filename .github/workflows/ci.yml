@@ -14,7 +14,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
-      - name: Make room for four CUDA builds of torch
+      - name: Make room for three CUDA builds of torch
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet /opt/ghc
       - run: .ci/run
         env:
