@@ -41,7 +41,7 @@ def _links_to_backend(compiled: Any) -> Iterator[Any]:
         found = found.dynamo_ctx.callback
     elif inspect.isfunction(found := getattr(found, "__func__", found)) and hasattr(found, "get_compiler_config"):
         found = inspect.getclosurevars(found).nonlocals.get("callback")
-    links = ("_torchdynamo_orig_backend", "_torchdynamo_orig_callable", "compiler_fn")
+    links = ("_torchdynamo_orig_backend", "compiler_fn")
     while found is not None:
         yield found
         found = next((getattr(found, link) for link in links if hasattr(found, link)), None)

@@ -227,7 +227,7 @@ def is_composite(bsym: BoundSymbol) -> bool:
 
 
 def may_view(bsym: BoundSymbol) -> bool:
-    return bsym.sym == ltorch.getitem or bool(update_aliases._is_view_creation_op(bsym))  # 0.2.6 omits indexing.
+    return bool(update_aliases._is_view_creation_op(bsym))
 
 
 def symbol_for(function: Callable[..., Any]) -> Callable[..., Any] | None:

@@ -72,22 +72,14 @@ def unowned(storage: torch.UntypedStorage, keeping: object = None) -> torch.Unty
 
 
 def _packs_saved_tensors() -> bool:
-    """Return whether `saved_tensors_hooks` are in force. torch 2.7 says so only by refusing to disable them."""
-    if not torch._C._autograd._saved_tensors_hooks_is_enabled():  # type: ignore[attr-defined]
-        return False
-    try:
-        torch._C._autograd._saved_tensors_hooks_disable("")
-    except RuntimeError:
-        return True
-    finally:
-        torch._C._autograd._saved_tensors_hooks_enable()
-    return False
+    """Return whether `saved_tensors_hooks` are in force."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
 def on_compiled_backward(callback: Callable[[Any], None]) -> None:
     """Have `callback` get the autograd node of each call that Thunder or AOTAutograd has compiled, from now or before.
 
-    Nodes whose saved tensors hooks have packed are left out. Before torch 2.10, an existing node does not show that.
+    Nodes whose saved tensors hooks have packed are left out.
     """
 
     def save_for_backward(node: Any, *tensors: torch.Tensor) -> None:
@@ -105,7 +97,7 @@ def on_compiled_backward(callback: Callable[[Any], None]) -> None:
     classes = list(filter(follow, BackwardCFunction.__subclasses__()))
     for node in (found for found in gc.get_referrers(*classes) if type(found) in classes):
         with suppress(RuntimeError):  # It has run.
-            if not any(getattr(saved, "unpack_hook", None) for saved in node._raw_saved_tensors):
+            if not any(saved.unpack_hook for saved in node._raw_saved_tensors):
                 callback(node)
 
 
@@ -122,17 +114,15 @@ _SETTINGS = """
     _get_blas_preferred_backend _get_linalg_preferred_backend _cuda_tunableop_is_enabled _get_sm_carveout_experimental
     _get_cublas_allow_fp16_accumulation _get_cublas_allow_fp16_reduced_precision_reduction
     _get_cublas_allow_bf16_reduced_precision_reduction _get_cudnn_enabled _get_cudnn_benchmark _get_cudnn_deterministic
-    _get_cudnn_sdp_enabled _get_flash_sdp_enabled _get_fa3_sdp_enabled _get_mem_efficient_sdp_enabled
+    _get_cudnn_sdp_enabled _get_flash_sdp_enabled _get_mem_efficient_sdp_enabled
     _get_math_sdp_enabled _get_math_sdp_allow_fp16_bf16_reduction _get_deterministic_algorithms
     _get_deterministic_algorithms_warn_only _get_deterministic_fill_uninitialized_memory get_default_dtype
     """
-_getters = [getattr(torch._C, name) for name in _SETTINGS.split() if hasattr(torch._C, name)]
-if hasattr(torch._C, "_get_sdp_priority_order"):
-    _getters.append(lambda: tuple(torch._C._get_sdp_priority_order()))
-if hasattr(torch._C, "_get_fp32_precision_getter"):  # From torch 2.9, where the older getters may raise.
-    _getters += [partial(torch._C._get_fp32_precision_getter, "cuda", op) for op in ("matmul", "conv", "rnn")]
-else:
-    _getters += [torch._C._get_cublas_allow_tf32, torch._C._get_cudnn_allow_tf32]
+_getters = [getattr(torch._C, name) for name in _SETTINGS.split()]
+if hasattr(torch._C, "_get_fa3_sdp_enabled"):  # From torch 2.11.
+    _getters.append(torch._C._get_fa3_sdp_enabled)
+_getters.append(lambda: tuple(torch._C._get_sdp_priority_order()))
+_getters += [partial(torch._C._get_fp32_precision_getter, "cuda", op) for op in ("matmul", "conv", "rnn")]
 
 
 def kernel_settings() -> tuple[Any, ...]:

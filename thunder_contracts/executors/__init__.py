@@ -30,7 +30,6 @@ EXECUTORS = {
     "torchcompile_cat": "torchcompile",
     "torchcompile_xentropy": "torchcompile",
     "transformer_engine": "transformer_engine",
-    "transformer_engine_v1": "transformer_engine",
     "triton": "triton_crossentropy",
 }
 """The modules that hold each executor's contracts."""

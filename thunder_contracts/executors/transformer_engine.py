@@ -19,5 +19,4 @@ CONTRACTS = [
         capture=_STATEFUL,
         note="Unverified. Backward gets quantised objects behind tensor proxies, which must never be copied.",
     ),
-    declare("transformer_engine_v1", None, capture=_STATEFUL, note="Unverified. The older binding, in Thunder 0.2.6."),
 ]

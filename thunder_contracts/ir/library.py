@@ -87,12 +87,10 @@ def _run(op: Any, *args: Any, **kwargs: Any) -> Any:
     args, kwargs = tree_map(lambda leaf: leaf.detach().requires_grad_() if _is_inexact(leaf) else leaf, (args, kwargs))
     with torch.enable_grad():
         result = op(*args, **kwargs)
-        # In torch 2.7, an edge to a Python function's node does not keep it alive. An alias's node does.
-        outputs = [t[...] for t in tree_iter([result]) if _is_inexact(t)]
     # Edges, unlike tensors, keep no more alive than the operator has saved.
     edge = torch.autograd.graph.get_gradient_edge
     inputs = [(edge(t), t.shape, t.dtype, t.device) for t in tree_iter((args, kwargs)) if _is_inexact(t)]
-    history[:] = inputs, [edge(t) if t.requires_grad else None for t in outputs]
+    history[:] = inputs, [edge(t) if t.requires_grad else None for t in tree_iter([result]) if _is_inexact(t)]
     return tree_map(lambda leaf: leaf.detach() if isinstance(leaf, torch.Tensor) else leaf, result)
 
 
