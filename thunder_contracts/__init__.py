@@ -2,7 +2,7 @@
 
 from thunder_contracts import versions
 
-versions.check_torch()  # Before Thunder is imported, which fails obscurely on a torch that is too new.
+versions.check_install()  # Before the imports below, which fail obscurely on other versions of Thunder or torch.
 
 # ruff: noqa: E402
 from thunder_contracts.backend import ContractsBackend

@@ -15,12 +15,13 @@ from packaging.version import Version
 
 from thunder_contracts.errors import ContractError
 
+OLDEST_THUNDER = "0.2.7.dev20260201"
 NEWEST_THUNDER = "0.2.7.dev20260201"
 """The newest that has been tried. Nothing is held against a later one."""
 
 
-def check_torch() -> None:
-    if problem := torch_problem(torch.__version__, version("lightning-thunder")):
+def check_install() -> None:
+    if problem := install_problem(torch.__version__, version("lightning-thunder")):
         raise ImportError(problem)
 
 
@@ -40,9 +41,9 @@ def check_executors(trace: Any, executors: Sequence[Any], rebinds: bool) -> None
     names = {executor.name for executor in executors} if on_gpu else set()
     attends = "cudnn" in names and "scaled_dot_product_attention" in on_gpu
     frontend = getattr(sys.modules.get("cudnn"), "__version__", None) if attends else None
-    modules = [name for name in ("nvfuser", "nvfuser_direct") if "nvfuser" in names and find_spec(name)]
-    problem = executor_problem(version("lightning-thunder") if modules else None, frontend, modules, rebinds)
-    if problem := problem or (cuda_problem(torch.version.cuda, _known_builds()) if modules else None):
+    fuses = "nvfuser" in names and any(map(find_spec, ("nvfuser", "nvfuser_direct")))
+    problem = frontend_problem(frontend, rebinds)
+    if problem := problem or (cuda_problem(torch.version.cuda, _known_builds()) if fuses else None):
         raise ContractError(problem)
 
 
@@ -61,15 +62,20 @@ def cuda_problem(torchs_cuda: str | None, builds: Collection[str]) -> str | None
     return None
 
 
-def torch_problem(torch_version: str, thunder: str) -> str | None:
-    if Version(torch_version).release >= (2, 13) and Version(thunder) <= Version(NEWEST_THUNDER):
-        return f'Thunder {thunder} does not import on torch {torch_version}. Run: pip install "torch<2.13"'
-    return None
+def install_problem(torch_version: str, thunder: str) -> str | None:
+    """Return what to install if this package cannot run on these. One command mends both."""
+    release, thunders = Version(torch_version).release, Version(thunder)
+    faults = {}
+    if thunders < Version(OLDEST_THUNDER):
+        faults[f'"lightning-thunder>={OLDEST_THUNDER},<0.2.8"'] = f"Thunder {thunder} is too old for thunder-contracts."
+    if release < (2, 10):
+        faults['"torch>=2.10,<2.13"'] = f"torch {torch_version} is too old for thunder-contracts."
+    if release >= (2, 13) and thunders <= Version(NEWEST_THUNDER):
+        faults['"torch<2.13"'] = f"Thunder {thunder} does not import on torch {torch_version}."
+    return " ".join([*faults.values(), "Run: pip install", *faults]) if faults else None
 
 
-def executor_problem(
-    thunder: str | None, cudnn_frontend: str | None, nvfuser_modules: Collection[str], rebinds: bool = True
-) -> str | None:
+def frontend_problem(cudnn_frontend: str | None, rebinds: bool = True) -> str | None:
     if cudnn_frontend and rebinds and Version(cudnn_frontend).release < (1, 13):
         return (
             f"cuDNN frontend {cudnn_frontend} is older than 1.13, which the strided binding needs. "
@@ -79,10 +85,5 @@ def executor_problem(
         return (
             f"cuDNN frontend {cudnn_frontend} lacks the attention functions that Thunder calls. "
             "Run: pip install nvidia-cudnn-frontend==1.18.0"
-        )
-    if thunder and Version(thunder) <= Version("0.2.6") and set(nvfuser_modules) == {"nvfuser_direct"}:
-        return (
-            f"Thunder {thunder} needs the module `nvfuser`, which this build of nvFuser no longer has. "
-            f"Run: pip install lightning-thunder=={NEWEST_THUNDER}"
         )
     return None

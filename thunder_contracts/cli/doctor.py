@@ -6,7 +6,6 @@ import copy
 import platform
 from collections.abc import Iterator
 from importlib.metadata import distributions
-from importlib.util import find_spec
 
 import thunder
 import torch
@@ -41,8 +40,7 @@ def doctor() -> int:
 
 
 def _problems(found: dict[str, str | None]) -> Iterator[str | None]:
-    modules = [name for name in ("nvfuser", "nvfuser_direct") if find_spec(name)]
-    yield versions.executor_problem(found["lightning-thunder"], found[_FRONTEND], modules)
+    yield versions.frontend_problem(found[_FRONTEND])
     yield versions.cuda_problem(torch.version.cuda, versions.nvfuser_builds())
 
 
