@@ -1,139 +1,138 @@
-"""The ways to run a workload. Each returns the runner, and a function for the bytes that its fix-ups last copied."""
+"""The ways to run a workload. Each returns the runner, and a function for what more it can tell once it has run.
+
+Each imports Thunder by itself, so that its process can hide nvFuser first.
+"""
 
 import copy
 from collections.abc import Callable
 from functools import partial
 
-import thunder
 import torch
-from thunder.core.trace import from_trace
-from thunder.core.transform_common import Transform
-from thunder.dynamo import ThunderCompiler, thunderfx
-from thunder.transforms.cudagraph import CUDAGraphTransform
+from torch import nn
 
-from thunder_contracts import ContractsBackend, ContractTransform, explain
-from thunder_contracts._compat import thunder as _thunder
+from benchmarks.workloads import Workload
+
+Contender = tuple[Callable, Callable[[], dict]]
 
 
-class CopyEveryInput(Transform):
-    """The blunt cure: `.contiguous()` on every tensor that goes into cuDNN."""
-
-    def __init__(self):
-        self.copied = 0
-
-    def transform_trace_post_optimization(self, trace, **kwargs):
-        wrapped = from_trace(trace)
-        for bsym in trace.bound_symbols:
-            if bsym.sym.name.startswith("cudnn_sdpa"):
-                bsym = _thunder.with_implementation(bsym, partial(self._call, _thunder.implementation_of(bsym)))
-            wrapped.bound_symbols.append(bsym)
-        return wrapped
-
-    def _call(self, kernel, *args, **kwargs):
-        dense = [arg.contiguous() if isinstance(arg, torch.Tensor) else arg for arg in args]
-        self.copied += sum(new.nbytes for new, old in zip(dense, args) if new is not old)
-        return kernel(*dense, **kwargs)
-
-
-def _copy_every_input(model):
-    transform = CopyEveryInput()
-    compiled = thunder.jit(model, transforms=[transform])
-
-    def run(*inputs):
-        transform.copied = 0
-        return compiled(*inputs)
-
-    return run, lambda: transform.copied
-
-
-def _contracts(model, **options):
-    compiled = thunder.jit(model, transforms=[ContractTransform(**options)])
-    return compiled, lambda: explain(compiled).bytes_copied
-
-
-def _one_thread(model):
-    """Run backward on the calling thread, where autograd would hand it to the device's. It holds for this process."""
-    torch.autograd.set_multithreading_enabled(False)
-    return _contracts(model)
-
-
-def _reduce_overhead(model):
-    compiled = torch.compile(model, mode="reduce-overhead")
-
-    def run(*inputs):
-        torch.compiler.cudagraph_mark_step_begin()
-        return compiled(*inputs)
-
-    for buffer in model.buffers():
-        torch._dynamo.mark_static_address(buffer)
-    return run, lambda: None
-
-
-def _thunders_graphs(model):
-    compiled = thunder.jit(model, transforms=[ContractTransform(), CUDAGraphTransform()])
-    return compiled, lambda: explain(compiled).bytes_copied
-
-
-def _sharing_weights(model):
+def _sharing_weights(model: nn.Module) -> nn.Module:
     return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
 
 
-def _by_layer(model, backend):
-    """Return a twin of `model` with each layer compiled."""
-    twin = _sharing_weights(model)
+def _by_layer(workload: Workload, backend: str) -> nn.Module:
+    """Return a twin of the model with each layer compiled."""
+    twin = _sharing_weights(workload.model)
     for layer in twin.layers:
         layer.compile(backend=backend)
     return twin
 
 
-def _contracts_by_layer(model):
-    backend = ThunderCompiler(transforms=[ContractTransform()])
-    return _by_layer(model, backend), lambda: explain(backend).bytes_copied * len(model.layers)
+def _reduce_overhead(workload: Workload) -> Contender:
+    compiled = torch.compile(workload.model, mode="reduce-overhead")
+
+    def run(*inputs, **keywords):
+        torch.compiler.cudagraph_mark_step_begin()
+        return compiled(*inputs, **keywords)
+
+    for buffer in workload.model.buffers():
+        torch._dynamo.mark_static_address(buffer)
+    return run, dict
 
 
-def _backend(model, **options):
-    compiled = torch.compile(model, backend=ContractsBackend(**options))
-    return compiled, lambda: explain(compiled).bytes_copied
+def _flex_attention(workload: Workload) -> Contender:
+    twin = _sharing_weights(workload.model)
+    twin.set_attn_implementation("flex_attention")
+    return torch.compile(twin), dict
 
 
-def _flex_attention(model):
-    twin = _sharing_weights(model)
-    twin.model.set_attn_implementation("flex_attention")
-    return torch.compile(twin), lambda: None
+def _stock_thunder(workload: Workload, **options: object) -> Contender:
+    import thunder
+    from thunder.dynamo import thunderfx
+
+    return (thunderfx if workload.needs_dynamo else thunder.jit)(workload.model, **options), dict
 
 
-_USUAL = {
-    "eager": lambda model: (model, lambda: None),
-    "torch.compile": lambda model: (torch.compile(model), lambda: None),
-    "stock Thunder": lambda model: (thunder.jit(model), lambda: None),
-    "copy every input": _copy_every_input,
-    "contracts, rebind off": partial(_contracts, rebind=False),
-    "contracts": _contracts,
-}
-_GRAPHS = {
+def _copy_every_input(workload: Workload) -> Contender:
+    from benchmarks.copy_every_input import CopyEveryInput
+
+    transform = CopyEveryInput()
+    compiled, _ = _stock_thunder(workload, transforms=[transform])
+
+    def run(*inputs, **keywords):
+        transform.copied = 0
+        return compiled(*inputs, **keywords)
+
+    return run, lambda: {"bytes_copied": transform.copied}
+
+
+def _explained(compiled: Callable) -> dict:
+    from thunder_contracts import explain
+
+    report = explain(compiled)
+    return {
+        "bytes_copied": report.bytes_copied,
+        "graphs": len(report.graphs),
+        "captures": sum(graph.captures for graph in report.graphs),
+        "replays": sum(graph.replays for graph in report.graphs),
+        "graph_failures": [graph.failure for graph in report.graphs if graph.failure],
+        "outside": len(report.outside),
+        "reroutes": len(report.reroutes),
+    }
+
+
+def _contracts(workload: Workload, executors: list | None = None, **options: object) -> Contender:
+    import thunder
+
+    from thunder_contracts import ContractsBackend, ContractTransform
+
+    chosen = {"executors": executors} if executors else {}
+    if workload.needs_dynamo:
+        backend = ContractsBackend(**chosen, **options) if chosen or options else "thunder_contracts"
+        compiled = torch.compile(workload.model, backend=backend)
+    else:
+        compiled = thunder.jit(workload.model, transforms=[ContractTransform(**options)], **chosen)
+    return compiled, partial(_explained, compiled)
+
+
+def _contracts_with_nvfuser(workload: Workload) -> Contender:
+    import thunder
+
+    # A list that equals Thunder's default would be replaced by ours. torch's executor comes last in any case.
+    return _contracts(workload, [*thunder.get_default_executors(), thunder.pytorch_executor])
+
+
+def _contracts_by_layer(workload: Workload) -> Contender:
+    import thunder_contracts  # noqa: F401  It registers the backend's name.
+
+    twin = _by_layer(workload, "thunder_contracts")
+    return twin, partial(_explained, twin)
+
+
+CONTENDERS: dict[str, Callable[[Workload], Contender]] = {
+    "eager": lambda workload: (workload.model, dict),
+    "torch.compile": lambda workload: (torch.compile(workload.model), dict),
     "torch.compile, reduce-overhead": _reduce_overhead,
-    "contracts, Thunder's graphs": _thunders_graphs,
-    "contracts, cuda_graphs": partial(_contracts, cuda_graphs=True),
-}
-_BY_LAYER = {
-    "torch.compile, by layer": lambda model: (_by_layer(model, "inductor"), lambda: None),
+    "torch.compile, flex attention": _flex_attention,
+    "torch.compile, by layer": lambda workload: (_by_layer(workload, "inductor"), dict),
+    "stock Thunder": _stock_thunder,
+    "stock Thunder, copy every input": _copy_every_input,
+    "contracts": _contracts,
+    "contracts, no graphs": partial(_contracts, cuda_graphs=False),
+    "contracts, nvFuser": _contracts_with_nvfuser,
     "contracts, by layer": _contracts_by_layer,
 }
-_DYNAMO = {
-    "stock thunderfx": lambda model: (thunderfx(model), lambda: None),
-    "contracts, backend": _backend,
-    "contracts, backend, cuda_graphs": partial(_backend, cuda_graphs=True),
-}
-_SPECIAL = {"contracts, one thread": _one_thread, "torch.compile, flex attention": _flex_attention}
-CONTENDERS: dict[str, Callable] = _USUAL | _GRAPHS | _BY_LAYER | _DYNAMO | _SPECIAL
+
+
+def needs_nvfuser(contender: str) -> bool:
+    """Return whether `contender` runs with nvFuser. It is hidden from all others."""
+    return "nvFuser" in contender or contender.startswith("stock")
 
 
 def contenders_for(workload: str) -> list[str]:
-    if workload.startswith("hf-"):
+    if workload == "falcon-7b":
+        return ["eager", "torch.compile, by layer", "contracts, by layer"]
+    if workload.startswith("hf-") or workload in ("nanogpt", "small-blocks", "decoding"):
         flex = ["torch.compile, flex attention"] * (workload in ("hf-padded", "hf-packed", "hf-window"))
-        return ["eager", "torch.compile", "torch.compile, reduce-overhead", *flex, *_DYNAMO]
-    if workload in ("small-blocks", "decoding"):
-        return ["eager", "stock Thunder", "contracts", *_GRAPHS]
-    if workload in ("mask", "gpt2-step"):  # The host is the limit here, on a slow one.
-        return [*_USUAL, "contracts, one thread", "contracts, cuda_graphs"]
-    return ["eager", *_BY_LAYER] if workload == "falcon-7b" else list(_USUAL)
+        return ["eager", "torch.compile", "torch.compile, reduce-overhead", *flex, "contracts"]
+    blunt = ["stock Thunder, copy every input"] * (workload in ("gpt2-block", "mask"))
+    return ["eager", "torch.compile", "stock Thunder", *blunt, "contracts"]

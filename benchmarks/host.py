@@ -1,59 +1,31 @@
-"""Where the host's time goes in one call of a function from `thunder.jit`."""
+"""Where the host's time goes in a step."""
 
-import inspect
-import statistics
-import time
-from collections import Counter
+import cProfile
+import pstats
 from collections.abc import Callable
-from functools import partial
-from unittest.mock import patch
+from pathlib import Path
 
-import thunder
 import torch
 
-from thunder_contracts._compat import cudnn as _cudnn
 
-GUARDS, BINDING, CUDNN, NVFUSER, PROLOGUE, REST = PARTS = (
-    "Guards",
-    "Binding",
-    "cuDNN",
-    "nvFuser",
-    "Thunder's prologue",
-    "Autograd, torch and the rest of Thunder",
-)
-OWNERS = {"contracts": GUARDS, "strided_cudnn": BINDING, "nvfuser": NVFUSER}
+def busiest_functions(step: Callable[[], object], steps: int, count: int = 40) -> list[dict]:
+    """Return the functions with the most time of their own, with their calls and milliseconds in one step.
 
-
-def split(compiled: Callable, step: Callable, calls: int) -> dict[str, float]:
-    """Return the median milliseconds of each part. `compiled` keeps the clocks that this puts around its operators."""
-    seconds, rounds, stats = Counter(), [], thunder.compile_stats(compiled)
-
-    def clocked(owner, function, *args, **kwargs):
-        start = time.perf_counter()
-        result = function(*args, **kwargs)
-        seconds[owner] += time.perf_counter() - start
-        return result
-
-    (entry,) = stats.interpreter_cache
-    for function, traces in (
-        (entry.computation_fn, entry.computation_traces),
-        (entry.backward_fn, entry.backward_traces),
-    ):
-        if function is None:
-            continue
-        for bsym in traces[-1].bound_symbols:
-            if owner := OWNERS.get(getattr(bsym.sym.executor, "name", None)):
-                for name, kernel in bsym.gather_ctxs()[1].items():
-                    inspect.unwrap(function).__globals__[name] = partial(clocked, owner, kernel)
-    with patch.object(_cudnn, "run_graph", partial(clocked, CUDNN, _cudnn.run_graph)):
-        for _ in range(calls):
+    The profiler slows Python code and not native code, so the figures are for ranking.
+    """
+    profiler = cProfile.Profile()
+    with torch.autograd.set_multithreading_enabled(False):  # So backward runs on the profiled thread.
+        step()
+        for _ in range(steps):
             torch.cuda.synchronize()  # On an idle GPU, the host never waits.
-            seconds.clear()
-            start = time.perf_counter()
-            step()
-            total = time.perf_counter() - start
-            seconds[BINDING] -= seconds[CUDNN]
-            seconds[PROLOGUE] = (stats.last_trace_cache_stop - stats.last_trace_host_start) / 1e9
-            seconds[REST] = total - seconds.total()
-            rounds.append(seconds.copy())
-    return {part: statistics.median(found[part] for found in rounds) * 1000 for part in PARTS}
+            profiler.runcall(step)
+    rows = [
+        {
+            "function": f"{'/'.join(Path(file).parts[-2:])}:{line} {name}" if line else name,
+            "calls": round(calls / steps, 2),
+            "own_ms": round(own / steps * 1000, 4),
+            "total_ms": round(total / steps * 1000, 4),
+        }
+        for (file, line, name), (_, calls, own, total, _) in pstats.Stats(profiler).stats.items()
+    ]
+    return sorted(rows, key=lambda row: -row["own_ms"])[:count]

@@ -3,7 +3,6 @@
 import copy
 import multiprocessing
 import os
-import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
@@ -11,6 +10,7 @@ import thunder
 import torch
 from thunder.dynamo import thunderfx
 
+from benchmarks.processes import has_nvfuser, prepare_child
 from thunder_contracts import ContractTransform, explain
 
 BATCH, LENGTH, WIDTH, HEADS, LAYERS, VOCABULARY = 2, 128, 128, 2, 2, 256
@@ -131,14 +131,15 @@ def train(name: str, way: str, device: str = "cuda", dtype: torch.dtype = torch.
 
 def _train_apart(name: str, way: str) -> dict:
     """Train in a process of its own, since stock Thunder may fault."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), warnings.simplefilter, ("ignore",)) as process:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), prepare_child, (way == "stock",)) as process:
         job = process.submit(train, name, way)
     return {"fault": repr(job.exception())[:300]} if job.exception() else job.result()
 
 
 def table() -> Iterator[tuple[str, dict]]:
     """Yield each model's results. As many train at once as there are cores."""
+    chosen = [way for way in WAYS if way != "stock" or has_nvfuser()]
     with ThreadPoolExecutor(os.cpu_count()) as threads:
-        jobs = {name: {way: threads.submit(_train_apart, name, way) for way in WAYS} for name in MODELS}
+        jobs = {name: {way: threads.submit(_train_apart, name, way) for way in chosen} for name in MODELS}
         for name, ways in jobs.items():
             yield name, {way: job.result() for way, job in ways.items()}

@@ -1,112 +1,124 @@
 """Time the contenders in turns. Each has a process of its own, because a CUDA fault ends the process that has it."""
 
+import gc
 import multiprocessing
+import os
 import random
 import statistics
+import tempfile
 import time
-import warnings
+import traceback
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from benchmarks import host, hugging_face, workloads
-from benchmarks.contenders import CONTENDERS
+from benchmarks import accuracy, headline, host, processes, workloads
+from benchmarks.contenders import CONTENDERS, needs_nvfuser
 from benchmarks.timing import gpu_milliseconds, host_milliseconds
 from benchmarks.workloads import FILL_THE_GPU
 
-WORKLOADS = workloads.WORKLOADS | hugging_face.WORKLOADS
-WRONG_ABOVE = 0.05
-"""A relative error. Rounding in bfloat16 stays well below it."""
-PATIENCE_SECONDS = 900
+WORKLOADS = headline.WORKLOADS | workloads.WORKLOADS
+WARM_UP_CALLS = 12
+"""Contenders with CUDA graphs replay in both passes well before the last of these."""
+PATIENCE_SECONDS = 300
 
 
 class Entry:
-    """One contender on one workload. It lives in the child process."""
+    """One contender on one workload. It lives in the child process, and its methods are called in this order."""
 
     def __init__(self, workload: str, contender: str):
         torch.manual_seed(0)
         self.workload, self.contender = WORKLOADS[workload][1](), contender
-        self.runner, self.bytes_copied = CONTENDERS[contender](self.workload.model)
+        self.runner, self.facts = CONTENDERS[contender](self.workload)
         self.step = self.workload.stepper(self.runner)
+
+    def prepare(self) -> dict:
+        """Run eager. Its first attention changes a setting of torch's, after which graphs would be captured again."""
+        self.workload.gradients(self.workload.model)
+        return {"tokens": self.workload.tokens}
 
     def compile(self) -> dict:
         start = time.perf_counter()
         self.workload.gradients(self.runner)
         torch.cuda.synchronize()
-        return {"first_call_s": time.perf_counter() - start}
+        seconds = time.perf_counter() - start
+        gc.collect()
+        return {"first_call_s": seconds}
 
-    def check(self) -> dict:
-        # Eager goes first. Its first attention changes a setting of torch's, after which graphs are captured again.
-        expected = self.workload.gradients(self.workload.model)
-        for _ in range(3):  # Contenders with CUDA graphs replay only after a warm-up.
-            self.workload.gradients(self.runner)
-        pairs = zip(self.workload.gradients(self.runner), expected)
-        errors = torch.stack([_relative_error(*pair) for pair in pairs])
-        error = errors.nan_to_num(nan=1e9, posinf=1e9).max().item()
-        del pairs, expected
-        self.step()
+    def warm_up(self) -> dict:
+        """Reach the steady state, and read its memory. This needs an idle GPU: speed decides what is captured."""
+        free, start = torch.cuda.mem_get_info()[0], time.perf_counter()
+        for _ in range(WARM_UP_CALLS):
+            self.step()
+        torch.cuda.synchronize()
+        seconds = time.perf_counter() - start
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
-        self.step()
+        for _ in range(3):
+            self.step()
         return {
-            "error": error,
-            "wrong": error > WRONG_ABOVE,
+            "warm_up_s": seconds,
+            "free_mib": free / 2**20,
             "peak_mib": (torch.cuda.max_memory_allocated() - before) / 2**20,
             "reserved_mib": torch.cuda.max_memory_reserved() / 2**20,
-            "bytes_copied": self.bytes_copied(),
-            "tokens": self.workload.tokens,
         }
 
-    def profile(self) -> dict:
-        """This comes last, because a process that has used the profiler may launch kernels more slowly."""
-        host_ms = host_milliseconds(self.step, self.workload.calls)
-        split = host.split(self.runner, self.step, 3 * self.workload.calls) if self.contender == "contracts" else None
-        with profile(activities=[ProfilerActivity.CUDA]) as profiled:
-            self.step()
-            torch.cuda.synchronize()
-        kernels = [event for event in profiled.events() if event.device_type.name == "CUDA"]
-        by_name = Counter()
-        for kernel in kernels:
-            by_name[kernel.name[:100]] += kernel.device_time / 1000
-        return {
-            "host_ms": host_ms,
-            "host_split_ms": split,
-            "kernels": len(kernels),
-            "kernel_ms": sum(by_name.values()),
-            "longest_kernels_ms": {name: round(ms, 4) for name, ms in by_name.most_common(12)},
-        }
+    def check(self) -> dict:
+        return accuracy.against_eager(self.workload, self.runner)
 
     def time(self) -> dict:
         return {"ms": gpu_milliseconds(self.step, self.workload.calls)}
 
+    def time_host(self) -> dict:
+        return {"host_ms": host_milliseconds(self.step, min(self.workload.calls, 20)), **self.facts()}
 
-def _relative_error(actual, expected) -> torch.Tensor:
-    squares = [torch.stack([(a.float() - e.float()).norm(), e.float().norm()]) ** 2 for a, e in zip(actual, expected)]
-    difference, size = sum(squares).detach().sqrt()
-    return difference / size
+    def start_profiler(self) -> dict:
+        """This comes after all timing, because a process that has used the profiler may launch kernels more slowly."""
+        self.profiler = profile(activities=[ProfilerActivity.CUDA])
+        self.profiler.start()
+        return {}
+
+    def profile_kernels(self) -> dict:
+        self.step()
+        torch.cuda.synchronize()
+        self.profiler.stop()
+        times, launches = Counter(), Counter()
+        for event in self.profiler.events():
+            if event.device_type.name == "CUDA":
+                times[event.name[:100]] += event.device_time / 1000
+                launches[event.name[:100]] += 1
+        longest = {name: {"ms": round(ms, 4), "launches": launches[name]} for name, ms in times.most_common(25)}
+        return {"kernels": launches.total(), "kernel_ms": times.total(), "longest_kernels_ms": longest}
+
+    def profile_host(self) -> dict:
+        if not self.contender.startswith("contracts"):
+            return {}
+        return {"host_profile": host.busiest_functions(self.step, min(self.workload.calls, 20))}
 
 
-def _serve(connection, make: Callable, *names: str) -> None:
-    warnings.simplefilter("ignore")
+def _serve(connection, caches: str, make: Callable, workload: str, contender: str) -> None:
+    os.environ.update(TORCHINDUCTOR_CACHE_DIR=f"{caches}/inductor", TRITON_CACHE_DIR=f"{caches}/triton")
     try:
-        entry = make(*names)
+        processes.prepare_child(needs_nvfuser(contender))
+        entry, reply = make(workload, contender), {}
         while True:
-            reply = getattr(entry, connection.recv())()
             torch.cuda.empty_cache()
             connection.send(reply)
-    except Exception as error:
-        connection.send({"fault": f"{type(error).__name__}: {str(error).strip().splitlines()[:1]}"})
+            reply = getattr(entry, connection.recv())()
+    except Exception:
+        connection.send({"fault": traceback.format_exc()})
 
 
 class _Child:
+    """An entry's process. It answers once when it is ready, and then once for each command."""
+
     def __init__(self, make: Callable, *names: str):
-        context = multiprocessing.get_context("spawn")
-        self.connection, other_end = context.Pipe()
-        self.process = context.Process(target=_serve, args=(other_end, make, *names))
-        self.process.start()
+        self.caches = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+        self.connection, other_end = multiprocessing.Pipe()
+        self.process = processes.start(_serve, other_end, self.caches.name, make, *names)
         other_end.close()
         self.result: dict = {"rounds_ms": []}
 
@@ -120,38 +132,77 @@ class _Child:
         try:
             reply = self.connection.recv() if self.connection.poll(PATIENCE_SECONDS) else {"fault": "no answer"}
         except (EOFError, ConnectionError):
-            reply = {"fault": "the process died"}
+            self.process.join(5)
+            reply = {"fault": f"the process died with code {self.process.exitcode}"}
         self.result["rounds_ms"] += [reply.pop("ms")] if "ms" in reply else []
         self.result.update(reply)
+        if "fault" in reply:
+            _end([self])
+
+
+def _side_by_side(children: Sequence[_Child], command: str) -> None:
+    for child in children:
+        child.ask(command)
+    for child in children:
+        child.listen()
+
+
+def _end(children: Sequence[_Child]) -> None:
+    for child in children:
+        child.process.kill()
+    for child in children:
+        child.process.join()
+        child.caches.cleanup()
+
+
+def _compile(fields: Mapping[str, Sequence[_Child]]) -> None:
+    """Compile side by side what fits. Eager takes the most memory, so only one workload at a time runs it."""
+    compiling = []
+    for workload, children in fields.items():
+        for child in children:
+            child.listen()
+        if workload in FILL_THE_GPU:
+            for child in children:
+                _side_by_side([child], "prepare")
+                _side_by_side([child], "compile")
+            continue
+        _side_by_side(children, "prepare")
+        for child in children:
+            child.ask("compile")
+        compiling += children
+    for child in compiling:
+        child.listen()
+
+
+def _measure(children: Sequence[_Child], rounds: int) -> None:
+    shuffler = random.Random(0)
+
+    def in_turns(*commands: str) -> None:
+        for command in commands:
+            # The GPU's clock depends on what ran just before, so each round has another order.
+            for child in shuffler.sample(children, len(children)):
+                _side_by_side([child], command)
+
+    in_turns("warm_up", "check", *["time"] * rounds, "time_host")
+    _side_by_side(children, "start_profiler")
+    in_turns("profile_kernels", "profile_host")
+    for child in children:
+        if times := child.result["rounds_ms"]:
+            child.result.update(ms=statistics.median(times), spread_ms=max(times) - min(times))
 
 
 def race(
-    fields: Mapping[str, Sequence[str]], rounds: int, advance: Callable[[], None], make: Callable = Entry
-) -> dict[str, dict[str, dict]]:
-    """Return results by workload and contender. They compile side by side if they fit, then run one at a time."""
-    children = {(w, c): _Child(make, w, c) for w, contenders in fields.items() for c in contenders}
+    fields: Mapping[str, Sequence[str]], rounds: int, make: Callable = Entry
+) -> Iterator[tuple[str, dict[str, dict]]]:
+    """Yield each workload's results by contender. All compile side by side, and then run one at a time."""
+    children = {workload: [] for workload in fields}
     try:
-        for (workload, _), child in children.items():
-            if workload not in FILL_THE_GPU:
-                child.ask("compile")
-        for (workload, _), child in children.items():
-            if workload in FILL_THE_GPU:
-                child.ask("compile")
-            child.listen()
-            advance()
-        shuffler = random.Random(0)
         for workload, contenders in fields.items():
-            for command in ["check", *["time"] * rounds, "profile"]:
-                # The GPU's clock depends on what ran just before, so each round has another order.
-                for contender in shuffler.sample(contenders, len(contenders)):
-                    children[workload, contender].ask(command)
-                    children[workload, contender].listen()
-                    advance()
+            children[workload].extend(_Child(make, workload, contender) for contender in contenders)
+        _compile(children)
+        for workload, field in children.items():
+            _measure(field, rounds)
+            _end(field)
+            yield workload, {contender: child.result for contender, child in zip(fields[workload], field)}
     finally:
-        for child in children.values():
-            child.process.kill()
-            child.process.join()
-    for result in (child.result for child in children.values()):
-        if times := result["rounds_ms"]:
-            result.update(ms=statistics.median(times), spread_ms=max(times) - min(times))
-    return {w: {c: children[w, c].result for c in contenders} for w, contenders in fields.items()}
+        _end([child for field in children.values() for child in field])

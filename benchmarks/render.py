@@ -6,15 +6,6 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-_OURS = (
-    "contracts",
-    "contracts, one thread",
-    "contracts, cuda_graphs",
-    "contracts, by layer",
-    "contracts, backend",
-    "contracts, backend, cuda_graphs",
-)
-
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     rule = ["---", *["---:"] * (len(header) - 1)]
@@ -23,7 +14,7 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 def _race_row(name: str, r: dict) -> list[str]:
     if "fault" in r:
-        return [f"{name} (**fault**)", *["-"] * 9]
+        return [f"{name} (**fault**)", *["-"] * 11]
     return [
         f"{name} (**wrong**)" if r["wrong"] else name,
         f"{r['ms']:.2f} ± {r['spread_ms'] / 2:.2f}",
@@ -32,57 +23,71 @@ def _race_row(name: str, r: dict) -> list[str]:
         str(r["kernels"]),
         f"{r['peak_mib']:,.0f}",
         f"{r['reserved_mib']:,.0f}",
-        "-" if r["bytes_copied"] is None else f"{r['bytes_copied'] / 2**20:,.0f}",
+        f"{r['bytes_copied'] / 2**20:,.0f}" if "bytes_copied" in r else "-",
+        str(r.get("graphs", "-")),
         f"{r['error']:.2g}",
+        f"{r['eager_error']:.2g}",
         f"{r['first_call_s']:.0f}",
     ]
 
 
-def _against_peers(workloads: Sequence[dict]) -> list[str]:
-    """Compare the backend's faster setting with the fastest of torch.compile's. A wrong result is no contender."""
+def _is_right(r: dict) -> bool:
+    return "fault" not in r and not r["wrong"]
+
+
+def _headline(workloads: Iterable[dict]) -> list[str]:
+    """Compare our default with the fastest right set-up of torch.compile."""
 
     def ms(r: dict) -> str:
         return "**fault**" if "fault" in r else f"{r['ms']:.2f}{', **wrong**' * r['wrong']}"
 
+    def beside(pair: Iterable[dict], key: str, unit: int, digits: int) -> str:
+        return " / ".join(f"{r[key] / unit:.{digits}f}" if key in r else "-" for r in pair)
+
     rows, ratios = [], []
     for workload in workloads:
         found = workload["contenders"]
-        right = sorted(
-            (n for n, r in found.items() if "fault" not in r and not r["wrong"]), key=lambda n: found[n]["ms"]
-        )
-        best = [
-            next((n for n in right if n.startswith(side)), None) for side in ("torch.compile", "contracts, backend")
-        ]
-        if not all(best) or not {"eager", "stock thunderfx"} <= found.keys():
+        if not workload["headline"] or not {"eager", "torch.compile", "contracts"} <= found.keys():
             continue
-        (peer, ours), stock = (found[name] for name in best), found["stock thunderfx"]
-        ratios.append(ours["ms"] / peer["ms"])
+        peers = [name for name, r in found.items() if name.startswith("torch.compile") and _is_right(r)]
+        best = min(peers, key=lambda name: found[name]["ms"], default="torch.compile")
+        plain, peer, ours = found["torch.compile"], found[best], found["contracts"]
+        if is_compared := _is_right(peer) and _is_right(ours):
+            ratios.append(ours["ms"] / peer["ms"])
         rows.append(
             [
                 workload["title"],
                 ms(found["eager"]),
-                ms(stock),
-                ms(peer) + best[0].removeprefix("torch.compile"),
-                ms(ours) + best[1].removeprefix("contracts, backend"),
-                f"{ratios[-1]:.2f}",
-                " / ".join(f"{r['reserved_mib'] / 1024:.1f}" for r in (peer, ours)),
-                " / ".join(f"{r['first_call_s']:.0f}" if "first_call_s" in r else "-" for r in (stock, peer, ours)),
+                ms(plain),
+                ms(peer) + best.removeprefix("torch.compile"),
+                ms(ours),
+                f"{ratios[-1]:.2f}" if is_compared else "-",
+                beside((peer, ours), "reserved_mib", 1024, 1),
+                beside((plain, ours), "first_call_s", 1, 0),
             ]
         )
-    header = "Model and batch", "Eager", "Stock Thunder", "Best torch.compile", "Contracts", "Ratio"
-    more = "Reserved GiB, torch.compile / contracts", "First call in s, Thunder / torch.compile / contracts"
     if not rows:
         return []
-    mean = f"The geometric mean of the ratios is {statistics.geometric_mean(ratios):.2f}."
-    return ["### Hugging Face models, in ms", _table([*header, *more], rows), mean]
+    header = "Model and batch", "Eager", "torch.compile", "Best torch.compile", "Contracts", "Ratio to the best"
+    more = "Reserved GiB, the best / contracts", "First call in s, torch.compile / contracts"
+    parts = ["### Whole models, in ms", _table([*header, *more], rows)]
+    if ratios:
+        short = f", over only {len(ratios)} of the {len(rows)} rows" * (len(ratios) < len(rows))
+        parts.append(f"The geometric mean of the ratios is {statistics.geometric_mean(ratios):.2f}{short}.")
+    return parts
 
 
 def _model_row(name: str, found: dict) -> list[str]:
-    errors = (found[way].get("error") for way in ("eager", "stock", "contracts", "graphs"))
+    def error(way: str) -> str:
+        if way not in found:
+            return "-"
+        value = found[way].get("error")
+        return "**fault**" if value is None else "NaN" if value >= 1e9 else f"{value:.2g}"
+
     counts = found["contracts"].get("bytes_copied"), found["graphs"].get("graphs")
     return [
         name,
-        *("**fault**" if error is None else "NaN" if error >= 1e9 else f"{error:.2g}" for error in errors),
+        *map(error, ("eager", "stock", "contracts", "graphs")),
         *("-" if count is None else f"{count:,}" for count in counts),
     ]
 
@@ -116,9 +121,16 @@ def _graph_memory(found: dict) -> list[str]:
     ]
 
 
+def _machine(machine: dict) -> str:
+    return ", ".join(f"{name} {value}" for name, value in machine.items())
+
+
 def tables(results: dict) -> str:
-    parts = ["Measured on " + ", ".join(f"{name} {value}" for name, value in results["machine"].items()) + "."]
-    parts += _against_peers(list(results.get("workloads", {}).values()))
+    parts, elsewhere = [f"Measured on {_machine(results['machine'])}."], {}
+    for part, machine in results.get("measured_elsewhere", {}).items():
+        elsewhere.setdefault(_machine(machine), []).append(f"`{part}`")
+    parts += [f"Measured on {machine} instead: {', '.join(names)}." for machine, names in elsewhere.items()]
+    parts += _headline(results.get("workloads", {}).values())
     for workload in results.get("workloads", {}).values():
         header = (
             "Contender",
@@ -129,21 +141,15 @@ def tables(results: dict) -> str:
             "Peak MiB",
             "Reserved MiB",
             "MiB copied",
+            "Graphs",
             "Error",
+            "Eager's own error",
             "First call, s",
         )
         parts += [f"### {workload['title']}", _table(header, (_race_row(*r) for r in workload["contenders"].items()))]
         timed = {name: r for name, r in workload["contenders"].items() if "fault" not in r and r.get("tokens")}
         if rates := [f"{name} {r['tokens'] / r['ms'] * 1000:,.0f}" for name, r in timed.items()]:
             parts.append(f"Tokens a second: {'; '.join(rates)}.")
-    ours = {
-        w["title"].partition(", B")[0]: w["contenders"].get("contracts", {})
-        for w in results.get("workloads", {}).values()
-    }
-    if splits := {title: r["host_split_ms"] for title, r in ours.items() if r.get("host_split_ms")}:
-        owners = dict.fromkeys(owner for split in splits.values() for owner in split)
-        rows = ([title, *(f"{ms[o]:.2f}" if o in ms else "-" for o in owners)] for title, ms in splits.items())
-        parts += ["### The host's time in one call with contracts, in ms", _table(["Workload", *owners], rows)]
     if models := results.get("models"):
         header = "Model", "Eager", "Stock Thunder", "Contracts", "With CUDA graphs", "Bytes copied", "Graphs"
         parts += ["### Gradient errors of real models", _table(header, (_model_row(*m) for m in models.items()))]
@@ -191,8 +197,8 @@ def chart(results: dict, path: Path) -> None:
     for index, workload in enumerate(workloads, 1):
         axes = figure.add_subplot(-(-len(workloads) // 2), 2, index)
         for name, r in workload["contenders"].items():
-            bad = "fault" in r or r["wrong"]
-            colour = "#d9a0a0" if bad else "#1f6fb2" if name in _OURS else "#a9b1b8"
+            bad = not _is_right(r)
+            colour = "#d9a0a0" if bad else "#1f6fb2" if name.startswith("contracts") else "#a9b1b8"
             bars = axes.barh(name, r.get("ms", 0), color=colour)
             axes.bar_label(bars, ["fault" if "fault" in r else f"{r['ms']:.2f}{' (wrong)' * bad}"], padding=3)
         axes.invert_yaxis()

@@ -1,14 +1,13 @@
-"""The programs that are timed, all in bfloat16, forward and backward."""
+"""What a workload is, and those beside the headline. These are all in bfloat16."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import nullcontext
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 
 import torch
 from torch import nn
 from torch.nn.functional import scaled_dot_product_attention as attention
-
-from thunder_contracts.examples.gpt import GPT, Attention
 
 _ADAMW = partial(torch.optim.AdamW, lr=1e-5, fused=True)
 
@@ -16,8 +15,8 @@ _ADAMW = partial(torch.optim.AdamW, lr=1e-5, fused=True)
 @dataclass
 class Workload:
     model: nn.Module
-    inputs: tuple[torch.Tensor, ...]
-    incoming: tuple[torch.Tensor, ...] | None
+    inputs: tuple[torch.Tensor, ...] = ()
+    incoming: tuple[torch.Tensor, ...] | None = None
     """The gradient of each output, or None for a loss."""
     optimizer: Callable | None = None
     """Given the parameters, returns what updates them after each call."""
@@ -27,11 +26,21 @@ class Workload:
     """In one call, where the rate is of interest."""
     rewind: Callable[[], object] = lambda: None
     """Undoes, before each call, what the last has changed."""
+    keywords: dict[str, object] = field(default_factory=dict)
+    pick: Callable = lambda output: output
+    """Takes what the step uses from the model's output, outside the compiled code."""
+    context: Callable = nullcontext
+    """Is entered around the forward."""
+    needs_dynamo: bool = False
+
+    def forward(self, runner: Callable) -> tuple[torch.Tensor, ...]:
+        self.rewind()
+        with self.context():
+            outputs = self.pick(runner(*self.inputs, **self.keywords))
+        return outputs if isinstance(outputs, tuple) else (outputs,)
 
     def gradients(self, runner: Callable) -> tuple[tuple[torch.Tensor, ...], tuple[torch.Tensor, ...]]:
-        self.rewind()
-        outputs = runner(*self.inputs)
-        outputs = outputs if isinstance(outputs, tuple) else (outputs,)
+        outputs = self.forward(runner)
         if not outputs[0].requires_grad:
             return outputs, outputs
         return outputs, torch.autograd.grad(outputs, self._leaves, self.incoming)
@@ -46,7 +55,7 @@ class Workload:
         optimizer = self.optimizer(self.model.parameters())
 
         def step() -> None:
-            runner(*self.inputs).backward(self.incoming and self.incoming[0])
+            torch.autograd.backward(self.forward(runner), self.incoming)
             optimizer.step()
             optimizer.zero_grad()
 
@@ -66,9 +75,15 @@ def _rotate(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tens
     return x * cos + torch.cat([-x[..., half:], x[..., :half]], -1) * sin
 
 
+def _attention(width: int, heads: int) -> nn.Module:
+    from thunder_contracts.examples.gpt import Attention  # This imports Thunder, so it waits until nvFuser is hidden.
+
+    return Attention(width, heads)
+
+
 def _block(batch: int, length: int, heads: int, size: int) -> Workload:
     shape = batch, length, heads * size
-    return Workload(_on_gpu(Attention(heads * size, heads)), (_randn(*shape, grad=True),), (_randn(*shape),))
+    return Workload(_on_gpu(_attention(heads * size, heads)), (_randn(*shape, grad=True),), (_randn(*shape),))
 
 
 class _Masked(nn.Module):
@@ -120,6 +135,8 @@ def _split(batch: int = 8, length: int = 4096) -> Workload:
 
 
 def _gpt2(batch: int = 16, length: int = 1024) -> Workload:
+    from thunder_contracts.examples.gpt import GPT
+
     model = _on_gpu(GPT(vocabulary=50304, length=length, width=768, heads=12, layers=12))
     return Workload(
         model,
@@ -149,7 +166,8 @@ def _falcon_7b(batch: int = 1, length: int = 2048) -> Workload:
         model = AutoModelForCausalLM.from_config(FalconConfig(use_cache=False), dtype=torch.bfloat16)
         tokens = torch.randint(model.config.vocab_size, (batch, length))
     sgd = partial(torch.optim.SGD, lr=1e-4, fused=True)
-    return Workload(_LanguageModel(model, model.transformer.h), (tokens,), None, sgd, calls=3, tokens=batch * length)
+    wrapped = _LanguageModel(model, model.transformer.h)
+    return Workload(wrapped, (tokens,), None, sgd, calls=3, tokens=batch * length, needs_dynamo=True)
 
 
 def _small_blocks() -> Workload:
@@ -157,9 +175,13 @@ def _small_blocks() -> Workload:
     return Workload(model, (_randn(*shape),), (_randn(*shape),), _ADAMW)
 
 
-class _Residual(Attention):
+class _Residual(nn.Module):
+    def __init__(self, width: int, heads: int):
+        super().__init__()
+        self.attention = _attention(width, heads)
+
     def forward(self, x):
-        return x + super().forward(x)
+        return x + self.attention(x)
 
 
 class Decoder(nn.Module):
@@ -169,12 +191,11 @@ class Decoder(nn.Module):
         super().__init__()
         self.heads = heads
         self.tokens, self.positions = nn.Embedding(vocabulary, width), nn.Embedding(length, width)
-        self.layers = nn.ModuleList(Attention(width, heads) for _ in range(layers))
+        self.layers = nn.ModuleList(_attention(width, heads) for _ in range(layers))
         self.head = nn.Linear(width, vocabulary)
         for layer in self.layers:
             layer.register_buffer("keys", torch.zeros(1, heads, length, width // heads))
             layer.register_buffer("values", torch.zeros(1, heads, length, width // heads))
-        self.requires_grad_(False)
 
     def forward(self, token, position):
         x = self.tokens(token) + self.positions(position)
@@ -187,7 +208,8 @@ class Decoder(nn.Module):
 
 
 def _decoding() -> Workload:
-    return Workload(_on_gpu(Decoder()), (torch.tensor([7], device="cuda"), torch.tensor([100], device="cuda")), None)
+    token, position = (torch.tensor([index], device="cuda") for index in (7, 100))
+    return Workload(_on_gpu(Decoder()), (token, position), context=torch.no_grad)
 
 
 FILL_THE_GPU = ("falcon-7b",)
