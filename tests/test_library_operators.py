@@ -86,11 +86,7 @@ def test_a_cache_update_happens_in_order(entry):
 @each_entry
 @pytest.mark.slow
 def test_one_with_neither_tag_nor_contract_is_listed(entry):
-    name = f"op{next(_numbers)}"  # In torch 2.7, `custom_op` adds a tag of its own.
-    torch.library.define(f"library_test::{name}", "(Tensor x) -> Tensor")
-    torch.library.impl(f"library_test::{name}", "cpu", lambda x: x * 2)
-    torch.library.register_fake(f"library_test::{name}", lambda x: x.new_empty(x.shape))
-    op = getattr(torch.ops.library_test, name)
+    _, op = defined(lambda x: x * 2)
     compiled, x = ENTRIES[entry](lambda x: op(x.sin())), torch.randn(4)
     torch.testing.assert_close(compiled(x), x.sin() * 2)
     (listed,) = explain(compiled).uncontracted
@@ -155,7 +151,6 @@ def test_one_that_thunder_cannot_trace_warns():
         ENTRIES["backend"](lambda x: op(x)[0])(torch.ones(2))
 
 
-@pytest.mark.skipif(not hasattr(torch.Tag, "needs_exact_strides"), reason="torch has no such tag")
 @pytest.mark.parametrize("terms", [None, {"prefers": {"x": contiguous}}], ids=["no contract", "a preference"])
 def test_a_tag_for_exact_strides_gets_eagers(terms):
     tagged = torch.library.custom_op(

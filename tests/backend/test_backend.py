@@ -165,8 +165,7 @@ def test_a_part_outside_thunder_runs_with_static_sizes_and_with_any_others(rows)
     for x, y in (torch.randn(2, n, 4).requires_grad_().unbind() for n in rows):
         results = ([out := run(x, y), torch.autograd.grad(out.sum(), x)] for run in (compiled, function))
         torch.testing.assert_close(*results)
-    is_lazy = hasattr(thunder.dynamo.utils, "LazyInductorModule")  # Thunder 0.2.6 keeps Inductor's guards.
-    assert explain(compiled).outside[-1].runs_in == ("eager" if is_lazy and rows[1:] else "inductor")
+    assert explain(compiled).outside[-1].runs_in == ("eager" if rows[1:] else "inductor")
 
 
 def _mask_across_a_cut(x):

@@ -17,8 +17,6 @@ _numbers = itertools.count()
 
 
 def registered(function, tag):
-    if not hasattr(torch.Tag, "needs_contiguous_strides"):
-        pytest.skip("this torch has no tags for custom operators")
     name = f"op{next(_numbers)}"
     options = {"mutates_args": (), "schema": "(Tensor x) -> Tensor", "tags": (getattr(torch.Tag, tag),)}
     op = torch.library.custom_op(f"contracts_test::{name}", function, **options)

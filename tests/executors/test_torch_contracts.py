@@ -59,9 +59,7 @@ CONSTRUCTORS = {"arange", "empty", "full", "ones", "rand", "randint", "randn", "
 
 
 def example(name, device):
-    op = torchex.diagonal if name == "diagonal" else torchex.ex.opmap.get(name)  # `linalg` has one of that name too.
-    if op is None or (name == "view_as_complex" and not hasattr(torchex, name)):
-        pytest.skip("this Thunder has no such operator of its own")
+    op = torchex.diagonal if name == "diagonal" else torchex.ex.opmap[name]  # `linalg` has one of that name too.
     kwargs = {"grad_enabled": False} if name == "copy_" else {}
     return op, EXAMPLES[name](torch.randn(3, 4, 2, device=device)), kwargs
 
@@ -96,8 +94,6 @@ def test_it_fails_without_its_need(monkeypatch, name, argument, device):
 def test_a_custom_operator_defined_here(monkeypatch, device):
     # On the CPU too, send it to a new interpreter as for a GPU.
     monkeypatch.setattr(sandbox, "_uses_cuda", lambda example: True)
-    if not hasattr(torch.Tag, "needs_contiguous_strides"):
-        pytest.skip("this torch has no tags for custom operators")
     options = {"mutates_args": (), "schema": "(Tensor x) -> Tensor", "tags": (torch.Tag.needs_contiguous_strides,)}
     defined = torch.library.custom_op(f"checked::double_{device}", double, **options)
     defined.register_fake(lambda x: x.new_empty(x.shape))

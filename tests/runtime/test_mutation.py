@@ -39,8 +39,6 @@ def test_a_write_into_overlap_is_refused_without_any_need(kernels):
 
 @pytest.mark.parametrize("how", ["torch", "view", "other input", "declared", "no contract"])
 def test_a_copy_is_not_reused_after_its_source_changed(kernels, how):
-    if how == "other input" and thunder.__version__ == "0.2.6":
-        pytest.skip("this Thunder cannot trace a write to inputs of different sizes that share memory")
     op, declared = kernels.doubler(), kernels.incrementer()
     undeclared = kernels.add(lambda x: x.add_(1))
     write = {

@@ -1,7 +1,5 @@
 """A user's `autograd.Function` under Dynamo."""
 
-from importlib.metadata import version
-
 import pytest
 import thunder
 import torch
@@ -11,9 +9,6 @@ from torch.utils.checkpoint import checkpoint
 from thunder_contracts import ContractError, ContractsBackend, ContractTransform, explain
 
 pytestmark = pytest.mark.versions
-IS_OLD = version("lightning-thunder") == "0.2.6"
-TRACES_NONE = IS_OLD and torch.__version__ >= "2.11"
-traced_by_thunder = pytest.mark.skipif(TRACES_NONE, reason="this Thunder raises for every Function of this torch")
 
 
 def function_of(forward, backward):
@@ -115,17 +110,15 @@ def results(function):
 
 @pytest.mark.parametrize("backend", [pytest.param("backend", marks=pytest.mark.slow), "thunderfx"])
 @pytest.mark.parametrize("name", PROGRAMS)
-def test_it_gives_eagers_results_and_its_own_gradients(name, backend):
-    if TRACES_NONE and (backend == "thunderfx" or name == "attention"):
-        pytest.skip(traced_by_thunder.kwargs["reason"])
-    if IS_OLD and (name, backend) == ("identity", "thunderfx"):
-        pytest.skip("this Thunder raises for a Function that returns its argument")
+def test_it_gives_eagers_results_and_its_own_gradients(name, backend, request):
+    if (name, backend) == ("identity", "thunderfx") and torch.__version__ < "2.11":
+        why = "On this torch, Thunder loses the result of a Function that returns its argument"
+        request.applymarker(pytest.mark.xfail(reason=why, raises=KeyError, strict=True))
     torch.compiler.reset()
     compiled = torch.compile(PROGRAMS[name], backend=BACKENDS[backend](), fullgraph=True)
     torch.testing.assert_close(results(compiled), results(PROGRAMS[name]))
 
 
-@traced_by_thunder
 def test_in_thunder_a_write_to_an_argument_that_is_used_elsewhere_raises():
     def function(x, w):
         return Dirty.apply(y := x * w) + y.sin()
@@ -154,15 +147,12 @@ def test_through_the_backend_its_numbers_may_change_from_call_to_call(scales):
     def function(x, scale):
         return Number.apply(scale, x).cos()
 
-    if IS_OLD and isinstance(scales[0], float):
-        pytest.skip("this Thunder compiles the part at once, and Inductor raises for a symbolic float")
     torch.compiler.reset()
     compiled, x = torch.compile(function, backend=ContractsBackend()), torch.randn(3, 4, requires_grad=True)
     for scale in scales:
         torch.testing.assert_close(*(torch.autograd.grad(run(x, scale).sum(), x) for run in (compiled, function)))
 
 
-@traced_by_thunder
 def test_an_audit_changes_nothing_and_names_the_fault_where_there_is_one():
     compiled = torch.compile(lambda x: Reversed.apply(x) * 2, backend=ContractsBackend(mode="audit"))
     out = compiled(torch.randn(3, 3, requires_grad=True))

@@ -230,10 +230,7 @@ def a_detach_after_a_cut(jit, device):
 
 
 def a_backward_that_reads_no_gradient(jit, device):
-    functions = [lambda x: torch.cat([x, x]), lambda x: F.avg_pool2d(x, 2)]
-    if torch.__version__ >= "2.11":  # Thunder pads the empty axis too, which torch 2.7.1 refuses in forward.
-        functions.append(lambda x: F.pad(x, (1, 1)))
-    for function in functions:
+    for function in (lambda x: torch.cat([x, x]), lambda x: F.avg_pool2d(x, 2), lambda x: F.pad(x, (1, 1))):
         compiled = jit(function)
         for _ in range(3):
             assert_same(compiled, function, leaf(0, 1, 4, 4, device=device))

@@ -112,11 +112,6 @@ def test_stock_thunder_gets_each_wrong_on_one_layout(program):
             torch.testing.assert_close(*(with_gradient(f, x.requires_grad_()) for f in (thunder.jit(program), program)))
 
 
-def skip_where_thunder_cannot_trace_shared_inputs():
-    if thunder.__version__ == "0.2.6":
-        pytest.skip("this Thunder raises for inputs of different sizes that share memory, before any transform runs")
-
-
 def test_a_write_to_what_the_program_made_leaves_nothing_in_the_trace():
     compiled = jit(lambda x: F.relu(x.sin().add_(x), inplace=True), mode="strict")
     compiled(torch.randn(4, requires_grad=True))
@@ -141,8 +136,6 @@ def test_a_write_to_what_the_program_made_leaves_nothing_in_the_trace():
 def test_inputs_are_written_in_order_whatever_they_share(program, views, device):
     ours = torch.randn((8, 8) if device == "cpu" else (2048, 2048), device=device)
     eagers = ours.clone()
-    if len({view.numel() for view in views(ours)}) > 1:
-        skip_where_thunder_cannot_trace_shared_inputs()
     torch.testing.assert_close((jit(program)(*views(ours)), ours), (program(*views(eagers)), eagers))
 
 
@@ -191,7 +184,6 @@ def test_a_gradient_that_cannot_follow_a_write_is_refused():
     w, x = torch.randn(4, requires_grad=True), torch.zeros(4)
     with pytest.raises(ContractError, match=r"writes through the `unfold` at .*test_in_place"):
         jit(lambda w: ((y := w * 2).unfold(0, 2, 2).mul_(3), y)[1])(w)
-    skip_where_thunder_cannot_trace_shared_inputs()
     with pytest.raises(ContractError, match="another input of the function shares"):
         jit(lambda x, part, w: (x.copy_(w), part * 2)[1])(x, x[:2], w)
     assert x.tolist() == [0] * 4

@@ -59,8 +59,6 @@ def observed(function, x):
 @pytest.mark.parametrize("entry", ["jit", pytest.param("backend", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("view", VIEWS)
 def test_writes_reach_the_view_and_its_base(view, entry, device, request):
-    if entry == "backend" and view in CUT_FROM_THEIR_BASE and thunder.__version__ == "0.2.6":
-        pytest.skip("the view is taken from its tuple after the cut, and this Thunder lets no tuple leave Inductor")
     torch.compiler.reset()
     function = writing_through(VIEWS[view])
     compiled = ENTRIES[entry](function)
