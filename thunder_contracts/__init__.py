@@ -8,6 +8,7 @@ versions.check_install()  # Before the imports below, which fail obscurely on ot
 from thunder_contracts.backend import ContractsBackend
 from thunder_contracts.contracts import capturable, not_capturable, unsupported
 from thunder_contracts.errors import ContractError
+from thunder_contracts.fusion.executor import inductor_ex
 from thunder_contracts.plugin import ContractsPlugin
 from thunder_contracts.registry import contract
 from thunder_contracts.report import explain
@@ -53,6 +54,7 @@ __all__ = [
     "flattenable",
     "fresh",
     "indexable_with",
+    "inductor_ex",
     "no_broadcast",
     "non_overlapping",
     "not_capturable",

@@ -9,18 +9,20 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from thunder.core.symbol import BoundSymbol
-from thunder.core.trace import TraceCtx, TraceProvenance
+from thunder.core.trace import TraceCtx, TraceProvenance, TraceTag
 
 from thunder_contracts.attention.masks import report_biases
 from thunder_contracts.attention.output_orders import set_output_orders
 from thunder_contracts.attention.rebind import rebind_attention
 from thunder_contracts.attention.switches import guard_switches
+from thunder_contracts.cuda_graphs.automatic import capture_where_it_pays
 from thunder_contracts.cuda_graphs.capture import capture_graphs
 from thunder_contracts.eager_strides.follow import follow_eager
 from thunder_contracts.eager_strides.original import keep_original, prepare_original
+from thunder_contracts.fusion.default import fuse_by_default
 from thunder_contracts.ir.sources import line_of
 from thunder_contracts.passes.claims import meet_claims
 from thunder_contracts.passes.fused_views import relax_fused_views
@@ -35,10 +37,11 @@ from thunder_contracts.passes.pad_gradients import mark_padded_results, pad_grad
 from thunder_contracts.passes.pad_products import pad_products
 from thunder_contracts.passes.placement import place_tensors
 from thunder_contracts.passes.producer_layouts import order_fusion_outputs
-from thunder_contracts.passes.prologue import join_checks
+from thunder_contracts.passes.prologue import connect_in_one_step, join_checks
 from thunder_contracts.passes.rebind_loss import rebind_losses, reuse_logits
 from thunder_contracts.passes.reroute import decline_operators, decline_symbols
 from thunder_contracts.passes.state import TraceState
+from thunder_contracts.passes.unused_results import leave_gradients_missing, take_missing_gradients
 from thunder_contracts.passes.workarounds.atleast import trace_lists_in_atleast
 from thunder_contracts.passes.workarounds.autocast import (
     cast_as_torch,
@@ -73,7 +76,7 @@ from thunder_contracts.passes.writes.check_order import check_order
 from thunder_contracts.passes.writes.in_place import restate_writes, undo_alias_updates, writes_seen_through_views
 from thunder_contracts.passes.writes.protect import protect_writers
 from thunder_contracts.passes.writes.unshare import unshare_targets
-from thunder_contracts.record import Workaround
+from thunder_contracts.record import Record, Workaround
 
 logger = logging.getLogger("thunder_contracts")
 
@@ -101,11 +104,21 @@ def may_reuse_saved(state: TraceState) -> bool:
 
 
 def any_graphs(state: TraceState) -> bool:
-    return repairing(state) and (state.options.cuda_graphs or state.precedes_thunders_graphs)
+    return own_graphs(state) or automatic_graphs(state) or (repairing(state) and state.precedes_thunders_graphs)
 
 
 def own_graphs(state: TraceState) -> bool:
-    return any_graphs(state) and not state.precedes_thunders_graphs
+    return repairing(state) and state.options.cuda_graphs is True and not state.precedes_thunders_graphs
+
+
+def may_have_variants(state: TraceState) -> bool:
+    """With symbolic sizes, neither a missing gradient's shape nor a graph's memory is known."""
+    return repairing(state) and state.has_last_word and not state.symbolic
+
+
+def automatic_graphs(state: TraceState) -> bool:
+    """`verify` waits for each kernel, so the host always seems to be the limit."""
+    return state.options.cuda_graphs == "auto" and may_have_variants(state) and not state.options.verify
 
 
 def thunders_graphs(state: TraceState) -> bool:
@@ -146,6 +159,7 @@ BEFORE_CLAIMING = [
     Pass(undo_alias_updates, "Thunder's renaming takes inputs that share memory for one tensor"),
     Pass(tag_origins, "Thunder's passes drop source lines, but hand tags on", when=always),
     Pass(note_single_results, "The report names a fault that is cured before tracing", when=always),
+    Pass(fuse_by_default, "Every install has Inductor, and few have nvFuser", when=rebinding),
     Pass(inline_checkpoints, "The other passes must see inside a checkpoint"),
     Pass(cast_as_torch, "Thunder's autocast covers fewer operators than torch's", due=miscast_lines),
     Pass(update_running_statistics, "Thunder's instance norm updates a copy", due=norms_with_statistics),
@@ -179,9 +193,11 @@ BEFORE_CLAIMING = [
     Pass(relax_fused_views, "A view inside a fusion cannot be guarded"),
     Pass(recount_outputs, "Thunder may miscount the outputs of a subgraph"),
     Pass(refuse_second_derivatives, "Thunder drops them silently", when=always),
+    Pass(leave_gradients_missing, "An unused result needs no gradient of zeros", when=may_have_variants),
     Pass(protect_writers, "Thunder takes a declared write for a pure function"),
     Pass(mark_padded_results, "Backward's two products should share one padded gradient", when=may_copy_for_speed),
     Pass(join_checks, "The host should spend little on a call"),
+    Pass(connect_in_one_step, "The host should spend little on autograd"),
     Pass(prepare_original, "Some tensors will need eager's strides", when=always),
 ]
 """These get the trace before autodiff."""
@@ -202,12 +218,28 @@ AFTER_FUSION = [
     Pass(keep_autocast_off, "An Inductor region turns autocast on again", replans=True, due=leaks_before_products),
     Pass(check_order, "No read may have crossed a declared write"),
     Pass(insert_fixups, "Each edge that is not proven gets a guard or a repair", when=always),
-    Pass(capture_graphs, "What is capturable runs as CUDA graphs", when=own_graphs),
     Pass(follow_eager, "Some tensors must have eager's strides", when=always),
     Pass(announce_writes, "Autograd does not see a fusion's write"),
+    Pass(capture_graphs, "What is capturable runs as CUDA graphs", when=own_graphs),
+    Pass(capture_where_it_pays, "CUDA graphs help where the host is the limit", when=automatic_graphs),
     Pass(keep_host_lines_uncaptured, "Thunder's graphs would capture a transfer", when=thunders_graphs),
 ]
 """These get the executable trace of forward, and then that of backward. What they insert must be executable too."""
+
+
+def after_fusion(fused: TraceCtx, earlier: TraceState) -> TraceCtx:
+    """Return the final trace of one pass, tagged with its record. A backward gets variants for missing gradients."""
+
+    def finish(trace: TraceCtx) -> tuple[TraceCtx, TraceState]:
+        state = replace(earlier, record=Record(earlier.options.mode), zero_padded=[])
+        trace = run_passes(AFTER_FUSION, trace, state)
+        trace.tags.discard(earlier)
+        trace.tags.add(state.record)
+        return trace, state
+
+    final, state = finish(fused)
+    has_variants = TraceTag.BACKWARD in fused.tags and may_have_variants(state)
+    return take_missing_gradients(final, fused, state, finish) if has_variants else final
 
 
 def run_passes(passes: Sequence[Pass], trace: TraceCtx, state: TraceState) -> TraceCtx:

@@ -8,6 +8,8 @@ from contextlib import AbstractContextManager
 from dataclasses import astuple, dataclass, field, replace
 from typing import Any, Literal
 
+from thunder.core.trace import TraceCtx
+
 from thunder_contracts._compat import torch as _torch
 from thunder_contracts.analysis.call import Call
 from thunder_contracts.analysis.plan import Direction
@@ -248,6 +250,10 @@ class Record:
     sites_by_symbol: dict[str, list[Site]] = field(default_factory=dict)
     cuts: list[Cut] = field(default_factory=list)
     graphs: list[GraphCounts] = field(default_factory=list)
+    variants: dict[Record, TraceCtx] = field(default_factory=dict)
+    """The traces that run in place of a backward where some gradients are missing."""
+    replaced_by: Record | None = None
+    """The variant that ran last, if one did."""
 
     def add_sites(self, symbol: str, *sites: Site) -> None:
         """Note the sites that a line writes to, so that a CUDA graph that replays the line can report them."""

@@ -48,8 +48,8 @@ class Report:
         uncontracted: Calls of operators that have no contract, and so are not checked.
         rebinds: Calls of operators that stand in for an executor's own.
         reroutes: Calls that an executor declined, and fusions that run unfused.
-        graphs: With `cuda_graphs=True`, each captured region.
-        cuts: With `cuda_graphs=True`, each operator that runs outside the graphs.
+        graphs: Each region that runs as a CUDA graph.
+        cuts: Where there are graphs, each operator that runs outside them.
     """
 
     fixups: list[Fixup]
@@ -137,12 +137,17 @@ def explain(compiled: Any) -> Report:
         )
     latest = [function for part in parts for function in part.latest]
     found = _records_in(trace for function in latest for trace in _compilation.latest_traces(function))
+    found = dict(
+        (record, trace) if (ran := record.replaced_by) is None else (ran, record.variants[ran])
+        for record, trace in found.items()
+    )
     if latest and not found:
         raise ContractError(f"This function has not run with ContractTransform. {usage}")
     by_part = [
         _records_in(t for f in part.functions for ts in _compilation.all_traces(f) for t in ts) for part in parts
     ]
     ever = list(dict.fromkeys(record for records in (*by_part, found) for record in records))
+    ever = list(dict.fromkeys(each for record in ever for each in (record, *record.variants)))
     outside = list(dict.fromkeys(entry for part in every_part for entry in outside_of(part)))
     stock = (part for part, records in zip(parts, by_part) if part.functions and not records)
     outside += [

@@ -228,6 +228,9 @@ sole_unit_stride = _word("sole_unit_stride")
 as_in_eager = _word("as_in_eager")
 """The strides that eager PyTorch would give the tensor. The planner leaves this to `eager_strides`."""
 
+fixed_strides = _word("fixed_strides")
+"""The strides and the alignment that the kernel was compiled for. It guards these itself, all at once."""
+
 resolved = _word("resolved")
 """Not a lazily conjugated or negated view. Every kernel needs this without saying so."""
 
@@ -250,6 +253,7 @@ _WORDS_WITHOUT_RULE = (
     "same_strides",
     "disjoint_from",
     "as_in_eager",
+    "fixed_strides",
     "padded_to",
 )
 

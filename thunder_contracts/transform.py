@@ -21,11 +21,11 @@ from thunder_contracts._compat import compilation as _compilation
 from thunder_contracts._compat import dynamo as _dynamo
 from thunder_contracts.cuda_graphs.pool import Pools
 from thunder_contracts.errors import ContractError
-from thunder_contracts.options import Options
+from thunder_contracts.options import Graphs, Options
 from thunder_contracts.passes.state import TraceState
 from thunder_contracts.passes.workarounds.autograd_functions import restore_results
 from thunder_contracts.passes.workarounds.stale_parameters import follow_parameters
-from thunder_contracts.pipeline import AFTER_FUSION, BEFORE_CLAIMING, BEFORE_TRACING, rebinding, run_passes
+from thunder_contracts.pipeline import BEFORE_CLAIMING, BEFORE_TRACING, after_fusion, rebinding, run_passes
 from thunder_contracts.record import Mode, Record
 from thunder_contracts.registry import contract_of, load_plugins
 from thunder_contracts.versions import check_executors
@@ -43,8 +43,9 @@ class ContractTransform(Transform):
             "strict" raises `ContractError` rather than copy or transfer, but still takes views and rebinds.
         rebind: Whether an operator may be replaced by an implementation with a looser contract: Thunder's cuDNN
             attention by a binding that tells cuDNN the true strides, and through the backend, a large cross-entropy by
-            one that reads half-precision logits. False also ignores `prefers`.
-        cuda_graphs: Whether to run whatever is capturable as CUDA graphs.
+            one that reads half-precision logits. False also ignores `prefers`, and keeps Thunder's own fusers.
+        cuda_graphs: Whether to run whatever is capturable as CUDA graphs. "auto" does so once calls repeat, if the host
+            is the limit, memory is ample and no other thread could be harmed.
         verify: Whether to check, as they run, what kernels' contracts promise, and each graph's first replay. It waits
             for the GPU around each kernel, so a CUDA fault is pinned on its operator.
         eager_strides: Whether returned tensors get the stride order that eager gives them, so that `.view` works on
@@ -62,7 +63,7 @@ class ContractTransform(Transform):
         *,
         mode: Mode = "fix",
         rebind: bool = True,
-        cuda_graphs: bool = False,
+        cuda_graphs: Graphs = "auto",
         verify: bool = False,
         eager_strides: bool = False,
     ) -> None:
@@ -100,11 +101,7 @@ class ContractTransform(Transform):
             return computation_trace
         _claiming.restore_executors()
         earlier = _tag_of(computation_trace, TraceState) or self._new_state(executors_list)
-        state = replace(earlier, record=Record(earlier.options.mode), zero_padded=[])
-        trace = run_passes(AFTER_FUSION, computation_trace, state)
-        trace.tags.discard(earlier)
-        trace.tags.add(state.record)
-        return trace
+        return after_fusion(computation_trace, earlier)
 
     def _new_state(self, executors: Sequence[Executor]) -> TraceState:
         options = self._options_in_force()
@@ -115,6 +112,8 @@ class ContractTransform(Transform):
             self._pools,
             symbolic=using_symbolic_values(),
             precedes_thunders_graphs=self._precedes_thunders_graphs(),
+            has_last_word=_compilation.has_last_word(),
+            under_autocast=bool(_compilation.callers_autocast()),
             record=Record(options.mode),
         )
 

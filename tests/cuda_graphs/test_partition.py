@@ -18,6 +18,7 @@ def outline(kernels, function, *inputs, **options):
     """Return the trace's operators, with a list for each graph, and the reason for each cut."""
     compiled = kernels.jit(function, transforms=[ContractTransform(cuda_graphs=True)], **options)
     lines = [bsym for bsym in built(compiled, *inputs).bound_symbols if bsym.sym.executor]
+    lines = [bsym for bsym in lines if "contract_box" not in bsym.sym.name]
     names = [[part.sym.name for part in b.subsymbols] if "contract_graph" in b.sym.name else b.sym.name for b in lines]
     return names, {cut.op: cut.reason for cut in explain(compiled).cuts}
 

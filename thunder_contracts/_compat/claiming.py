@@ -9,6 +9,7 @@ from functools import partial
 from itertools import compress
 
 from thunder.core import compile_data
+from thunder.core.proxies import variableify
 from thunder.core.symbol import BoundSymbol, Symbol
 from thunder.core.trace import TraceCtx, from_trace, get_tracectx
 from thunder.executors import pythonex, torchex
@@ -43,6 +44,13 @@ def claimed_by_torch(trace: TraceCtx, executors: Sequence[Executor]) -> list[Bou
     kept = from_trace(trace)
     kept.bound_symbols = list(runnable(trace.bound_symbols))
     return _transform_for_operator_executor_execution(kept, choices).bound_symbols
+
+
+def claimed_by_torch_alone(bsym: BoundSymbol, trace: TraceCtx) -> list[BoundSymbol]:
+    """Return the executable lines for a primitive, with its outputs."""
+    with recording(trace) as lines:
+        result = torchex.ex.get_execution_transform(bsym)(*bsym.args, **bsym.kwargs)
+    return [line.from_bsym_swap_proxies({variableify(result): bsym.output}) for line in lines]
 
 
 def run_by_torch(bsym: BoundSymbol) -> BoundSymbol:
@@ -84,15 +92,21 @@ def with_veto(
         copied.can_execute_or_fuse = lambda bsym: (
             not is_vetoed(bsym) and executor.can_execute_or_fuse(bsym) and copied.can_fuse(bsym)
         )
-    copied.without_veto = getattr(executor, "without_veto", executor)
     return copied
+
+
+class _InUse(tuple[Executor, ...]):
+    listed: Sequence[Executor]
+    """What the user listed."""
 
 
 def use_executors(executors: Sequence[Executor]) -> None:
     """Have the current compilation use these executors, until `restore_executors`."""
-    compile_data.get_compile_data().executors_list = tuple(executors)
+    data, in_use = compile_data.get_compile_data(), _InUse(executors)
+    in_use.listed = getattr(data.executors_list, "listed", data.executors_list)
+    data.executors_list = in_use
 
 
 def restore_executors() -> None:
     if data := compile_data.get_compile_data():
-        use_executors([getattr(executor, "without_veto", executor) for executor in data.executors_list])
+        data.executors_list = getattr(data.executors_list, "listed", data.executors_list)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import dropwhile
+from traceback import walk_stack
 from typing import Any
 from weakref import WeakSet
 
@@ -15,12 +17,39 @@ from thunder.core.codeutils import SigInfo
 from thunder.core.proxies import Proxy, TensorProxy
 from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx, from_trace
+from thunder.core.transform_common import Transform, unwrap_return_value
 
 from thunder_contracts._compat.autodiff import is_constant
 
 
 def transforms_in_use() -> list[Any]:
     return list(getattr(compile_data.get_compile_data(), "transforms", ()))
+
+
+def has_last_word() -> bool:
+    """Return whether no transform after ours changes the executable traces. One that does would miss their variants."""
+    later = dropwhile(lambda transform: not getattr(transform, "keeps_contracts", False), transforms_in_use())
+    others = (transform for transform in later if not getattr(transform, "keeps_contracts", False))
+    hook = Transform.transform_trace_post_optimization
+    return all(type(other).transform_trace_post_optimization is hook for other in others)
+
+
+def function_of(trace: TraceCtx, unwraps: bool) -> Callable[..., Any]:
+    """Return what Thunder makes of a final trace, but for its decorators. Inference `unwraps` the result."""
+    trace = unwrap_return_value(trace) if unwraps else trace
+    return thunder.transform_to_torch_types(trace).python_callable(include_decorators=False)
+
+
+def connect_by_one_function(wanted: bool) -> None:
+    """Say whether the function being compiled joins autograd by one `autograd.Function`, and not by two.
+
+    Thunder reads its option for that before any transform is called, so this sets the variable that holds it.
+    """
+    frames = (frame for frame, _ in walk_stack(None) if frame.f_globals is vars(thunder))
+    caller = next((frame for frame in frames if frame.f_code.co_name == "fn_"), None)
+    if caller and "thunderfx_disable_split_autograd" not in options():
+        connect = caller.f_locals["maybe_connect_to_autograd"]
+        connect.__closure__[connect.__code__.co_freevars.index("disable_split_autograd")].cell_contents = wanted
 
 
 def options() -> dict[str, Any]:

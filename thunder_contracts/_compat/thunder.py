@@ -73,6 +73,13 @@ def with_implementation(bsym: BoundSymbol, function: Callable[..., Any]) -> Boun
     return rebound(bsym, _call_ctx={bsym.sym.name: function})
 
 
+def fusion(
+    executor: Executor, name: str, inputs: Sequence[Proxy], outputs: Sequence[Proxy], parts: Sequence[BoundSymbol]
+) -> BoundSymbol:
+    """Return the line of a fusion that has no function yet."""
+    return BoundSymbol(Symbol(name, is_fusion=True, executor=executor), tuple(inputs), {}, list(outputs), tuple(parts))
+
+
 def fused_again(fusion: BoundSymbol, subsymbols: list[BoundSymbol]) -> BoundSymbol:
     """Return what the executor of `fusion` makes of other subsymbols, with the same name, arguments and outputs."""
     return _update_fusion_call_ctx(rebound(fusion, subsymbols=subsymbols))

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import gc
 import inspect
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import partial
 from itertools import compress
+from types import FrameType
 from typing import Any
 
 import torch
@@ -101,6 +103,18 @@ def on_compiled_backward(callback: Callable[[Any], None]) -> None:
                 callback(node)
 
 
+def has_modes_or_saved_tensor_hooks() -> bool:
+    """Return whether the caller watches each operator, or decides what becomes of saved tensors."""
+    return bool(torch._C._len_torch_dispatch_stack() or _packs_saved_tensors())
+
+
+frames_of_threads = sys._current_frames
+
+
+def waits_for_backward(frame: FrameType) -> bool:
+    return frame.f_code is torch.autograd.graph._engine_run_backward.__code__
+
+
 def replace_saved(node: Any, position: int, tensor: torch.Tensor) -> None:
     """Have the backward of an `autograd.Function` get `tensor` for one that it has saved without hooks."""
     box = [tensor]  # Autograd keeps the hooks for longer than what they have packed.
@@ -123,6 +137,9 @@ if hasattr(torch._C, "_get_fa3_sdp_enabled"):  # From torch 2.11.
     _getters.append(torch._C._get_fa3_sdp_enabled)
 _getters.append(lambda: tuple(torch._C._get_sdp_priority_order()))
 _getters += [partial(torch._C._get_fp32_precision_getter, "cuda", op) for op in ("matmul", "conv", "rnn")]
+
+
+is_deterministic = torch._C._get_deterministic_algorithms
 
 
 def kernel_settings() -> tuple[Any, ...]:

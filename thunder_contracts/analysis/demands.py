@@ -26,6 +26,7 @@ from thunder_contracts.requirements import (
     ShapeOf,
     disjoint_from,
     expendable,
+    fixed_strides,
     same_strides,
 )
 
@@ -45,6 +46,10 @@ class Demand:
     apart: tuple[int, ...] = ()
     """The slots with which it must share no element."""
     destroyed: bool = False
+
+    @property
+    def is_left_to_the_kernel(self) -> bool:
+        return self.requirement == fixed_strides
 
     @property
     def may_copy(self) -> bool:

@@ -183,6 +183,7 @@ class _Planner:
                 for demand in call.demands
             ]
             open_edges = [edge for edge in planned.edges if edge.verdict is not Verdict.PROVEN]
+            open_edges = [edge for edge in open_edges if not edge.demand.is_left_to_the_kernel]
             planned.joint = _are_coupled(planned.edges, open_edges, uses)
             if planned.joint:
                 open_edges = planned.edges
@@ -222,6 +223,9 @@ class _Planner:
 
     def _judge(self, planned: CallPlan, demand: Demand, uses: list[Use]) -> Verdict:
         call, slot = planned.call, demand.slot
+        if demand.is_left_to_the_kernel:
+            is_known = self.inference.facts(call.tensors[slot]).layout and not self.layouts_may_change
+            return Verdict.PROVEN if is_known else Verdict.UNKNOWN
         verdict, scratch = self._judge_layout(call, demand), planned.scratch.get(slot, Scratch(always=False))
         if scratch.always:
             return Verdict.BROKEN

@@ -10,12 +10,13 @@ from itertools import combinations
 
 import torch
 from thunder.core.prims import PrimIDs
-from thunder.core.proxies import ProxyTag, TensorProxy
+from thunder.core.proxies import TensorProxy
 from thunder.core.symbol import BoundSymbol
 
 from thunder_contracts._compat import compilation as _compilation
 from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts.attention.problem import Window, row_major
+from thunder_contracts.ir.gradients import Gradients
 from thunder_contracts.ir.primitives import permutation_of, primitives
 from thunder_contracts.ir.proxies import static_shape, tensors_in
 from thunder_contracts.ir.symbols import kind_of
@@ -32,9 +33,13 @@ class Patterns:
     """Questions about the tensors of one list of bound symbols."""
 
     def __init__(
-        self, bsyms: Sequence[BoundSymbol], may_write: Callable[[BoundSymbol], bool], symbolic: bool, trains: bool
+        self,
+        bsyms: Sequence[BoundSymbol],
+        may_write: Callable[[BoundSymbol], bool],
+        symbolic: bool,
+        gradients: Gradients,
     ) -> None:
-        self._symbolic, self._trains = symbolic, trains
+        self._symbolic, self._gradients = symbolic, gradients
         self._writes = [position for position, bsym in enumerate(bsyms) if may_write(bsym)]
         self._written_sizes = {p: {t.dtype.bytes for t in tensors_in(bsyms[p].flat_args)} for p in self._writes}
         self._sizes_may_mix = _compilation.has_aliased_inputs() or any(
@@ -127,7 +132,7 @@ class Patterns:
         # Views are followed with the sizes that were traced, which say nothing of others.
         while not self._symbolic and (bsym := self._producers.get(tensor.name)) and (own := _path(bsym, tensor)):
             source = bsym.flat_proxy_args[0]
-            if self._trains and ProxyTag.DETACHED_AUTOGRAD_GRAPH in tensor.tags - source.tags:
+            if self._gradients.reach(source) and not self._gradients.reach(tensor):
                 return  # A view taken under `no_grad` stops the gradient, so it must not be skipped.
             steps, tensor = [*own, *steps], source
             yield tensor, steps

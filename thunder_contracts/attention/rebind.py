@@ -14,7 +14,6 @@ from thunder.core.trace import TraceCtx
 from thunder.extend import Executor
 
 from thunder_contracts._compat import claiming as _claiming
-from thunder_contracts._compat import compilation as _compilation
 from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts.analysis.call import Call
 from thunder_contracts.attention import operators
@@ -54,7 +53,6 @@ def rebind_where(
     """Return `trace` with the strided binding for each `chosen` attention that it can take."""
     draws = count()
     writing_executors = list(filter(declares_writes, executors))
-    saves = bool(_compilation.inputs_with_grad(trace))
 
     def may_write(bsym: BoundSymbol) -> bool:
         if kind_of(bsym):
@@ -66,9 +64,10 @@ def rebind_where(
         )
 
     bsyms = trace.bound_symbols
-    patterns = Patterns(bsyms, may_write, symbolic, saves)
-    masks, gradients = Masks(patterns), Gradients(trace)
+    gradients = Gradients(trace)
     gradients.follow(bsyms)
+    patterns = Patterns(bsyms, may_write, symbolic, gradients)
+    masks = Masks(patterns)
 
     def prepared(bsym: BoundSymbol, position: int) -> dict[str, TensorProxy | None]:
         query, _, _, mask, *_ = bsym.args
@@ -85,7 +84,7 @@ def rebind_where(
         with _thunder.recording(trace) as lines:
             rng = operators.draw_rng(bsym.output.device.device_str(), next(draws)) if bsym.args[4] else None
             given = prepared(bsym, position)
-        lines.append(_rebound(bsym, patterns, len(bsyms) if saves else position, rng, **given))
+        lines.append(_rebound(bsym, patterns, len(bsyms) if gradients.reach(bsym.output) else position, rng, **given))
         origin = {"source_filename": bsym.source_filename, "source_positions": bsym.source_positions}
         return [_thunder.rebound(line, tags=set(bsym.tags), **origin) for line in lines]
 

@@ -85,6 +85,10 @@ def _restatement(node: fx.Node) -> Callable[..., Any] | None:
         return lambda target, source: target.copy_(source.expand_as(target))
     if name == "broadcast_to" and node.op == "call_method":  # The splitter passes it, but Thunder has no such method.
         return lambda tensor, *size, **keywords: tensor.expand(*size, **keywords)
+    if name in ("max", "min") and len(node.args) == 2 and isinstance(example(node.args[1]), torch.Tensor):
+        return None if node.kwargs else getattr(torch, f"{name}imum")
+    if name in ("bool", "byte", "char", "int", "short") and len(node.args) == 1 and not node.kwargs:
+        return lambda tensor: tensor.to(results[0].dtype)
     if name in ("swapaxes", "swapdims") and not node.kwargs:
         return lambda tensor, *axes: tensor.transpose(*axes)
     return None

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from itertools import count
+from collections.abc import Callable
 
 from thunder.core.prims import PrimIDs
-from thunder.core.proxies import CollectionProxy, Proxy
+from thunder.core.proxies import AnyProxy, CollectionProxy, Proxy
 from thunder.core.pytree import tree_map
 from thunder.core.symbol import BoundSymbol
-from thunder.core.trace import TraceCtx, from_trace
+from thunder.core.trace import TraceCtx, from_trace, tracectx
 from torch.distributed import ProcessGroup
 
 from thunder_contracts._compat import thunder as _thunder
@@ -18,14 +18,20 @@ from thunder_contracts.cuda_graphs.large import activations
 from thunder_contracts.cuda_graphs.partition import Group, partition
 from thunder_contracts.cuda_graphs.region import Region
 from thunder_contracts.ir.liveness import free_after_last_use
+from thunder_contracts.ir.primitives import free_proxies
 from thunder_contracts.ir.proxies import tensors_in
-from thunder_contracts.ir.symbols import bind, kind_of
+from thunder_contracts.ir.symbols import bind
 from thunder_contracts.passes.state import TraceState
-from thunder_contracts.record import Cut, Record, Site
+from thunder_contracts.record import Cut
 
 
 def capture_graphs(trace: TraceCtx, state: TraceState) -> TraceCtx:
     """Return `trace`, which has its fix-ups, with its capturable parts as graphs. The record gets the cuts."""
+    return with_graphs(trace, state, lambda copied: True)[0]
+
+
+def with_graphs(trace: TraceCtx, state: TraceState, allows: Callable[[int], bool]) -> tuple[TraceCtx, list[Region]]:
+    """Return that trace and its regions. Before a capture they ask `allows`, with the bytes that it would copy in."""
     plan, record = state.plan(trace), state.record
     *lines, ending = trace.bound_symbols
     calls = [state.call(bsym) for bsym in lines if not _unpacks(bsym) and bsym.sym.id is not PrimIDs.DEL]
@@ -38,7 +44,7 @@ def capture_graphs(trace: TraceCtx, state: TraceState) -> TraceCtx:
         if call.tensors or call.promises
     ]
     if not any(group.device for group in groups):
-        return trace
+        return trace, []
 
     def canonical(bsym: BoundSymbol) -> BoundSymbol:
         args, kwargs = tree_map(
@@ -52,17 +58,18 @@ def capture_graphs(trace: TraceCtx, state: TraceState) -> TraceCtx:
         p.name: index for index, body in enumerate([*bodies, [ending]]) for b in body for p in b.flat_proxy_args
     }
     alignment = max((edge.demand.need.widest_alignment for t in plan.calls for edge in t.edges), default=1)
-    bsyms, numbers = [bsym for bsym in lines if _unpacks(bsym)], count()
+    bsyms, regions = [bsym for bsym in lines if _unpacks(bsym)], list[Region]()
+    reuses_saved = plan.direction == "backward" and any(c.destroyed or c.bsym.kwargs.get("owns") for c in calls)
     for index, (group, body) in enumerate(zip(groups, bodies)):
         if group.device is None:
             bsyms += body
             continue
-        inputs, made = _inputs_and_products(body)
+        inputs, made = free_proxies(body), {p.name: p for bsym in body for p in bsym.flat_proxy_outs}.values()
         outputs = [proxy for proxy in made if last_reader.get(proxy.name, index) > index]
-        number = next(numbers)
+        number = len(regions)
         later = {p.name for lines in bodies[index:] for bsym in lines for p in bsym.flat_proxy_outs}
         is_last = all(last <= index or name in later for name, last in last_reader.items())
-        boundary = _boundary(group, inputs, outputs, aliasing, alignment, state.options.verify, is_last)
+        boundary = _boundary(group, inputs, outputs, aliasing, alignment, state.options.verify, is_last, reuses_saved)
         region = Region(
             f"contract_graph{number}",
             plan.direction,
@@ -70,31 +77,31 @@ def capture_graphs(trace: TraceCtx, state: TraceState) -> TraceCtx:
             inputs,
             outputs,
             boundary,
-            _sites(record, body),
+            [record.sites_by_symbol.get(bsym.sym.name, []) for bsym in body],
             state.pools,
+            allows,
         )
+        regions.append(region)
         record.graphs.append(region.counts)
+        with tracectx(trace):
+            box = AnyProxy(None)
+        bsyms.append(bind("box", number, _boxed, inputs, box, "The graph alone then holds what it reads last", body[0]))
         why = f"One CUDA graph on {group.device}"
-        bsyms.append(_thunder.rebound(bind("graph", number, region, inputs, outputs, why, body[0]), subsymbols=body))
+        bsyms.append(_thunder.rebound(bind("graph", number, region, [box], outputs, why, body[0]), subsymbols=body))
 
     captured = from_trace(trace)
     names = {p.name for bsym in bsyms for p in bsym.flat_proxy_outs if not isinstance(p, CollectionProxy)}
     captured.bound_symbols = free_after_last_use([*bsyms, ending], names)
-    return captured
+    return captured, regions
+
+
+def _boxed(*args: object) -> list[object]:
+    return list(args)
 
 
 def _unpacks(bsym: BoundSymbol) -> bool:
     """Return whether `bsym` belongs to the lines that take a trace's arguments apart."""
     return bsym.sym.id is PrimIDs.UNPACK_TRIVIAL or any(isinstance(p, CollectionProxy) for p in bsym.flat_proxy_args)
-
-
-def _inputs_and_products(body: list[BoundSymbol]) -> tuple[list[Proxy], list[Proxy]]:
-    inputs: dict[str, Proxy] = {}
-    made: dict[str, Proxy] = {}
-    for bsym in body:
-        inputs.update((proxy.name, proxy) for proxy in bsym.flat_proxy_args if proxy.name not in made)
-        made.update((proxy.name, proxy) for proxy in bsym.flat_proxy_outs)
-    return list(inputs.values()), list(made.values())
 
 
 def _boundary(
@@ -105,6 +112,7 @@ def _boundary(
     alignment: int,
     verify: bool,
     is_last: bool,
+    reuses_saved: bool,
 ) -> Boundary:
     # Walk back from each write to the inputs that it may reach.
     written: set[str] = set()
@@ -120,9 +128,5 @@ def _boundary(
         # A further run would issue collectives that other ranks do not.
         verify=verify and not any(isinstance(a, ProcessGroup) for call in group.calls for a in call.bsym.flat_args),
         is_last=is_last and not verify,  # The comparison reads the arguments again.
-        reuses_saved=any(kind_of(call.bsym) == "loss_backward" for call in group.calls),
+        reuses_saved=reuses_saved,
     )
-
-
-def _sites(record: Record, body: list[BoundSymbol]) -> list[Site]:
-    return [site for bsym in body for site in record.sites_by_symbol.get(bsym.sym.name, ())]

@@ -63,7 +63,7 @@ class Graph:
     def __init__(
         self,
         function: Callable[[list[Any]], Any],
-        args: Sequence[Any],
+        args: list[Any],
         fixed: Collection[int],
         pooled: Mapping[int, GraphOutputs],
         boundary: Boundary,
@@ -117,13 +117,18 @@ class Graph:
                 inputs[position] = moved_to(owners[memory_of(args[position])], args[position])
         return inputs
 
-    def _given_up(self, args: Sequence[Any]) -> dict[GraphOutputs, int]:
-        """Count the arguments in each donated memory, unless autograd keeps them for another backward."""
+    def _given_up(self, args: list[Any]) -> dict[GraphOutputs, int]:
+        """Count the arguments in each donated memory, unless autograd keeps them for another backward.
+
+        Each is first exchanged for an alias. A saved tensor that the user has kept then counts as one more.
+        """
         if not self._donated or _torch.keeps_saved_tensors():
             return {}
-        return {outputs: len(set(map(id, compress(args, mask)))) for outputs, mask in self._donated.items()}
+        for position in self.pooled:
+            args[position] = args[position].detach()
+        return {outputs: sum(mask) for outputs, mask in self._donated.items()}
 
-    def may_replay(self, args: Sequence[Any]) -> bool:
+    def may_replay(self, args: list[Any]) -> bool:
         """Return whether a replay now would overwrite nothing that is still wanted."""
         self.pool.retire_if_wasteful()
         return not self.pool.is_retired and self.pool.usage.allows(self._spared, self._given_up(args))

@@ -16,6 +16,7 @@ from thunder_contracts.analysis.aliasing import Aliasing
 from thunder_contracts.analysis.call import Call
 from thunder_contracts.analysis.conditions import not_captured_because
 from thunder_contracts.cuda_graphs import large
+from thunder_contracts.ir.primitives import draws
 from thunder_contracts.ir.symbols import kind_of
 from thunder_contracts.ir.torch_kinds import draws_nothing
 
@@ -104,7 +105,8 @@ def _has_hidden_effects(call: Call) -> bool:
 
 
 def _may_draw(call: Call) -> bool:
-    return bool(_devices(call) - {"cpu"}) and not kind_of(call.bsym) and not draws_nothing(call.bsym)
+    may_draw = draws(call.bsym) if kind_of(call.bsym) else not draws_nothing(call.bsym)
+    return may_draw and bool(_devices(call) - {"cpu"})
 
 
 def _groups(stages: dict[int, list[Call]]) -> Iterator[Group]:

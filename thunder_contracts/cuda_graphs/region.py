@@ -9,7 +9,7 @@ from __future__ import annotations
 import traceback
 import warnings
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -60,8 +60,9 @@ class Region:
         inputs: Sequence[Proxy],
         outputs: Sequence[Proxy],
         boundary: Boundary,
-        sites: Sequence[Site],
+        sites: Sequence[Sequence[Site]],
         pools: Pools,
+        allows_capture: Callable[[int], bool],
     ) -> None:
         self.counts = GraphCounts(name, direction, len(body))
         self._failed = False
@@ -70,17 +71,19 @@ class Region:
         self._boundary = boundary
         self._device = torch.device(boundary.device)
         self._sites = sites
-        self._pools = pools
+        self._pools, self._allows_capture = pools, allows_capture
+        self._plain_runs = self._earlier_replays = 0
         self._cases: dict[object, _Case] = {}
         self._graphs: dict[object, list[tuple[_Case, Graph]]] = {}
         """By the stream on which they replay, and the settings under which they were captured."""
-        self._fixups: weakref.WeakKeyDictionary[Graph, list[Fixup | None]] = weakref.WeakKeyDictionary()
+        self._fixups: weakref.WeakKeyDictionary[Graph, list[tuple[Site, Fixup | None]]] = weakref.WeakKeyDictionary()
         """What the report shows after a replay of each graph."""
 
-    def __call__(self, *args: Any) -> Any:
+    def __call__(self, args: list[Any]) -> Any:
+        """Run on `args`. Nothing else in the trace holds one that it reads for the last time."""
         # Inside the caller's own capture, plain kernels are what gets recorded.
         if torch.cuda.is_current_stream_capturing():
-            return self._function([args])
+            return self._function([_taken(args)])
         stream = _torch.current_stream(self._device.index)
         context = stream, _torch.kernel_settings(), self._boundary.reuses_saved and _torch.keeps_saved_tensors()
         fitting = 0
@@ -88,15 +91,16 @@ class Region:
             if graph.fits(args):
                 with case.pools.lock:
                     if graph.may_replay(args):
-                        for site, fixup in zip(self._sites, self._fixups[graph]):
+                        for site, fixup in self._fixups[graph]:
                             site.tally(fixup)
                         return self._replay(case, graph, args)
                 fitting += not graph.pool.is_retired
         has_room = fitting < COPIES_PER_GRAPH and self._forget_retired() < GRAPHS_PER_REGION
         if has_room and not self._failed and (key := _key(context, args)):
             if (known := self._cases.get(key)) is None:
+                first = _Case(self._pools.get(self._device, stream), _identities(args))
                 results = self._run_plainly(args)
-                self._remember(key, _Case(self._pools.get(self._device, stream), _identities(args)))
+                self._remember(key, first)
                 return results
             with known.pools.lock:
                 if new := self._graph_for(known, args, is_copy=fitting > 0):
@@ -108,9 +112,19 @@ class Region:
                     return results
         return self._run_plainly(args)
 
-    def _run_plainly(self, args: Sequence[Any]) -> list[Any]:
+    def latest_runs(self) -> tuple[int, int]:
+        """Return how often it has been replayed, and how often run plainly, since this was last asked."""
+        runs = self.counts.replays - self._earlier_replays, self._plain_runs
+        self._earlier_replays, self._plain_runs = self.counts.replays, 0
+        return runs
+
+    def release(self) -> None:
+        self._cases, self._graphs = {}, {}
+
+    def _run_plainly(self, args: list[Any]) -> list[Any]:
         """Some kernels leave state on the host that a capture puts on the GPU. Checkpointing compares the two runs."""
-        results = self._function([args])
+        self._plain_runs += 1
+        results = self._function([_taken(args)])
         return [r.to(self._device, non_blocking=True) if getattr(r, "is_cpu", False) else r for r in results]
 
     def _forget_retired(self) -> int:
@@ -156,7 +170,7 @@ class Region:
             self._cases = {key: case for key, case in list(self._cases.items()) if case.graphs}
         self._cases[key] = case
 
-    def _graph_for(self, case: _Case, args: Sequence[Any], is_copy: bool) -> Graph | None:
+    def _graph_for(self, case: _Case, args: list[Any], is_copy: bool) -> Graph | None:
         """Capture a graph for a case that has been warmed up, if one is worth having."""
         before, case.seen = case.seen, _identities(args)
         missed_before, case.missed_last = case.missed_last, True
@@ -174,11 +188,13 @@ class Region:
         if any(extent(args[p]) > 8 * args[p].nbytes + 2**24 for p in case.seen if memory_of(args[p]) in moved):
             return None
         fixed = [position for position in case.seen if memory_of(args[position]) not in moved]
+        if not self._allows_capture(sum(args[position].nbytes for position in case.seen.keys() - fixed)):
+            return None
         pool = case.pools.apart() if is_copy else case.pools.choose(pool for pool, _ in pooled.values())
         return self._capture(case, args, fixed, {p: outputs for p, (_, outputs) in pooled.items()}, pool)
 
     def _capture(
-        self, case: _Case, args: Sequence[Any], fixed: list[int], pooled: dict[int, GraphOutputs], pool: Pool
+        self, case: _Case, args: list[Any], fixed: list[int], pooled: dict[int, GraphOutputs], pool: Pool
     ) -> Graph | None:
         try:
             graph = Graph(self._function, args, fixed, pooled, self._boundary, pool)
@@ -188,7 +204,7 @@ class Region:
         else:
             graph.kept.update(_thunder.evictable_kernels(self._body))
             self.counts.captures += 1
-            self._fixups[graph] = [site.latest for site in self._sites]
+            self._fixups[graph] = [(site, site.latest) for sites in self._sites for site in sites]
             case.graphs.add(graph)
             return graph
         self._fail(failure)
@@ -207,6 +223,12 @@ class Region:
                     if self._lines[number - 1].strip() in bsym.python(indent=0):
                         return " in ".join(filter(None, (bsym.sym.name, line_of(bsym))))
         return self._operators()
+
+
+def _taken(args: list[Any]) -> tuple[Any, ...]:
+    taken = tuple(args)
+    args.clear()
+    return taken
 
 
 def _key(context: object, args: Sequence[Any]) -> object | None:

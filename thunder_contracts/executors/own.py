@@ -41,13 +41,17 @@ def _gives(bsym: BoundSymbol) -> Requirement | None:
     return _GIVES.get(kind_of(bsym))
 
 
-def _marker(name: str, gives: Requirement) -> Contract:
-    return declare("contracts", f"contract_{name}", gives=gives, capture=capturable)
+def _marker(name: str, gives: Requirement, **terms: bool) -> Contract:
+    return declare("contracts", f"contract_{name}", gives=gives, capture=capturable, **terms)
 
 
 _MOVES = not_capturable(
     "it moves data between devices, or reads it on the host",
     when=structural(lambda bsym: kind_of(bsym) in ("restore_device", "check")),
+)
+_TELLS_THE_HOST = not_capturable(
+    "it tells autograd of a write, or compares strides with eager's",
+    when=structural(lambda bsym: kind_of(bsym) in ("announce", "eager")),
 )
 
 
@@ -82,14 +86,16 @@ CONTRACTS = [
         None,
         gives=_gives,
         writes=_written,
-        capture=_MOVES,
+        capture=(_MOVES, _TELLS_THE_HOST),
         note="A fix-up returns its argument or a copy.",
     ),
     _marker("write_done", fresh),
     _marker("after_write", same_tensor(0)),
     _marker("write_target", same_tensor(0)),
     _marker("padded_result", same_tensor(0)),
-    _marker("pad_gradient", fresh),
+    _marker("pad_gradient", fresh, is_backward=True),
+    _marker("convolution_backward", fresh, is_backward=True),
+    _marker("seeds", fresh),
     _marker("is_view", fresh),
     _marker("scatter", fresh),
     _marker("apart", alias_of(0)),
@@ -110,6 +116,7 @@ CONTRACTS = [
             gives=fresh & ROW_MAJOR,
             capture=capturable,
             rebind=True,
+            is_backward=name.endswith("backward"),
             note="It follows any strides of the logits. Backward may write over those that nothing else will read.",
         )
         for name, needs in (("contract_loss", {}), ("contract_loss_backward", {"table": contiguous}))

@@ -79,6 +79,7 @@ CONTRACTS = [
         "strided_cudnn_sdpa_bwd",
         needs=_backward_needs,
         gives=fresh,
+        is_backward=True,
         **{**_ATTENTION, "capture": REPLAY_OF_BACKWARD},
     ),
     declare(

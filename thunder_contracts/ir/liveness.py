@@ -1,4 +1,6 @@
-"""Free tensors as soon as a trace is done with them."""
+"""What a trace still needs: free tensors as soon as it is done with them, and drop lines that nothing reads."""
+
+from collections.abc import Sequence
 
 from thunder.core import prims
 from thunder.core.symbol import BoundSymbol
@@ -23,3 +25,13 @@ def free_after_last_use(bsyms: list[BoundSymbol], names: set[str]) -> list[Bound
             result.append(prims.python_del.bind(*dead, output=None))
         result.append(bsym)
     return result[::-1]
+
+
+def needed_for(lines: Sequence[BoundSymbol], names: set[str]) -> list[BoundSymbol]:
+    """Return those of some pure lines on which the values with these names depend."""
+    wanted, kept = set(names), []
+    for line in reversed(lines):
+        if any(output.name in wanted for output in line.flat_proxy_outs):
+            wanted.update(arg.name for arg in line.flat_proxy_args)
+            kept.append(line)
+    return kept[::-1]

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 
 from thunder.core.prims import OpTags, PrimIDs
-from thunder.core.proxies import TensorProxy
+from thunder.core.proxies import Proxy, TensorProxy
 from thunder.core.symbol import BoundSymbol
 
 _MAY_RETURN_A_VIEW = {
@@ -18,6 +18,8 @@ _MAY_RETURN_A_VIEW = {
     PrimIDs.REAL,
     PrimIDs.UPDATE_ALIASES,
 }
+LIBRARY_CALLS = frozenset({PrimIDs.CONVOLUTION, PrimIDs.LINEAR, PrimIDs.MATMUL})
+"""A fusion that has one calls cuBLAS or cuDNN for it, and so could change the result's layout only by a copy."""
 
 
 def viewed_arguments(bsym: BoundSymbol) -> dict[str, set[str]]:
@@ -29,10 +31,26 @@ def viewed_arguments(bsym: BoundSymbol) -> dict[str, set[str]]:
 
 
 def solitary_outputs(bsym: BoundSymbol) -> set[str]:
-    """Return the outputs that share memory with no other output."""
-    outputs = _roots_of_outputs(bsym)
+    """Return the outputs that a fusion's own kernels write, and that share memory with no other output."""
+    outputs, makers = _roots_of_outputs(bsym), last_primitives(bsym)
     users = Counter(root for roots in outputs.values() for root in roots)
-    return {name for name, roots in outputs.items() if all(users[root] == 1 for root in roots)}
+    called = {name for name, maker in makers.items() if maker.sym.id in LIBRARY_CALLS}
+    return {name for name, roots in outputs.items() if all(users[root] == 1 for root in roots) and not roots & called}
+
+
+def last_primitives(bsym: BoundSymbol) -> dict[str, BoundSymbol]:
+    """Return, by name, the primitive that makes each value inside `bsym`."""
+    return {output.name: part for part in primitives(bsym) for output in part.flat_proxy_outs}
+
+
+def free_proxies(lines: Sequence[BoundSymbol]) -> list[Proxy]:
+    """Return what `lines` read and do not make, in the order of first use."""
+    found: dict[str, Proxy] = {}
+    made: set[str] = set()
+    for line in lines:
+        found.update((proxy.name, proxy) for proxy in line.flat_proxy_args if proxy.name not in made)
+        made.update(proxy.name for proxy in line.flat_proxy_outs)
+    return list(found.values())
 
 
 def _roots_of_outputs(bsym: BoundSymbol) -> dict[str, set[str]]:
@@ -77,6 +95,10 @@ def memory_roots(bsym: BoundSymbol) -> dict[str, set[str]]:
 def is_fused_clone(bsym: BoundSymbol, part: BoundSymbol) -> bool:
     """Return whether `part` is a clone that a fusion may answer with the tensor itself, as nvFuser does."""
     return bool(bsym.sym.is_fusion) and part.sym.id is PrimIDs.CLONE
+
+
+def may_view(primitive: BoundSymbol) -> bool:
+    return not _computes(primitive, [arg for arg in primitive.flat_proxy_args if isinstance(arg, TensorProxy)])
 
 
 def _computes(part: BoundSymbol, sources: list[TensorProxy]) -> bool:

@@ -7,7 +7,7 @@ from inspect import Signature
 from typing import Any
 
 from thunder.core.prims import OpTags
-from thunder.core.proxies import Proxy, ProxyTag, TensorProxy, variableify
+from thunder.core.proxies import NumberProxy, Proxy, ProxyTag, TensorProxy, variableify
 from thunder.core.pytree import tree_map
 from thunder.core.symbol import BoundSymbol, Symbol
 from thunder.core.trace import TraceCtx, from_trace, tracectx
@@ -108,6 +108,8 @@ def structure_of(fusion: BoundSymbol) -> str:
         if not isinstance(leaf, Proxy):
             return leaf
         number = numbers.setdefault(leaf.name, len(numbers))
+        if isinstance(leaf, NumberProxy) and leaf.value is not None:
+            return Proxy, number, leaf.value
         if type(leaf) is not TensorProxy:
             return Proxy, leaf.name
         return Proxy, number, tuple(map(described, _thunder.shape_of(leaf))), leaf.dtype, leaf.device

@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from functools import lru_cache
+from itertools import product
 from typing import NamedTuple
 
 from thunder_contracts.layout.need import Need, Repair, UnmeetableError, cheapest_repair
-from thunder_contracts.layout.strides import Layout, Shape, round_up
+from thunder_contracts.layout.strides import Layout, Shape, dense_strides, round_up
 
 SECONDS_A_COPY = 20e-6
 SECONDS_A_BYTE = 0.5e-12
@@ -80,3 +81,15 @@ def padding_for(operands: Sequence[Layout], transposed: bool, multiple: int) -> 
     cost = sum(SECONDS_A_COPY + math.prod(shape) * a.itemsize * SECONDS_A_BYTE for shape in copies)
     saved = 2 * math.prod((*batch, *sizes.values())) * SECONDS_SAVED_A_FLOP
     return padding if saved > MARGIN * cost else None
+
+
+def padding_may_pay(shapes: Sequence[Shape], transposed: bool, multiple: int, itemsize: int) -> bool:
+    """Return whether `padding_for` has a padding for some layout of a product's operands."""
+    if len(shapes[0]) < 2 or len(shapes[1]) != 2 or list(shapes[2:]) not in ([], [shapes[1][:1]]):
+        return False
+
+    def layouts(shape: Shape) -> list[Layout]:
+        orders = [(0, 1), (1, 0)] if len(shape) == 2 else [tuple(range(len(shape)))]
+        return [Layout(shape, dense_strides(shape, order), itemsize) for order in orders]
+
+    return any(padding_for(each, transposed, multiple) for each in product(*map(layouts, shapes)))

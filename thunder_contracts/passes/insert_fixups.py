@@ -25,7 +25,7 @@ from thunder_contracts.ir.sources import new_origin
 from thunder_contracts.ir.symbols import bind, renamed, with_tensors
 from thunder_contracts.layout.need import Need
 from thunder_contracts.passes.state import TraceState
-from thunder_contracts.passes.watch_kernels import watched
+from thunder_contracts.passes.watch_kernels import Consumer, watched
 from thunder_contracts.record import Record, RecordedEdge, Site
 from thunder_contracts.requirements import NOTHING
 from thunder_contracts.runtime import results
@@ -70,7 +70,7 @@ class _Rewriter:
         """What backward gets in place of a saved tensor, by that tensor's name."""
         self._results: dict[Step, TensorProxy] = {}
         self._sites: dict[Step, Site] = {}
-        self.consumers: list[tuple[CallPlan, BoundSymbol]] = []
+        self.consumers: list[Consumer] = []
         self._numbers = count()
 
     def add_call(self, planned: CallPlan) -> None:
@@ -80,7 +80,10 @@ class _Rewriter:
             reason = f"{call.bsym.sym.name} refuses some values"
             self._emit("check", make_check(site, call), call.arguments.variables, None, reason, call.bsym, [site])
         sites, repaired = self._guard_arguments(planned)
-        self._record_edges(planned, sites)
+        in_kernel = {
+            d.slot: self._site(planned, d.slot) for d in (e.demand for e in planned.edges) if d.is_left_to_the_kernel
+        }
+        self._record_edges(planned, sites | in_kernel)
         preferences = list(layout_preferences(call)) if self._copies_for_speed else []
         if self.record.mode == "audit":
             consumer = call.bsym
@@ -93,7 +96,7 @@ class _Rewriter:
         else:
             consumer = call.bsym
             self.bsyms.append(consumer)
-        self.consumers.append((planned, consumer))
+        self.consumers.append(Consumer(planned, consumer, in_kernel))
 
     def _guard_arguments(self, planned: CallPlan) -> tuple[dict[int, Site], list[TensorProxy]]:
         """Return the site of each guarded slot, and what the operator gets in every slot."""

@@ -19,6 +19,7 @@ from thunder_contracts.analysis.call import Call
 from thunder_contracts.analysis.plan import CallPlan
 from thunder_contracts.ir.gradients import Gradients
 from thunder_contracts.ir.liveness import free_after_last_use
+from thunder_contracts.ir.primitives import solitary_outputs
 from thunder_contracts.ir.proxies import static_shape
 from thunder_contracts.ir.symbols import bind, executor, inherit, kind_of, with_lines
 from thunder_contracts.layout.strides import round_up
@@ -103,7 +104,7 @@ def _with_padding(maker: BoundSymbol, padding: BoundSymbol, keeps: bool) -> Boun
         return rebind_loss.with_padding(maker, padded)
     widths = tuple((0, new - old, 0) for old, new in zip(static_shape(gradient), static_shape(padded)))
     pad = prims.pad.bind(gradient, 0.0, widths, output=padded)
-    if not (maker.sym.is_fusion and maker.sym.executor.can_execute(pad)):
+    if not (maker.sym.is_fusion and maker.sym.executor.can_execute(pad) and gradient.name in solitary_outputs(maker)):
         return None
     outputs = [output for output in maker.output if keeps or output.name != gradient.name]
     return _thunder.fused_again(_thunder.rebound(maker, output=[*outputs, padded]), [*maker.subsymbols, pad])

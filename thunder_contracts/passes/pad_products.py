@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from itertools import count, product
+from itertools import count
 
 from thunder.core.prims import PrimIDs
 from thunder.core.proxies import TensorProxy
@@ -16,8 +16,7 @@ from thunder_contracts.ir.liveness import free_after_last_use
 from thunder_contracts.ir.primitives import primitives
 from thunder_contracts.ir.proxies import static_shape
 from thunder_contracts.ir.symbols import bind, kind_of, with_lines
-from thunder_contracts.layout.costs import padding_for
-from thunder_contracts.layout.strides import Layout, Shape, dense_strides
+from thunder_contracts.layout.costs import padding_may_pay
 from thunder_contracts.passes.state import TraceState
 from thunder_contracts.record import Site
 from thunder_contracts.runtime.preferences import PaddedProduct
@@ -63,7 +62,9 @@ def _may_have_gaps(result: TensorProxy, index: int, plan: Plan) -> bool:
 
 def _takes_gaps(call: Call) -> bool:
     only_views = all(promise.surely_aliases or promise.as_on_meta for promise in call.promises)
-    asks_nothing = call.contract is not None and call.contract.builtin and not call.demands
+    asks_nothing = (
+        call.contract is not None and call.contract.builtin and all(d.is_left_to_the_kernel for d in call.demands)
+    )
     return asks_nothing and (call.bsym.sym.is_fusion or only_views)
 
 
@@ -77,12 +78,5 @@ def may_pay(call: Call) -> int | None:
     if not multiples or call.arguments.vary or any(map(_thunder.is_distributed, call.tensors)):
         return None
     shapes = list(map(static_shape, call.tensors))
-    if len(shapes[0]) < 2 or len(shapes[1]) != 2 or shapes[2:] not in ([], [shapes[1][:1]]):
-        return None
-
-    def layouts(shape: Shape) -> list[Layout]:
-        orders = [(0, 1), (1, 0)] if len(shape) == 2 else [tuple(range(len(shape)))]
-        return [Layout(shape, dense_strides(shape, order), call.tensors[0].dtype.bytes) for order in orders]
-
-    paddings = (padding_for(each, _is_transposed(call), multiples[0]) for each in product(*map(layouts, shapes)))
-    return multiples[0] if any(paddings) else None
+    pays = padding_may_pay(shapes, _is_transposed(call), multiples[0], call.tensors[0].dtype.bytes)
+    return multiples[0] if pays else None

@@ -49,7 +49,7 @@ def place_tensors(trace: TraceCtx, state: TraceState) -> TraceCtx:
     chains = chains_of(trace, plan)
     state.constants = {name for chain in chains if chain.constant for name in chain.tensors}
     # Without graphs, a transfer that the user wrote is left as written.
-    graphs = state.options.cuda_graphs or state.precedes_thunders_graphs
+    graphs = state.options.cuda_graphs is True or state.precedes_thunders_graphs
     movable = [chain for chain in chains if chain.destination and (chain.consumers or graphs)]
     for chain in movable:
         for planned, demand in chain.consumers:

@@ -21,6 +21,7 @@ from thunder_contracts.ir.primitives import permutation_of, solitary_outputs
 from thunder_contracts.ir.symbols import with_lines
 from thunder_contracts.layout.strides import Order
 from thunder_contracts.passes.state import TraceState
+from thunder_contracts.runtime.specialized import Specialized
 from thunder_contracts.runtime.wrapper import Wrapper
 
 
@@ -70,6 +71,8 @@ def _told(fusion: BoundSymbol, state: TraceState) -> BoundSymbol:
         return fusion
     # An ordered output is new memory, which another output could no longer be a view of.
     wanted = {name: wanted[name] for name in wanted.keys() & solitary_outputs(fusion)}
+    if isinstance(_thunder.implementation_of(fusion), Specialized):  # It would compile twice, and prove nothing.
+        return _ordered(fusion, wanted)
     exact = _ordered(fusion, {name: order for name, order in wanted.items() if order.exact})
     # Trying the fusion's own choice first means running it twice, once. That must have no effect.
     if all(order.exact for order in wanted.values()) or has_tags(

@@ -1,4 +1,4 @@
-"""Change the checks by which Thunder decides whether a call may use a trace."""
+"""Change what Thunder does around a trace: the checks by which a call may use it, and its way into autograd."""
 
 from __future__ import annotations
 
@@ -16,8 +16,9 @@ from thunder.core.trace import TraceCtx
 from thunder_contracts._compat import compilation as _compilation
 from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts.errors import ContractError
-from thunder_contracts.ir.proxies import static_shape, static_value
+from thunder_contracts.ir.proxies import static_bytes, static_shape, static_value, tensors_in
 from thunder_contracts.ir.symbols import bind, with_lines
+from thunder_contracts.layout.costs import SMALLEST_COPY
 from thunder_contracts.passes.state import TraceState
 
 _WORTH_JOINING = 8
@@ -44,6 +45,14 @@ def join_checks(trace: TraceCtx, state: TraceState) -> TraceCtx:
     checks = [b for b in lines if b.sym.id is PrimIDs.CHECK_NUMBER_TYPE_AND_VALUE and b.args[1] == b.args[1]]
     numbers = tuple(bsym.args[1] for bsym in checks)
     state.prologue = _joined(state.prologue, checks, "numbers", partial(_check_numbers, [*map(type, numbers)], numbers))
+    return trace
+
+
+def connect_in_one_step(trace: TraceCtx, state: TraceState) -> TraceCtx:
+    """Thunder's second `autograd.Function` frees the incoming gradients early, and costs the host 0.2 ms a step."""
+    results = tensors_in([trace.bound_symbols[-1].args[0]["output"]])
+    if _compilation.differentiates():
+        _compilation.connect_by_one_function(not state.symbolic and sum(map(static_bytes, results)) < SMALLEST_COPY)
     return trace
 
 

@@ -1,6 +1,7 @@
 """Have a large cross-entropy read its half-precision logits where they lie, and not a float32 copy of them.
 
-Backward reads them again. Eager lets the caller write to them before that, so only the backend asks for this.
+Backward reads them again. Eager lets the caller write to them before that, so this is done only where Inductor's
+habits are asked for: through the backend, or with `inductor_ex`.
 """
 
 from __future__ import annotations
@@ -71,7 +72,8 @@ register_grad(_forward, _gradient)
 
 
 def rebind_losses(trace: TraceCtx, state: TraceState) -> TraceCtx:
-    if state.symbolic or not _compilation.options().get(FROM_BACKEND):
+    is_asked_for = _compilation.options().get(FROM_BACKEND) or any(ex.name == "inductor" for ex in state.executors)
+    if state.symbolic or not is_asked_for:
         return trace
     bsyms, gradients = trace.bound_symbols, Gradients(trace)
     gradients.follow(bsyms)

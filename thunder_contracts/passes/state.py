@@ -37,6 +37,8 @@ class TraceState:
         pools: The memory of the transform's CUDA graphs.
         symbolic: Whether the trace serves many sizes and numbers.
         precedes_thunders_graphs: Whether Thunder's `CUDAGraphTransform` comes later, and so does the capturing.
+        has_last_word: Whether no later transform changes the executable traces, so that they may have variants.
+        under_autocast: Whether the call that was traced had autocast on.
         record: What `explain` will read. Forward and backward have one each.
         prologue: The trace that checks and unpacks the arguments. Before claiming, a pass may replace it.
         epilogue: The same for the trace that builds the result. It runs after autograd has been connected.
@@ -58,6 +60,8 @@ class TraceState:
     pools: Pools
     symbolic: bool
     precedes_thunders_graphs: bool
+    has_last_word: bool
+    under_autocast: bool
     record: Record
     prologue: TraceCtx | None = None
     epilogue: TraceCtx | None = None
@@ -93,8 +97,7 @@ class TraceState:
                 symbolic=self.symbolic,
                 layouts_may_change=self.precedes_thunders_graphs,
                 raises=self.options.mode != "audit",
-                # A CUDA graph would bake in whether this backward is the last.
-                reuses_saved=not self.options.cuda_graphs,
+                reuses_saved=True,
             )
         return self._plan
 

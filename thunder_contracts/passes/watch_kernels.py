@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from thunder.core import dtypes
 from thunder.core.proxies import TensorProxy
@@ -19,52 +19,66 @@ from thunder_contracts.ir.symbols import kind_of
 from thunder_contracts.passes.state import TraceState
 from thunder_contracts.record import Reroute, Site
 from thunder_contracts.runtime.lazy_bits import Resolving
+from thunder_contracts.runtime.specialized import Specialized
 from thunder_contracts.runtime.unfused import Fallback
 from thunder_contracts.runtime.watch import Watch
 
 
+class Consumer(NamedTuple):
+    """A planned call, its line now, and the site of each slot that its kernel guards by itself."""
+
+    planned: CallPlan
+    bsym: BoundSymbol
+    sites: dict[int, Site]
+
+
 def watched(
-    bsyms: Sequence[BoundSymbol], consumers: Sequence[tuple[CallPlan, BoundSymbol]], plan: Plan, state: TraceState
+    bsyms: Sequence[BoundSymbol], consumers: Sequence[Consumer], plan: Plan, state: TraceState
 ) -> list[BoundSymbol]:
-    """Return `bsyms` with the contracted kernels among `consumers` wrapped. Each is a planned call and its line now.
+    """Return `bsyms` with the contracted kernels among `consumers` wrapped.
 
     torch's operators name their own errors, and resolve lazy bits.
     """
-    by_name: dict[str, list[tuple[CallPlan, BoundSymbol]]] = defaultdict(list)
-    for planned, bsym in consumers:
-        own = kind_of(bsym) or bsym.sym.executor in get_always_executors()
-        if planned.call.contract and not own and _thunder.has_function(bsym):
-            by_name[bsym.sym.name].append((planned, bsym))
+    by_name: dict[str, list[Consumer]] = defaultdict(list)
+    for consumer in consumers:
+        own = kind_of(consumer.bsym) or consumer.bsym.sym.executor in get_always_executors()
+        if consumer.planned.call.contract and not own and _thunder.has_function(consumer.bsym):
+            by_name[consumer.bsym.sym.name].append(consumer)
     lazy = _may_be_lazy(plan)
     replacements: dict[int, BoundSymbol] = {}
-    for pairs in by_name.values():
-        kernel = state.function_of(pairs[-1][1])  # As in Thunder, where the last function of a name wins.
-        wrapped = [(bsym, _wrapped(kernel, planned, lazy, plan.direction, state)) for planned, bsym in pairs]
-        replacements.update(zip((id(bsym) for _, bsym in pairs), _thunder.with_own_functions(wrapped)))
+    for alike in by_name.values():
+        kernel = state.function_of(alike[-1].bsym)  # As in Thunder, where the last function of a name wins.
+        wrapped = [(each.bsym, _wrapped(kernel, each, lazy, plan.direction, state)) for each in alike]
+        replacements.update(zip((id(each.bsym) for each in alike), _thunder.with_own_functions(wrapped)))
     return [replacements.get(id(bsym), bsym) for bsym in bsyms]
 
 
 def _wrapped(
     kernel: Callable[..., Any],
-    planned: CallPlan,
+    consumer: Consumer,
     lazy: Callable[[TensorProxy], bool],
     direction: Direction,
     state: TraceState,
 ) -> Callable[..., Any]:
-    call, record = planned.call, state.record
+    planned, call, record = consumer.planned, consumer.planned.call, state.record
     assert call.contract is not None
+    name, executor = call.bsym.sym.name, call.contract.executor
+    leaves = list(tree_iter((call.bsym.args, call.bsym.kwargs)))
+    positions = [position for position, leaf in enumerate(leaves) if isinstance(leaf, TensorProxy)]
+
+    def note_unfused(reason: str) -> None:
+        if (reroute := Reroute(name, executor, "torch", reason, direction, call.source)) not in record.reroutes:
+            record.reroutes.append(reroute)
+
+    if isinstance(kernel, Specialized):
+        guarded = {positions[slot]: site for slot, site in consumer.sites.items()}
+        kernel = kernel.reporting(guarded, record.sites_by_symbol.setdefault(name, []), note_unfused)
     if call.contract.may_miscompile and state.options.mode != "audit":
-        reroute = partial(
-            Reroute, call.bsym.sym.name, call.contract.executor, "torch", direction=direction, source=call.source
-        )
-        unfused = partial(_thunder.unfused, call.bsym)
-        kernel = Fallback(kernel, call, unfused, lambda reason: record.reroutes.append(reroute(reason)))
+        kernel = Fallback(kernel, call, partial(_thunder.unfused, call.bsym), note_unfused)
     if state.options.verify or not call.bsym.sym.is_fusion:
         kernel = Watch(kernel, call, state.options.verify)
     if call.contract.reads_lazy_bits:
         return kernel
-    leaves = list(tree_iter((call.bsym.args, call.bsym.kwargs)))
-    positions = [position for position, leaf in enumerate(leaves) if isinstance(leaf, TensorProxy)]
     sites = [
         (position, Site(call, slot, planned.producers[slot], direction, record.mode))
         for slot, position in enumerate(positions)

@@ -16,7 +16,6 @@ from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx
 from thunder.executors.torch_compile import TorchCompileExecutor
 
-from thunder_contracts._compat import compilation as _compilation
 from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts.ir.primitives import primitives
 from thunder_contracts.ir.symbols import with_lines
@@ -25,15 +24,15 @@ from thunder_contracts.passes.state import TraceState
 _PRODUCTS = (PrimIDs.CONVOLUTION, PrimIDs.LINEAR, PrimIDs.MATMUL)
 
 
-def _leaks(bsym: BoundSymbol) -> bool:
-    return isinstance(bsym.sym.executor, TorchCompileExecutor) and bool(_compilation.callers_autocast())
+def _leaks(bsym: BoundSymbol, state: TraceState) -> bool:
+    return isinstance(bsym.sym.executor, TorchCompileExecutor) and state.under_autocast
 
 
 def leaks_before_products(trace: TraceCtx, state: TraceState) -> Iterator[BoundSymbol]:
     bsyms = trace.bound_symbols
     for index, bsym in enumerate(bsyms):
         later = (part for line in bsyms[index + 1 :] if not line.sym.is_fusion for part in primitives(line))
-        if _leaks(bsym) and any(part.sym.id in _PRODUCTS for part in later):
+        if _leaks(bsym, state) and any(part.sym.id in _PRODUCTS for part in later):
             yield bsym
 
 
@@ -41,7 +40,7 @@ def keep_autocast_off(trace: TraceCtx, state: TraceState) -> TraceCtx:
     def ended(bsym: BoundSymbol) -> BoundSymbol:
         return _thunder.with_implementation(bsym, partial(_run, _thunder.implementation_of(bsym)))
 
-    return with_lines(trace, (ended(bsym) if _leaks(bsym) else bsym for bsym in trace.bound_symbols))
+    return with_lines(trace, (ended(bsym) if _leaks(bsym, state) else bsym for bsym in trace.bound_symbols))
 
 
 def _run(region: Callable[..., Any], *args: Any) -> Any:

@@ -1,0 +1,117 @@
+"""A result that the caller does not differentiate costs backward nothing."""
+
+from itertools import combinations
+
+import pytest
+import thunder
+import torch
+import torch.nn.functional as F
+from support import relative_error
+from thunder.core.proxies import TensorProxy
+from thunder.core.transform_common import Transform
+from thunder.core.transforms import get_grad, put_grad
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from thunder_contracts import ContractsBackend, ContractTransform, explain, inductor_ex
+
+pytestmark = pytest.mark.versions
+
+ENTRIES = {
+    "jit": lambda f, **options: thunder.jit(f, transforms=[ContractTransform()], **options),
+    "backend": lambda f, **options: torch.compile(f, backend=ContractsBackend(**options)),
+}
+SETUPS = [
+    ("jit", "cpu", {}),
+    ("backend", "cpu", {}),
+    pytest.param("jit", "cpu", {"executors": [inductor_ex]}, marks=pytest.mark.slow),
+    pytest.param("jit", "cuda", {}, marks=pytest.mark.gpu),
+    pytest.param("backend", "cuda", {}, marks=pytest.mark.gpu),
+]
+
+
+def heads(x, w, u):
+    logits = x.tanh() @ w
+    return logits.square().mean(), logits, torch.cat([(x * u).sin(), logits], 1)
+
+
+def gradients(function, leaves, used):
+    results = function(*leaves)
+    return torch.autograd.grad(sum(results[index].cos().sum() for index in used), leaves, allow_unused=True)
+
+
+@pytest.mark.parametrize(("entry", "device", "options"), SETUPS, ids=str)
+def test_any_subset_of_results_gives_eagers_gradients_and_none_for_the_rest(entry, device, options):
+    leaves = [torch.randn(shape, device=device, requires_grad=True) for shape in ((4, 6), (6, 5), (6,))]
+    compiled = ENTRIES[entry](heads, **options)
+    for used in (*combinations(range(3), 1), (0, 1), (0, 1, 2), (0,)):
+        found, expected = (gradients(function, leaves, used) for function in (compiled, heads))
+        torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4, msg=lambda text, at=used: f"{at}: {text}")
+
+
+class Made(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        result = operator(*args, **kwargs or {})
+        self.calls.append((operator.overloadpacket.__name__, tuple(getattr(result, "shape", ()))))
+        return result
+
+
+@pytest.mark.parametrize("entry", ENTRIES)
+def test_no_zeros_are_made_or_added_for_the_logits_beside_a_loss(entry):
+    def function(x, w, labels):
+        logits = x @ w
+        return F.cross_entropy(logits, labels), logits
+
+    x, w, labels = torch.randn(4, 6), torch.randn(6, 9, requires_grad=True), torch.arange(4)
+    compiled = ENTRIES[entry](function)
+    loss, _ = compiled(x, w, labels)
+    with Made() as made:
+        (found,) = torch.autograd.grad(loss, w)
+    assert relative_error(found, torch.autograd.grad(function(x, w, labels)[0], w)[0]) < 1e-5
+    assert not {("zeros", (4, 9)), ("full", (4, 9)), ("add", (4, 9))} & set(made.calls)
+
+
+def test_an_unused_result_with_an_infinite_slope_gives_no_nan():
+    x = torch.zeros(3, requires_grad=True)
+    ENTRIES["jit"](lambda x: (x * 2, x.sqrt()))(x)[0].sum().backward()
+    assert x.grad.tolist() == [2] * 3
+
+
+def test_a_backward_that_is_not_linear_gets_its_zeros(kernels):
+    pair = kernels.add(lambda x: (x * 2, x * 3), meta=lambda x: (TensorProxy(like=x), TensorProxy(like=x)))
+
+    def rule(x):
+        first, second = pair.symbol(x)
+        put_grad(x, get_grad(first) * (get_grad(second) + 2).square())
+        return first, second
+
+    kernels.executor.register_implementation(pair.symbol, pair.symbol, grad_transform=rule)
+    x = torch.randn(3, requires_grad=True)
+    kernels.jit(lambda x: pair(x))(x)[0].sum().backward()
+    assert x.grad.tolist() == [4] * 3
+
+
+def test_the_report_shows_the_variant_that_ran(kernels):
+    double = kernels.differentiable_doubler()
+    compiled, x = kernels.jit(lambda x: (double(x), x.sin())), torch.randn(3, 4, requires_grad=True)
+    copies = []
+    for used in (0, 1, 0):
+        compiled(x)[used].sum().backward()
+        copies.append([fixup.direction for fixup in explain(compiled).fixups])
+    assert copies == [["backward"], [], ["backward"]]
+    assert sum(total.count for total in explain(compiled).totals) == 2
+
+
+def test_a_later_transform_still_sees_the_backward_that_runs():
+    class Later(Transform):
+        def transform_trace_post_optimization(self, trace, **kwargs):
+            return trace
+
+    x = torch.randn(3, requires_grad=True)
+    compiled = thunder.jit(lambda x: (x * 2, x.sin()), transforms=[ContractTransform(), Later()])
+    compiled(x)[0].sum().backward()
+    assert x.grad.tolist() == [2] * 3
+    assert "variant" not in thunder.last_backward_traces(compiled)[-1].python()

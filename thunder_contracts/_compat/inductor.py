@@ -1,0 +1,124 @@
+"""The private parts of Inductor: compiling a function of tensors with neither Dynamo nor AOTAutograd."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch._dynamo.convert_frame import compile_lock
+from torch._dynamo.source import LocalSource
+from torch._dynamo.utils import preserve_rng_state
+from torch._inductor import config, inductor_prims
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental import symbolic_shapes
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
+from torch.utils._python_dispatch import _disable_current_modes
+
+ALIGNMENT = 16
+"""Inductor's kernels count on this many bytes, for each argument that had them when they were compiled."""
+
+_EXACT_DIVISION = "eager_numerics.division_rounding" if torch.__version__ >= "2.11" else "emulate_divison_rounding"
+_SETTINGS = {
+    # Otherwise a kernel skips a rounding, and backward compares a value that it computed again with a rounded one.
+    "emulate_precision_casts": True,
+    _EXACT_DIVISION: True,
+    "comprehensive_padding": False,
+    "fallback_random": False,
+    "triton.cudagraphs": False,
+    "graph_partition": False,
+}
+
+
+def compile_function(
+    function: Callable[..., Sequence[Any]],
+    args: Sequence[Any],
+    varying: Sequence[Collection[int]],
+    any_layout: Collection[int],
+) -> tuple[Callable[[list[Any]], Sequence[Any]], Callable[[Sequence[Any]], bool]]:
+    """Return kernels for `function`, which take a list and empty it, and a test of the sizes and strides they serve.
+
+    Args:
+        function: Calls torch's operators, and writes to nothing.
+        args: Real tensors and integers. Each integer may vary.
+        varying: For each argument, the axes whose size may vary.
+        any_layout: The results whose strides Inductor may choose. The others get those that `function` gives them.
+    """
+    from torch._inductor import compile_fx, decomposition  # These take seconds to import.
+    from torch._inductor.virtualized import V
+
+    mode = FakeTensorMode(shape_env=ShapeEnv(specialize_zero_one=True, duck_shape=False))
+    with _compiling(mode):
+        fakes = [_fake(mode, arg, axes, f"a{position}") for position, (arg, axes) in enumerate(zip(args, varying))]
+        with mode, torch._dispatch.python.enable_python_dispatcher():
+            module = make_fx(lambda *given: tuple(function(*given)), decomposition.select_decomp_table())(*fakes)
+        module.graph.eliminate_dead_code()
+        module.recompile()
+        output = module.graph.output_node()
+        output.meta["user_visible_output_idxs"] = [i for i in range(len(output.args[0])) if i not in any_layout]
+        # Inductor checks no address of a static input, and copies none.
+        aligned = [i for i, arg in enumerate(args) if isinstance(arg, torch.Tensor) and not arg.data_ptr() % ALIGNMENT]
+        with V.set_fake_mode(mode):
+            compiled: Any = compile_fx.compile_fx_inner(module, fakes, static_input_idxs=aligned)
+        return getattr(compiled, "current_callable", compiled), _guard(mode, fakes)
+
+
+@contextmanager
+def _compiling(mode: FakeTensorMode) -> Iterator[None]:
+    """Leave the caller's modes, which may be those of a backward pass."""
+    with (
+        compile_lock,
+        _disable_current_modes(),
+        torch._C.DisableTorchFunction(),
+        torch.inference_mode(False),
+        torch.no_grad(),
+        preserve_rng_state(),
+        config.patch(_SETTINGS),
+        torch._guards.tracing(torch._guards.TracingContext(mode)),
+    ):
+        yield
+
+
+def _fake(mode: FakeTensorMode, arg: Any, axes: Collection[int], name: str) -> Any:
+    source, sizes = LocalSource(name), mode.shape_env
+    assert sizes is not None
+    if not isinstance(arg, torch.Tensor):
+        symbol = sizes.create_unspecified_symbol(arg, source, DimDynamic.DYNAMIC)
+        return sizes.create_symintnode(symbol, hint=arg, source=source)
+    kinds = [DimDynamic.DYNAMIC if axis in axes else DimDynamic.STATIC for axis in range(arg.ndim)]
+    shape, strides, _ = sizes.create_symbolic_sizes_strides_storage_offset(
+        arg, source, symbolic_context=StatelessSymbolicContext(kinds)
+    )
+    with mode:
+        fake = torch.empty_strided(shape, strides, dtype=arg.dtype, device=arg.device)
+        # Inductor reads from the offset whether an address is aligned.
+        return fake if not arg.data_ptr() % ALIGNMENT else _off_by_one(fake)
+
+
+def _off_by_one(fake: torch.Tensor) -> torch.Tensor:
+    span = 1 + sum((size - 1) * stride for size, stride in zip(fake.shape, fake.stride()))
+    return fake.new_empty(span + 1).as_strided(fake.shape, fake.stride(), 1)
+
+
+def _guard(mode: FakeTensorMode, fakes: Sequence[Any]) -> Callable[[Sequence[Any]], bool]:
+    assert mode.shape_env is not None
+    symbols = [value for fake in fakes for value in _numbers_of(fake)]
+    expression = mode.shape_env.produce_guards_expression(symbols, ignore_static=False) or "True"
+    code, names = compile(expression, "<guards>", "eval"), [f"t{index}" for index in range(len(symbols))]
+
+    def fits(args: Sequence[Any]) -> bool:
+        values = dict(zip(names, [value for arg in args for value in _numbers_of(arg)]))
+        return eval(code, symbolic_shapes.SYMPY_INTERP, {"L": values})
+
+    return fits
+
+
+def _numbers_of(arg: Any) -> tuple[Any, ...]:
+    return (*arg.shape, *arg.stride()) if isinstance(arg, torch.Tensor) else (arg,)
+
+
+def random(shape: Sequence[int], seed: torch.Tensor) -> torch.Tensor:
+    """Return float32 values in [0, 1) that a kernel computes from `seed[0]`. Outside one, torch's generator draws."""
+    return inductor_prims.random(shape, inductor_prims.lookup_seed(seed, 0), "rand")

@@ -1,0 +1,1 @@
+"""`inductor_ex`, the fusion executor that hands regions of a trace to Inductor."""
