@@ -97,8 +97,10 @@ def _contracts(workload: Workload, executors: list | None = None, **options: obj
 def _contracts_with_nvfuser(workload: Workload) -> Contender:
     import thunder
 
-    # A list that equals Thunder's default would be replaced by ours. torch's executor comes last in any case.
-    return _contracts(workload, [*thunder.get_default_executors(), thunder.pytorch_executor])
+    # In a list that equals Thunder's default, the backend would put Inductor in nvFuser's place.
+    return _contracts(
+        workload, [executor for executor in thunder.get_default_executors() if executor.name != "custom_op"]
+    )
 
 
 def _contracts_by_layer(workload: Workload) -> Contender:

@@ -36,11 +36,13 @@ SIGNATURES = {
     "requirements.unit_stride": "(dim)",
     "testing.check.check_contract": "(op, /, *args, **kwargs)",
     "testing.draft.draft_contract": "(op, /, *args, **kwargs)",
-    "transform.ContractTransform": "(*, mode='fix', rebind=True, cuda_graphs=False, verify=False, eager_strides=False)",
+    "transform.ContractTransform": (
+        "(*, mode='fix', rebind=True, cuda_graphs='auto', verify=False, eager_strides=False)"
+    ),
 }
 VALUES = """
     contracts.capturable errors.ContractError requirements.contiguous requirements.dense requirements.fresh
-    requirements.non_overlapping requirements.pinned
+    requirements.non_overlapping requirements.pinned fusion.executor.inductor_ex
 """
 FIELDS = {
     "contracts.Capture": "reason when",

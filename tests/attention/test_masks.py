@@ -95,6 +95,19 @@ def test_a_cache_that_was_just_written_is_read_where_it_lies():
     assert [tensor.shape[1] for tensor in call.args[:3]] == [4, 2, 2]
 
 
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_cache_is_read_where_it_lies_beside_weights_that_require_gradients(mode):
+    def two_layers(w, q, new, keys, values, more_keys, more_values, position):
+        q = decode(q @ w, new @ w, keys, values, position)
+        return decode(q @ w, new @ w, more_keys, more_values, position)
+
+    tensors = [randn(B, heads, length, D, grad=False) for heads, length in ((4, 1), (2, 1), *[(2, S)] * 4)]
+    weight = randn(D, D)
+    with mode():
+        calls = build(two_layers, weight, *tensors, torch.tensor([5]))["sdpa"]
+    assert [[tensor.shape[1] for tensor in call.args[:3]] for call in calls] == [[4, 2, 2]] * 2
+
+
 @pytest.mark.slow
 def test_on_tritons_interpreter_a_mask_one_element_from_a_structure_is_not_taken_for_it():
     pytest.importorskip("triton")

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.source import LocalSource
 from torch._dynamo.utils import preserve_rng_state
@@ -52,11 +53,11 @@ def compile_function(
     mode = FakeTensorMode(shape_env=ShapeEnv(specialize_zero_one=True, duck_shape=False))
     with _compiling(mode):
         fakes = [_fake(mode, arg, axes, f"a{position}") for position, (arg, axes) in enumerate(zip(args, varying))]
-        with mode, torch._dispatch.python.enable_python_dispatcher():
+        with mode, enable_python_dispatcher():
             module = make_fx(lambda *given: tuple(function(*given)), decomposition.select_decomp_table())(*fakes)
         module.graph.eliminate_dead_code()
         module.recompile()
-        output = module.graph.output_node()
+        output: Any = module.graph.output_node()
         output.meta["user_visible_output_idxs"] = [i for i in range(len(output.args[0])) if i not in any_layout]
         # Inductor checks no address of a static input, and copies none.
         aligned = [i for i, arg in enumerate(args) if isinstance(arg, torch.Tensor) and not arg.data_ptr() % ALIGNMENT]

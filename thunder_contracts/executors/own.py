@@ -41,8 +41,8 @@ def _gives(bsym: BoundSymbol) -> Requirement | None:
     return _GIVES.get(kind_of(bsym))
 
 
-def _marker(name: str, gives: Requirement, **terms: bool) -> Contract:
-    return declare("contracts", f"contract_{name}", gives=gives, capture=capturable, **terms)
+def _marker(name: str, gives: Requirement, is_backward: bool = False) -> Contract:
+    return declare("contracts", f"contract_{name}", gives=gives, capture=capturable, is_backward=is_backward)
 
 
 _MOVES = not_capturable(

@@ -28,7 +28,7 @@ def recomputed(
     # The caller may overwrite its tensors before backward, unless eager saves them too.
     theirs = {flow.root(tensor).name for tensor in (*tensors_in(results), *values.inputs)}
     theirs -= {values.source_of(name) for name in wanted}
-    edges = []
+    edges: list[Any] = []
     for name in values.upstream_of(wanted, kept):
         line = values.repeatable.get(name)
         sources = [] if line is None or name in kept else list(tensors_in(line.flat_args))
@@ -80,7 +80,7 @@ class _Forward:
 
     def _written_anyway(self, lines: Sequence[BoundSymbol]) -> set[str]:
         """Return what forward has in memory whether it is saved or not: what a product or its like parts from a use."""
-        written, depths = set(), dict[str, int]()
+        written, depths = set[str](), dict[str, int]()
         for line in lines:
             sources = list(tensors_in(line.flat_args))
             depth = max((depths.get(source.name, 0) for source in sources), default=0)
