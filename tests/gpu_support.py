@@ -34,7 +34,7 @@ def masked(q, k, v, mask):
 
 
 def jit(function, setup="default", **options):
-    executors, rebind = ([], True) if setup == "torch" else SETUPS[setup]
+    executors, rebind = (SETUPS | {"torch": ([], True), "inductor": (["inductor"], True)})[setup]
     return thunder.jit(function, executors=executors, transforms=[ContractTransform(rebind=rebind, **options)])
 
 

@@ -30,6 +30,7 @@ def with_a_mask(x):
     ("function", "setup", "kernel"),
     [
         pytest.param(elementwise, "default", "nvFusion", marks=pytest.mark.nvfuser),
+        (elementwise, "inductor", "Inductor"),
         (elementwise, "torch", "uniform"),
         (attended, "cudnn", "strided_cudnn"),
         (attended, "sdpa", "sdpafx"),

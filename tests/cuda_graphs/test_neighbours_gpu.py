@@ -5,6 +5,7 @@ import threading
 from functools import partial
 
 import pytest
+import thunder
 import torch
 from gpu_support import assert_matches, counts, graphed, operators, qkv, randn
 from support import relative_error
@@ -187,7 +188,9 @@ def test_an_inductor_region_is_captured_on_an_input_that_moves_and_requires_a_gr
     def loss(logits):
         return cross_entropy(logits.view(-1, 1000), labels)
 
-    compiled, labels = graphed(loss), torch.randint(1000, (64,), device="cuda")
+    executors, transforms = ["torchcompile_xentropy"], [ContractTransform(cuda_graphs=True)]
+    compiled = thunder.jit(loss, executors=executors, transforms=transforms)
+    labels = torch.randint(1000, (64,), device="cuda")
     for logits in [floats(2, 32, 1000).requires_grad_() for _ in range(4)]:
         torch.testing.assert_close(*(torch.autograd.grad(run(logits), logits) for run in (compiled, loss)))
     assert "TorchCompile" in operators(compiled, inside_graphs=True)

@@ -64,6 +64,20 @@ def test_a_call_stays_outside_where_a_graph_would_copy_a_large_tensor(kernels, f
     assert all("large tensor" in reason for reason in cuts.values())
 
 
+def test_backward_reads_large_logits_outside_its_graph_and_the_layers_stay_inside():
+    def function(x, w, head):
+        logits = (x @ w).sin() @ head
+        return logits.square().sum(), logits
+
+    compiled = thunder.jit(function, executors=["inductor"], transforms=[ContractTransform(cuda_graphs=True)])
+    weights = (torch.nn.Parameter(fake_cuda(8, size)) for size in (8, 2**15))
+    forward = built(compiled, fake_cuda(2**10, 8), *weights)
+    for trace in (forward, thunder.last_backward_traces(compiled)[-1]):
+        (box,) = (bsym for bsym in trace.bound_symbols if bsym.sym.name == "contract_box0")
+        assert max(tensor.numel for tensor in box.args) < 2**20
+    assert {cut.direction for cut in explain(compiled).cuts if "large tensor" in cut.reason} == {"forward", "backward"}
+
+
 def test_only_a_declared_operator_is_captured(kernels):
     when = not_capturable("it seeds on the host", when=lambda p: p > 0)
     ops = [kernels.add(lambda x, p: x, gives=fresh, capture=capture) for capture in (capturable, when, None)]

@@ -14,7 +14,7 @@ from torch.distributed import ProcessGroup
 from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts.analysis.aliasing import Aliasing
 from thunder_contracts.cuda_graphs.graph import Boundary
-from thunder_contracts.cuda_graphs.large import activations
+from thunder_contracts.cuda_graphs.large import activations, mark_saved_outside
 from thunder_contracts.cuda_graphs.partition import Group, partition
 from thunder_contracts.cuda_graphs.region import Region
 from thunder_contracts.ir.liveness import free_after_last_use
@@ -43,6 +43,7 @@ def with_graphs(trace: TraceCtx, state: TraceState, allows: Callable[[int], bool
         for call, reason in reasons.items()
         if call.tensors or call.promises
     ]
+    mark_saved_outside([call for group in groups if not group.device for call in group.calls], aliasing)
     if not any(group.device for group in groups):
         return trace, []
 

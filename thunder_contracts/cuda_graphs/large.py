@@ -18,12 +18,15 @@ from thunder_contracts.layout import costs
 from thunder_contracts.layout.hints import INCOMING_GRADIENT
 
 REASON = "a graph would have to copy a large tensor in or out, which takes longer than the launch"
+MADE_OUTSIDE = "made outside the graphs"
+"""The tag by which backward knows a saved tensor that does not lie in a pool."""
 
 
 def activations(trace: TraceCtx) -> set[str]:
     """Return the inputs that are in new memory on each call. A parameter, a cache or a mask may well stay in place."""
     trained = (t for t in tensors_in(trace.args) if t.requires_grad and ProxyTag.STATIC_MEMORY_LOCATION not in t.tags)
-    return {t.name for t in trained} | {name for name, how in input_names(trace) if how == INCOMING_GRADIENT}
+    saved = (t for t in tensors_in(trace.args) if MADE_OUTSIDE in t.tags)
+    return {t.name for t in (*trained, *saved)} | {name for name, how in input_names(trace) if how == INCOMING_GRADIENT}
 
 
 def calls_on_large_tensors(calls: Sequence[Call], aliasing: Aliasing, moving: set[str]) -> Iterator[Call]:
@@ -43,3 +46,10 @@ def calls_on_large_tensors(calls: Sequence[Call], aliasing: Aliasing, moving: se
             moving.update(output.name for output in outputs)
             yield call
         made.update(output.name for output in outputs)
+
+
+def mark_saved_outside(outside: Sequence[Call], aliasing: Aliasing) -> None:
+    """Tag each saved tensor that may lie in memory which one of these calls makes."""
+    for promise in (promise for call in outside for promise in call.promises if promise.fresh):
+        for tensor in aliasing.memory(promise.output).saved:
+            tensor.tags.add(MADE_OUTSIDE)

@@ -16,7 +16,8 @@ from thunder.core.symbol import BoundSymbol
 from thunder_contracts.fusion import claims
 from thunder_contracts.fusion.dataflow import Dataflow, is_copy_into
 from thunder_contracts.ir.liveness import needed_for
-from thunder_contracts.ir.proxies import tensors_in
+from thunder_contracts.ir.proxies import static_bytes, tensors_in
+from thunder_contracts.layout import costs
 
 Fuse = Callable[[list[BoundSymbol], list[Proxy]], BoundSymbol]
 """Makes one line of a region's lines and results."""
@@ -77,6 +78,10 @@ class _Grouping:
         elif self._flow.is_view(line) or claims.counts(line) or is_copy_into(line):
             self._run.after.append(line)
             self._waiting.update((output.name, line) for output in line.flat_proxy_outs)
+        elif is_fusible and _is_large_product(line):
+            self.finished()
+            self._take(line)
+            self.finished()
         elif is_fusible:
             self._take(line)
         else:
@@ -99,6 +104,12 @@ class _Grouping:
 
     def _to_repeat(self, name: str) -> BoundSymbol | None:
         return self._waiting.get(name) or self._free.get(name) or self._recomputed.get(name)
+
+
+def _is_large_product(line: BoundSymbol) -> bool:
+    """It is a region by itself, because a region holds its arguments, and joins a CUDA graph, as a whole."""
+    is_large = any(static_bytes(t) >= costs.TOO_LARGE_TO_COPY for t in tensors_in((line.flat_args, line.output)))
+    return is_large and not claims.PRODUCTS.isdisjoint(claims.kinds_of(line))
 
 
 def fused(items: Sequence[Run | BoundSymbol], wanted: set[str], fuse: Fuse) -> list[BoundSymbol]:
