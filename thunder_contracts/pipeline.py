@@ -23,6 +23,7 @@ from thunder_contracts.cuda_graphs.capture import capture_graphs
 from thunder_contracts.eager_strides.follow import follow_eager
 from thunder_contracts.eager_strides.original import keep_original, prepare_original
 from thunder_contracts.fusion.default import fuse_by_default
+from thunder_contracts.fusion.memory import hand_over_arguments
 from thunder_contracts.ir.sources import line_of
 from thunder_contracts.passes.claims import meet_claims
 from thunder_contracts.passes.fused_views import relax_fused_views
@@ -111,9 +112,13 @@ def own_graphs(state: TraceState) -> bool:
     return repairing(state) and state.options.cuda_graphs is True and not state.precedes_thunders_graphs
 
 
+def is_final(state: TraceState) -> bool:
+    return repairing(state) and state.has_last_word
+
+
 def may_have_variants(state: TraceState) -> bool:
     """With symbolic sizes, neither a missing gradient's shape nor a graph's memory is known."""
-    return repairing(state) and state.has_last_word and not state.symbolic
+    return is_final(state) and not state.symbolic
 
 
 def automatic_graphs(state: TraceState) -> bool:
@@ -222,6 +227,7 @@ AFTER_FUSION = [
     Pass(announce_writes, "Autograd does not see a fusion's write"),
     Pass(capture_graphs, "What is capturable runs as CUDA graphs", when=own_graphs),
     Pass(capture_where_it_pays, "CUDA graphs help where the host is the limit", when=automatic_graphs),
+    Pass(hand_over_arguments, "A region frees what it reads last", when=is_final),
     Pass(keep_host_lines_uncaptured, "Thunder's graphs would capture a transfer", when=thunders_graphs),
 ]
 """These get the executable trace of forward, and then that of backward. What they insert must be executable too."""

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import warnings
+import weakref
 
 import pytest
 import thunder
@@ -270,3 +271,33 @@ def test_a_region_compiles_under_inference_mode_and_serves_other_modes(compilati
         second = compiled(x)
     torch.testing.assert_close([first, second], [x.cos() * 7] * 2)
     assert (second.is_inference(), len(compilations)) == (False, 1)
+
+
+@on_each_device
+@pytest.mark.parametrize("options", [{}, {"padding_idx": 2, "scale_grad_by_freq": True}], ids=str)
+def test_the_gradient_of_an_embedding_is_fused(options, device):
+    def function(indices, table):
+        return F.embedding(indices, table, **options).sin()
+
+    inputs = torch.randint(6, (4, 9), device=device), torch.randn(7, 8, device=device, requires_grad=True)
+    compiled = fused(function)
+    torch.testing.assert_close(with_gradients(compiled, *inputs), with_gradients(function, *inputs))
+    assert "embedding_backward" in str(regions(compiled, backward=True)[-1].subsymbols[-1].sym.name)
+
+
+def test_a_region_alone_holds_what_it_reads_last(kernels, monkeypatch):
+    def compile_function(function, *more):
+        def run(args):
+            argument, results = weakref.ref(args[0]), function(*args)
+            args.clear()
+            freed.append(argument() is None)
+            return results
+
+        return run, lambda args: True
+
+    monkeypatch.setattr(_inductor, "compile_function", compile_function)
+    double, freed, x = kernels.doubler(), [], torch.randn(3)
+    compiled = fused(lambda x: double(x).erfc(), kernels.executor)
+    for _ in range(2):
+        torch.testing.assert_close(compiled(x), (x * 2).erfc())
+    assert freed == [True, True]

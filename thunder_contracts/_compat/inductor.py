@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -53,8 +54,13 @@ def compile_function(
     mode = FakeTensorMode(shape_env=ShapeEnv(specialize_zero_one=True, duck_shape=False))
     with _compiling(mode):
         fakes = [_fake(mode, arg, axes, f"a{position}") for position, (arg, axes) in enumerate(zip(args, varying))]
+        # Inductor's cache can guard only on symbols that are arguments themselves.
+        numbers = _all_numbers(fakes)
+        lifted = [index for index, number in enumerate(numbers) if isinstance(number, torch.SymInt)]
+        inputs = [*fakes, *(numbers[index] for index in lifted)]
         with mode, enable_python_dispatcher():
-            module = make_fx(lambda *given: tuple(function(*given)), decomposition.select_decomp_table())(*fakes)
+            table = decomposition.select_decomp_table()
+            module = make_fx(lambda *given: tuple(function(*given[: len(args)])), table)(*inputs)
         module.graph.eliminate_dead_code()
         module.recompile()
         output: Any = module.graph.output_node()
@@ -62,8 +68,15 @@ def compile_function(
         # Inductor checks no address of a static input, and copies none.
         aligned = [i for i, arg in enumerate(args) if isinstance(arg, torch.Tensor) and not arg.data_ptr() % ALIGNMENT]
         with V.set_fake_mode(mode):
-            compiled: Any = compile_fx.compile_fx_inner(module, fakes, static_input_idxs=aligned)
-        return getattr(compiled, "current_callable", compiled), _guard(mode, fakes)
+            compiled: Any = compile_fx.compile_fx_inner(module, inputs, static_input_idxs=aligned)
+        run = getattr(compiled, "current_callable", compiled)
+        return partial(_with_symbols, run, lifted) if lifted else run, _guard(mode, numbers)
+
+
+def _with_symbols(run: Callable[[list[Any]], Sequence[Any]], lifted: Sequence[int], args: list[Any]) -> Sequence[Any]:
+    numbers = _all_numbers(args)
+    args += [numbers[index] for index in lifted]
+    return run(args)
 
 
 @contextmanager
@@ -103,21 +116,20 @@ def _off_by_one(fake: torch.Tensor) -> torch.Tensor:
     return fake.new_empty(span + 1).as_strided(fake.shape, fake.stride(), 1)
 
 
-def _guard(mode: FakeTensorMode, fakes: Sequence[Any]) -> Callable[[Sequence[Any]], bool]:
+def _guard(mode: FakeTensorMode, symbols: Sequence[Any]) -> Callable[[Sequence[Any]], bool]:
     assert mode.shape_env is not None
-    symbols = [value for fake in fakes for value in _numbers_of(fake)]
     expression = mode.shape_env.produce_guards_expression(symbols, ignore_static=False) or "True"
     code, names = compile(expression, "<guards>", "eval"), [f"t{index}" for index in range(len(symbols))]
 
     def fits(args: Sequence[Any]) -> bool:
-        values = dict(zip(names, [value for arg in args for value in _numbers_of(arg)]))
-        return eval(code, symbolic_shapes.SYMPY_INTERP, {"L": values})
+        return eval(code, symbolic_shapes.SYMPY_INTERP, {"L": dict(zip(names, _all_numbers(args)))})
 
     return fits
 
 
-def _numbers_of(arg: Any) -> tuple[Any, ...]:
-    return (*arg.shape, *arg.stride()) if isinstance(arg, torch.Tensor) else (arg,)
+def _all_numbers(args: Sequence[Any]) -> list[Any]:
+    """Return the sizes and strides of the tensors among `args`, and the integers."""
+    return [n for arg in args for n in ((*arg.shape, *arg.stride()) if isinstance(arg, torch.Tensor) else (arg,))]
 
 
 def random(shape: Sequence[int], seed: torch.Tensor) -> torch.Tensor:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, lru_cache, partial, reduce
 from importlib import import_module
+from itertools import islice, takewhile
 from types import SimpleNamespace
 from typing import Any
 
@@ -127,8 +128,33 @@ def compile_lines(
     lines = [rebound(bsym, _import_ctx={}, _object_ctx={}) for bsym in body]
     trace.bound_symbols = [unbox, *lines, prims.python_return.bind(list(outputs), output=None)]
     trace = del_last_used(trace)
+    trace.bound_symbols = handing_over(trace.bound_symbols)
     function = trace.python_callable(include_decorators=False)
     return function, trace.python(include_decorators=False).splitlines()
+
+
+def handing_over(lines: Sequence[BoundSymbol]) -> list[BoundSymbol]:
+    """Return final lines in which a fusion that has a method `boxed` alone holds the arguments that it reads last.
+
+    It can then free each as it goes. A caller's variables would keep them all until it returned.
+    """
+
+    def printed(dying: list[str], bsym: BoundSymbol, *printables: Any) -> list[str]:
+        args, outputs = (", ".join(proxy.name for proxy in proxies) for proxies in (bsym.args, bsym.output))
+        return [
+            f"handed_over = [{args}]",
+            f"{' = '.join(dying)} = None",
+            f"[{outputs}] = {bsym.sym.name}.boxed(handed_over)",
+        ]
+
+    result = list(lines)
+    for index, line in enumerate(lines):
+        if line.sym.is_fusion and hasattr(type(implementation_of(line)), "boxed"):
+            deletions = takewhile(lambda later: later.sym.id is prims.PrimIDs.DEL, islice(lines, index + 1, None))
+            deleted = {proxy.name for deletion in deletions for proxy in deletion.flat_proxy_args}
+            if dying := [arg.name for arg in line.args if arg.name in deleted]:
+                result[index] = rebound(line, sym=dataclasses.replace(line.sym, python_printer=partial(printed, dying)))
+    return result
 
 
 def unfused(fusion: BoundSymbol) -> Callable[..., Any]:

@@ -25,12 +25,13 @@ TERMS = {PrimIDs[name]: positions for names, positions in _TERMS.items() for nam
 PRODUCTS = (PrimIDs.CONVOLUTION, PrimIDs.LINEAR, PrimIDs.MATMUL, PrimIDs.MUL)
 """These do if one of their first two is, and they have no bias."""
 _IN_TORCH = {
+    "torch_nll_loss_backward_impl": PrimIDs.GATHER,
     "torch_pad_prim_impl": PrimIDs.PAD,
     "torch_prims_reshape_impl": PrimIDs.RESHAPE,
     "torch_slice_prim_impl": PrimIDs.SLICE,
     "torch_stride_order_prim_impl": PrimIDs.STRIDE_ORDER,
 }
-"""torch's executor runs these primitives by operators that have no parts."""
+"""The operators of torch's executor that have no parts, each with a primitive that has the same terms."""
 
 
 class Zeros:

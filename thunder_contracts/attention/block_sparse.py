@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -30,28 +31,46 @@ TILINGS = {
 """For heads of up to 64 features, and of up to 128."""
 
 
+class _Geometry(NamedTuple):
+    """What follows from a problem alone. Working it out on each call would take longer than the launches."""
+
+    operands: tuple[Window, ...]
+    results: tuple[Buffer | None, ...]
+    gradients: tuple[Window, ...]
+
+
+@lru_cache(maxsize=256)
+def _geometry(problem: Problem, is_backward: bool) -> _Geometry:
+    operands = tuple(map(problem.operand, range(3)))
+    if is_backward:
+        return _Geometry(operands, problem.backward_results(), tuple(map(problem.gradient, range(3))))
+    return _Geometry(operands, problem.forward_results(), ())
+
+
 def forward(problem: Problem, blocks: Tensor, *operands: Any) -> list[Tensor | None]:
     """The operands are query, key, value and mask."""
-    out, stats = results = _allocate(problem.forward_results(), blocks)
-    _launch(block_kernels.forward, problem, problem.operand(0), *_inputs(problem, operands, blocks), _given(out), stats)
+    geometry = _geometry(problem, False)
+    out, stats = results = _allocate(geometry.results, blocks)
+    inputs = _inputs(geometry, operands)
+    _launch(block_kernels.forward, problem, out, *inputs, _with_strides(blocks, len(out)), _given(out), stats)
     return results
 
 
 def backward(
     problem: Problem, blocks: Tensor, out: Tensor, stats: Tensor, grad_out: Tensor, *operands: Any
 ) -> list[Tensor | None]:
-    results, dots = _allocate(problem.backward_results(), blocks), torch.empty_like(stats)
-    of_query, *wanted = (_view(results[0 if problem.packed else i], problem.gradient(i)) for i in range(3))
-    outputs = _given(out), _given(grad_out), _given(of_query)
-    inputs = _inputs(problem, operands, blocks)
-    _launch(block_kernels.query_backward, problem, problem.operand(0), *inputs, *outputs, stats, dots)
+    geometry = _geometry(problem, True)
+    batch, groups, columns, _ = geometry.operands[1].shape
+    results, dots = _allocate(geometry.results, blocks), torch.empty_like(stats)
+    of_query, *wanted = (_view(results[0 if problem.packed else i], geometry.gradients[i]) for i in range(3))
+    inputs, outputs = _inputs(geometry, operands), (_given(out), _given(grad_out), _given(of_query))
+    _launch(block_kernels.query_backward, problem, out, *inputs, _with_strides(blocks, batch), *outputs, stats, dots)
 
-    batch, groups, columns, _ = problem.operand(1).shape
     heads, parts = out.shape[1], wanted
     if heads > groups and batch * groups * cdiv(columns, BLOCK) < ENOUGH_PROGRAMS:
         parts = [t.new_empty((batch, heads, *t.shape[2:]), dtype=torch.float32) for t in wanted]
-    inputs = _inputs(problem, operands, blocks[:, cdiv(out.shape[2], BLOCK) :])
-    tensors = *inputs, _given(grad_out), *map(_given, parts), stats, dots
+    of_keys = _with_strides(blocks[:, cdiv(out.shape[2], BLOCK) :], batch)
+    tensors = *inputs, of_keys, _given(grad_out), *map(_given, parts), stats, dots
     _launch(block_kernels.key_backward, problem, parts[0], *tensors, summed=heads // parts[0].shape[1])
     if parts is not wanted:
         for gradient, part in zip(wanted, parts):
@@ -59,7 +78,7 @@ def backward(
     return results
 
 
-def _launch(kernel: Any, problem: Problem, owned: Window | Tensor, *tensors: Any, **more: int) -> None:
+def _launch(kernel: Any, problem: Problem, owned: Tensor, *tensors: Any, **more: int) -> None:
     (_, heads, rows, width), (_, groups, columns, value_width) = problem.operands[0][0], problem.operands[2][0]
     tiling = TILINGS[kernel][max(width, value_width) > 64]
     programs = owned.shape[0] * owned.shape[1] * cdiv(owned.shape[2], tiling.OWN)
@@ -68,12 +87,14 @@ def _launch(kernel: Any, problem: Problem, owned: Window | Tensor, *tensors: Any
         kernel[programs,](*tensors, scale=problem.softmax_scale(), **sizes, **more, **tiling._asdict())
 
 
-def _inputs(problem: Problem, operands: tuple[Tensor, ...], blocks: Tensor) -> list[tuple[Any, ...]]:
+def _inputs(geometry: _Geometry, operands: tuple[Tensor, ...]) -> list[tuple[Any, ...]]:
     *tensors, mask = operands
-    batch = problem.operand(0).shape[0]
-    views = [_view(tensor, problem.operand(index)) for index, tensor in enumerate(tensors)]
-    others = mask.expand(batch, 1, -1, -1)[:, 0], blocks.expand(batch, -1, -1)
-    return [*map(_given, views), *((tensor, *tensor.stride()) for tensor in others)]
+    rows = mask.expand(geometry.operands[0].shape[0], 1, -1, -1)[:, 0]
+    return [*map(_given, map(_view, tensors, geometry.operands)), (rows, *rows.stride())]
+
+
+def _with_strides(blocks: Tensor, batch: int) -> tuple[Any, ...]:
+    return blocks, *blocks.expand(batch, -1, -1).stride()
 
 
 def _allocate(buffers: tuple[Buffer | None, ...], like: Tensor) -> list[Any]:

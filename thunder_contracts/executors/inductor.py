@@ -7,10 +7,8 @@ from thunder_contracts.contracts import capturable, declare, structural
 from thunder_contracts.executors.from_primitives import fresh_unless_viewed
 from thunder_contracts.executors.vectors import POINTER, ROW_MAJOR
 from thunder_contracts.ir.primitives import last_primitives, may_view
+from thunder_contracts.ir.proxies import ANY_LAYOUT
 from thunder_contracts.requirements import Requirement, dense, dense_in, fixed_strides, fresh
-
-ANY_LAYOUT = "only regions read it"
-"""The tag of a result that may lie as Inductor likes, such as channels-last between two convolutions."""
 
 
 @structural

@@ -102,7 +102,6 @@ CONTRACTS = [
         gives=_NEW,
         note="ATen allocates the result row-major. cuBLAS's fastest kernels load 16 bytes at a time.",
     ),
-    _declare("torch_nll_loss_backward_impl", gives=fresh, is_backward=True, note="As in eager."),
     _declare("view", needs=_view_needs, gives=_VIEW, note="Axes that it joins must be evenly spaced."),
     _declare("view_as", needs=lambda a, b: _view_needs(a, b.shape), gives=alias_of(0), note="As `view`."),
     _declare("bitcast", needs=_bitcast_needs, gives=alias_of(0), note="It regroups the last axis's bytes."),

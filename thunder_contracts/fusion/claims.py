@@ -31,7 +31,8 @@ POINTWISE = _ids(
     LOG2 LT MAXIMUM MINIMUM MUL NE NEG PAD POW RECIPROCAL ROUND RSQRT SIN SINH SQRT SUB TAN TANH TRUNC WHERE
     """
 )
-PRODUCTS = LIBRARY_CALLS | {operators.convolution_backward.id}
+PRODUCTS = LIBRARY_CALLS | {operators.convolution_backward.id, PrimIDs.EMBEDDING_BACKWARD}
+"""These take and give whole tensors in memory."""
 OTHERS = _ids("AMAX AMIN SUM UNIFORM VAR VAR_MEAN") | {operators.uniform.id}
 TAKEN = VIEWS | POINTWISE | PRODUCTS | OTHERS
 """Indexing is not among these: Inductor wraps a negative index where torch raises. Nor are writes, or `acosh` and
@@ -63,6 +64,8 @@ DECLINED: dict[Any, Callable[[BoundSymbol], bool]] = {
     PrimIDs.UNIFORM: lambda part: part.output.dtype.bytes > 4,
     # torch spreads the elements by a write.
     PrimIDs.PAD: lambda part: any(dilation for _, _, dilation in part.args[2]),
+    # The gradient is sparse.
+    PrimIDs.EMBEDDING_BACKWARD: lambda part: bool(part.args[-1]),
     # The transform pads these, and reports the copies.
     PrimIDs.LINEAR: _prefers_padding,
     PrimIDs.MATMUL: _prefers_padding,

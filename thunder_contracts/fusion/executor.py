@@ -17,7 +17,6 @@ from thunder.core.trace import TraceCtx, TraceProvenance, from_trace
 from thunder.extend import FusionExecutor, register_executor
 
 from thunder_contracts._compat import thunder as _thunder
-from thunder_contracts.executors.inductor import ANY_LAYOUT
 from thunder_contracts.fusion import claims, operators
 from thunder_contracts.fusion.dataflow import Dataflow, forward_and_backward
 from thunder_contracts.fusion.kernels import function_for
@@ -25,7 +24,7 @@ from thunder_contracts.fusion.regions import fused, runs_of
 from thunder_contracts.fusion.saving import recomputed
 from thunder_contracts.fusion.simplify import merged, without_transposed_products
 from thunder_contracts.ir.primitives import at_any_depth, free_proxies
-from thunder_contracts.ir.proxies import tensors_in
+from thunder_contracts.ir.proxies import ANY_LAYOUT, tensors_in
 
 
 class InductorExecutor(FusionExecutor):

@@ -15,8 +15,8 @@ from thunder.core.symbol import BoundSymbol
 
 from thunder_contracts._compat import inductor as _inductor
 from thunder_contracts._compat import thunder as _thunder
-from thunder_contracts.executors.inductor import ANY_LAYOUT
 from thunder_contracts.fusion import operators
+from thunder_contracts.ir.proxies import ANY_LAYOUT
 from thunder_contracts.ir.sources import located
 from thunder_contracts.ir.symbols import structure_of
 from thunder_contracts.runtime.specialized import Kernel, Kernels, Specialized

@@ -119,7 +119,7 @@ class _Forward:
         return [name for name in self._tensors if name in found]
 
     def cost(self, name: str, kept: set[str]) -> dict[str, int]:
-        """Backward reads a saved tensor, and forward may have to write it first."""
+        """A saved tensor costs its memory and a read in backward, and more if forward writes it for that alone."""
         tensor: TensorProxy = self._tensors[name]
         root = self._flow.root(tensor).name
-        return {"capacity": 0 if root in kept else static_bytes(tensor) * (1 if root in self._written else 2)}
+        return {"capacity": 0 if root in kept else static_bytes(tensor) * (5 if root in self._written else 7)}

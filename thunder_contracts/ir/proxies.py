@@ -17,6 +17,9 @@ from thunder.core.trace import TraceCtx
 
 from thunder_contracts._compat import thunder as _thunder
 
+ANY_LAYOUT = "only fusions read it"
+"""The tag of a fusion's result that may lie as its compiler likes, such as channels-last between two convolutions."""
+
 
 def tensors_in(tree: Any) -> Iterator[TensorProxy]:
     return (leaf for leaf in tree_iter(tree) if isinstance(leaf, TensorProxy))

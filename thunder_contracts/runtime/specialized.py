@@ -54,7 +54,12 @@ class Kernels:
     @cached_property
     def unfused(self) -> Run:
         function = self._build()
-        return lambda args: function(*args)
+
+        def run(args: list[Any]) -> Sequence[Any]:
+            given, args[:] = tuple(args), []
+            return function(*given)
+
+        return run
 
     def is_row_major(self, tensor: Tensor) -> bool:
         return tensor.is_contiguous() and not tensor.data_ptr() % self.alignment
@@ -103,6 +108,10 @@ class Specialized:
         return twin
 
     def __call__(self, *args: Any) -> Any:
+        return self.boxed(list(args))
+
+    def boxed(self, args: list[Any]) -> Any:
+        """Take the arguments out of a list, and free each after its last use."""
         if latest := self._latest:
             has_layouts, was_deterministic, run = latest
             if (
@@ -110,13 +119,14 @@ class Specialized:
                 and not reduce(or_, map(Tensor.data_ptr, args), 0) % self._kernels.alignment
                 and _torch.is_deterministic() is was_deterministic
             ):
-                return run(list(args))
-        return self._on_other_layouts(args)
+                return run(args)
+        return self._prepared(args)(args)
 
-    def _on_other_layouts(self, args: Sequence[Any]) -> Any:
+    def _prepared(self, args: list[Any]) -> Run:
+        """Return what runs on `args`, in which any tensor that needs a copy is replaced by that."""
         self._latest, kernels = None, self._kernels
         if not all(is_ordinary(arg) or type(arg) is int for arg in args):
-            return kernels.unfused(list(args))  # A subclass has operators of its own.
+            return kernels.unfused  # A subclass has operators of its own.
         for position, site in self._sites.items():
             site.latest, site.seen = None, (args[position].shape, args[position].stride())
         plain = self._copied(args, lambda tensor: tensor.is_neg(), resolved)
@@ -129,7 +139,8 @@ class Specialized:
         if all(new is old and isinstance(old, Tensor) for new, old in zip(plain, args)):
             is_aligned = not any(arg.data_ptr() % kernels.alignment for arg in args)
             self._latest = (_torch.layout_checker(args), _torch.is_deterministic(), run) if is_aligned else None
-        return run(plain)
+        args[:] = plain
+        return run
 
     def _copied(self, args: Sequence[Any], is_due: Callable[[Tensor], bool], why: Requirement) -> list[Any]:
         copies = list(args)
