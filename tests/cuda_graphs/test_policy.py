@@ -1,6 +1,7 @@
 """Where `cuda_graphs="auto"` captures. The GPU tests replay the graphs."""
 
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -45,6 +46,7 @@ def test_only_threads_that_cannot_use_the_gpu_are_harmless():
     own, timer = threading.Thread(target=lambda: stop.wait()), threading.Timer(100, torch.rand, [1])
     with ThreadPoolExecutor(1) as pool:
         pool.submit(int).result()
+        time.sleep(0.1)  # The worker goes back to waiting.
         for thread in (own, timer):
             thread.start()
         found = at_risk() - before
@@ -52,7 +54,15 @@ def test_only_threads_that_cannot_use_the_gpu_are_harmless():
         timer.cancel()
     assert found == {own.ident, timer.ident}
     assert policy.is_harmless(["threading", "tqdm._monitor", "threading"])
-    assert not policy.is_harmless(["threading", "concurrent.futures.thread", "my_loader"])
+    assert not policy.is_harmless(["my_loader", "ipykernel.ipkernel", "threading"])
+
+
+def test_a_pool_is_harmless_only_while_it_has_nothing_to_do():
+    with ThreadPoolExecutor(1) as pool:
+        worker, lock = pool.submit(threading.get_ident).result(), threading.Lock()
+        with lock:
+            pool.submit(lock.acquire)
+            assert worker in policy.threads_at_risk(0)
 
 
 @pytest.mark.parametrize(("first", "second", "expected"), [("auto", False, False), (False, True, True), ("auto",) * 3])

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import gc
 import inspect
-import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import partial
 from itertools import compress
-from types import FrameType
 from typing import Any
 
 import torch
@@ -106,13 +104,6 @@ def on_compiled_backward(callback: Callable[[Any], None]) -> None:
 def has_modes_or_saved_tensor_hooks() -> bool:
     """Return whether the caller watches each operator, or decides what becomes of saved tensors."""
     return bool(torch._C._len_torch_dispatch_stack() or _packs_saved_tensors())
-
-
-frames_of_threads = sys._current_frames
-
-
-def waits_for_backward(frame: FrameType) -> bool:
-    return frame.f_code is torch.autograd.graph._engine_run_backward.__code__
 
 
 def replace_saved(node: Any, position: int, tensor: torch.Tensor) -> None:

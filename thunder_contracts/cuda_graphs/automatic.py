@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any
@@ -119,19 +120,20 @@ class Schedule:
     def __init__(self, device: int, held: int, copied: int) -> None:
         self.regions: list[Region] = []
         self.device, self.held, self._copied = device, held, copied
-        self._is_graphed = False
+        self._has_run = self._is_graphed = False
         self._calls, self._next_review = 0, FIRST_REVIEW
         self._caller, self._host_seconds = 0, 0.0
         self._running: dict[int, _Lap] = {}
-        self._laps: list[_Lap] = []
+        self._laps: deque[_Lap] = deque(maxlen=4 * TIMED_CALLS)
 
     def before_forward(self, graphed: _Graphed, *args: Any) -> Callable[..., Any] | None:
+        if not self._has_run:
+            self._has_run = True
+            _make_room(self.device, self.held)
         if _torch.current_stream(self.device) or _torch.has_modes_or_saved_tensor_hooks():
             return None
         self._calls += 1
         self._caller = threading.get_ident()
-        if self._calls == 1:
-            _make_room(self.device, self.held)
         if self._calls >= self._next_review:
             self._review()
         return self.before_backward(graphed)
@@ -152,7 +154,10 @@ class Schedule:
             self._laps.append(lap)
 
     def allows_capture(self, copied: int) -> bool:
-        return policy.is_cheap(copied, self._host_seconds) and not any(policy.threads_at_risk(self._caller))
+        """Return whether a region may be captured now, with buffers for `copied` bytes of its arguments."""
+        is_allowed = policy.is_cheap(copied, self._host_seconds) and not self._risk(_held_on(self.device) + copied)
+        self.held += copied * is_allowed
+        return is_allowed
 
     def release(self) -> None:
         """Run without graphs, and give their memory back once nothing that they saved is left."""
@@ -176,15 +181,21 @@ class Schedule:
             _graphed.add(self)
 
     def _obstacle(self) -> str | None:
-        laps, self._laps = self._laps, []
+        laps = list(self._laps)
+        self._laps.clear()
         steps = [[lap for lap in laps if lap.call == call] for call in {lap.call for lap in laps}]
         self._host_seconds = min((sum(lap.host_seconds for lap in step) for step in steps), default=0)
         gpu_seconds = min((sum(lap.gpu_seconds() for lap in step) for step in steps), default=0)
         if not policy.pays(self._host_seconds, gpu_seconds, self._copied):
             return f"the host takes {self._host_seconds * 1000:.2f} ms, and the GPU {gpu_seconds * 1000:.2f}"
-        if not policy.has_headroom(_held_on(self.device) + self.held, _unused_memory(self.device)):
-            return "too little memory is unused"
-        return "another thread may be using the GPU" if any(policy.threads_at_risk(self._caller)) else None
+        if torch.cuda.get_allocator_backend() != "native" or not torch.cuda.memory_reserved(self.device):
+            return "graphs need the pools of torch's caching allocator"
+        return self._risk(_held_on(self.device) + self.held)
+
+    def _risk(self, held: int) -> str | None:
+        if policy.threads_at_risk(self._caller):
+            return "another thread may be using the GPU"
+        return None if policy.has_headroom(held, _unused_memory(self.device)) else "too little memory is unused"
 
 
 def _held_on(device: int) -> int:
@@ -193,7 +204,9 @@ def _held_on(device: int) -> int:
 
 def _make_room(device: int, wanted: int) -> None:
     """Release every automatic graph on a GPU, if `wanted` more bytes would leave half of their headroom or less."""
-    if (held := _held_on(device)) and not policy.has_headroom(held, 2 * (_unused_memory(device) - wanted)):
+    if not (held := _held_on(device)) or torch.cuda.is_current_stream_capturing():
+        return
+    if not policy.has_headroom(held, 2 * (_unused_memory(device) - wanted)):
         for schedule in [schedule for schedule in list(_graphed) if schedule.device == device]:
             schedule.release()
 

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Iterator, Sequence
-from traceback import walk_stack
+import sys
+from collections.abc import Sequence
 
-from thunder_contracts._compat import torch as _torch
+from thunder_contracts._compat import threads as _threads
 from thunder_contracts.layout.costs import SECONDS_A_BYTE
 
 SECONDS_A_REPLAY = 100e-6
@@ -19,12 +18,11 @@ OVERHEAD = 128 << 20
 """The bytes of cuBLAS's workspaces for the capturing stream, and of a pool's rounding to segments."""
 
 SERVICES = (
-    *("debugpy", "execnet", "IPython", "ipykernel", "sentry_sdk", "tensorboard", "tqdm", "wandb", "zmq"),
+    *("debugpy", "execnet", "IPython", "ipykernel", "sentry_sdk", "tensorboard", "tornado", "tqdm", "wandb", "zmq"),
+    *("concurrent.futures.process", "logging", "multiprocessing.queues", "multiprocessing.resource_sharer"),
     *("torch._inductor.compile_worker", "torch.utils.data._utils.pin_memory"),
 )
-"""A thread that one of these packages started for itself neither draws random numbers nor waits for the device."""
-IDLE = ("concurrent.futures", "logging", "multiprocessing", "queue", "selectors", "threading")
-"""Nor does one that is only in these: it waits for work, which another thread would have to give it."""
+"""The threads of these neither draw random numbers nor wait for the device."""
 
 
 def pays(host_seconds: float, gpu_seconds: float, copied_bytes: int) -> bool:
@@ -42,22 +40,14 @@ def has_headroom(held: int, unused: int) -> bool:
 
 
 def is_harmless(modules: Sequence[str]) -> bool:
-    """Return whether a thread can be left running beside a capture, given the modules on its stack, outermost first."""
-    own = [module for module in modules if module != "threading"]  # A timer has no other, and may call anything.
-    return bool(own) and (_is_in(own[0], SERVICES) or all(_is_in(module, IDLE) for module in own))
+    """Return whether the modules on a thread's stack are a service's and the standard library's, and no others."""
+    others = [module for module in modules if not f"{module}.".startswith(tuple(f"{name}." for name in SERVICES))]
+    return len(others) < len(modules) and all(module.partition(".")[0] in sys.stdlib_module_names for module in others)
 
 
-def _is_in(module: str, packages: Sequence[str]) -> bool:
-    return any(module == package or module.startswith(f"{package}.") for package in packages)
+def threads_at_risk(caller: int) -> list[int]:
+    """Return the threads that a capture could harm: CUDA would fail their wait for the device, and torch their draw.
 
-
-def threads_at_risk(caller: int) -> Iterator[int]:
-    """Yield the threads that a capture could harm: CUDA would fail their wait for the device, and torch their draw.
-
-    `caller` is the thread that ran forward. It is safe while it waits for the backward that is being captured.
+    `caller` is the thread that ran forward.
     """
-    for thread, frame in _torch.frames_of_threads().items():
-        modules = [each.f_globals.get("__name__", "") for each, _ in walk_stack(frame)][::-1]
-        waits = thread == caller and _torch.waits_for_backward(frame)
-        if thread != threading.get_ident() and not waits and not is_harmless(modules):
-            yield thread
+    return [thread for thread, modules in _threads.busy_threads(caller) if not is_harmless(modules)]
