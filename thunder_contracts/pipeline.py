@@ -24,6 +24,7 @@ from thunder_contracts.eager_strides.follow import follow_eager
 from thunder_contracts.eager_strides.original import keep_original, prepare_original
 from thunder_contracts.fusion.default import fuse_by_default
 from thunder_contracts.fusion.memory import hand_over_arguments
+from thunder_contracts.fusion.saving import mark_casts
 from thunder_contracts.ir.sources import line_of
 from thunder_contracts.passes.claims import meet_claims
 from thunder_contracts.passes.fused_views import relax_fused_views
@@ -195,6 +196,7 @@ BEFORE_CLAIMING = [
     Pass(use_eagers_formula, "Thunder's own attention gives NaN for a row with no key"),
     Pass(draw_masks_as_with_gradients, "One seed must give one dropout mask, with gradients and without"),
     Pass(save_random_draws, "Checkpointing must not draw again", due=recomputed_draws),
+    Pass(mark_casts, "The caller may overwrite a tensor of which eager saves only a cast"),
     Pass(relax_fused_views, "A view inside a fusion cannot be guarded"),
     Pass(recount_outputs, "Thunder may miscount the outputs of a subgraph"),
     Pass(refuse_second_derivatives, "Thunder drops them silently", when=always),

@@ -301,3 +301,26 @@ def test_a_region_alone_holds_what_it_reads_last(kernels, monkeypatch):
     for _ in range(2):
         torch.testing.assert_close(compiled(x), (x * 2).erfc())
     assert freed == [True, True]
+
+
+def test_without_the_transform_reads_stay_on_their_side_of_a_write():
+    def function(x, y):
+        view, wide = y.T, y.float()
+        before = view * 2
+        y.add_(1)
+        return wide * x + before + view * 3
+
+    x, y = torch.randn(4, 4, requires_grad=True), torch.randn(4, 4).bfloat16()
+    compiled = thunder.jit(function, executors=[inductor_ex])
+    torch.testing.assert_close(with_gradients(compiled, x, y.clone()), with_gradients(function, x, y.clone()))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("length", [3, 64])
+def test_every_rounding_to_half_precision_happens(dtype, length):
+    def function(x, y):
+        return x + y * 3, x.to(dtype).float() - x, (y * 1.7).amax(1)
+
+    x, y = torch.randn(4, length), torch.randn(4, length, dtype=dtype, requires_grad=True)
+    compiled = thunder.jit(function, executors=[inductor_ex], transforms=[ContractTransform()])
+    torch.testing.assert_close(compiled(x, y), function(x, y), rtol=0, atol=0)

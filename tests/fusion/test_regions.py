@@ -91,9 +91,20 @@ def test_dropout_saves_one_byte_an_element():
     assert saved(forward) == [((32, 8), 1)]
 
 
-def test_a_tensor_that_eager_does_not_save_is_left_to_the_caller():
-    forward, _ = traces(lambda x: ((x + 1).sin() + 2).sin(), leaf(32, 8, dtype=torch.float32))
-    assert not {t.name for t in forward.args} & {t.name for t in forward.bound_symbols[-1].args[1][0]}
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, mask: ((x + 1).sin() + 2).sin(),
+        lambda x, mask: (h := x * 2, (h + 1).sin()),
+        lambda x, mask: x * mask.float(),
+        lambda x, mask: x.to(torch.float64).sin(),
+    ],
+    ids=["input", "result", "cast of a constant", "cast"],
+)
+def test_a_tensor_that_eager_does_not_save_is_left_to_the_caller(function):
+    forward, _ = traces(function, leaf(32, 8, dtype=torch.float32), torch.ones(32, 8, dtype=torch.bool))
+    returned, (kept, _) = forward.bound_symbols[-1].args
+    assert not {t.name for t in (*forward.args, *returned["output"])} & {t.name for t in kept}
 
 
 def test_autocast_casts_a_tensor_once_for_all_its_products():

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import torch
 from torch._dispatch.python import enable_python_dispatcher
@@ -90,6 +91,8 @@ def _compiling(mode: FakeTensorMode) -> Iterator[None]:
         torch.no_grad(),
         preserve_rng_state(),
         config.patch(_SETTINGS),
+        # Whatever the settings, this makes a CPU kernel skip a rounding to half precision.
+        mock.patch("torch._inductor.codegen.cpp.CppKernel.cache_dtype_convert"),
         torch._guards.tracing(torch._guards.TracingContext(mode)),
     ):
         yield

@@ -5,16 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 import torch
-from thunder.core.prims import OpTags, PrimIDs
+from thunder.core.prims import PrimIDs
 from thunder.core.proxies import Proxy, TensorProxy
 from thunder.core.pytree import tree_iter, tree_map
-from thunder.core.symbol import BoundSymbol, has_tags
+from thunder.core.symbol import BoundSymbol
 
 from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts.fusion import claims
-from thunder_contracts.ir.primitives import primitives
+from thunder_contracts.ir.primitives import at_any_depth, primitives
 from thunder_contracts.ir.proxies import static_shape, static_value, tensors_in
-from thunder_contracts.ir.symbols import kind_of
 from thunder_contracts.ir.views import PRIMITIVE_VIEWS
 
 
@@ -55,6 +54,7 @@ class Dataflow:
         for line in lines:
             if self.is_fusible(line):
                 self._visit(line)
+        self._inputs = {t.name for b in lines if b.sym.id is PrimIDs.UNPACK_TRIVIAL for t in tensors_in(b.output)}
         self.has_writes = any(map(_may_write, lines))
         self._exposed: set[str] = set()
         for line in reversed(lines):
@@ -69,6 +69,10 @@ class Dataflow:
     def is_view(self, line: BoundSymbol) -> bool:
         """Return whether `line` is fusible, and makes no new memory as far as the trace shows."""
         return id(line) in self._views
+
+    def updates_an_input(self, line: BoundSymbol) -> bool:
+        """Return whether `line` writes to an input under its first name, as Thunder does only if it has no aliases."""
+        return is_copy_into(line) and line.args[1].name in self._inputs
 
     def root(self, tensor: TensorProxy) -> TensorProxy:
         return self._roots.get(tensor.name, tensor)
@@ -108,6 +112,6 @@ class Dataflow:
 
 
 def _may_write(line: BoundSymbol) -> bool:
-    if kind_of(line) == "write_done" or _thunder.is_in_place(line) or has_tags(line, {OpTags.IN_PLACE}):
-        return True
-    return any(part.sym.id in (PrimIDs.COPY_, PrimIDs.UPDATE_ALIASES) for part in primitives(line))
+    """By now, torch's executor has claimed Thunder's writes, and its operators have their names alone."""
+    names = {part.sym.name for part in at_any_depth([line])}
+    return bool(names & {"contract_write_done", "copy_", "update_aliases"}) or _thunder.is_in_place(line)

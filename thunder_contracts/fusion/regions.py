@@ -66,7 +66,7 @@ class _Grouping:
     def add(self, line: BoundSymbol) -> None:
         if any(self._flow.root(tensor).name in self._overwritten for tensor in tensors_in(line.flat_args)):
             self.finished()
-        if is_copy_into(line):
+        if can_wait := self._flow.updates_an_input(line):
             self._overwritten.update(self._flow.root(tensor).name for tensor in tensors_in((line.args[1], line.output)))
         is_fusible = self._flow.is_fusible(line)
         if is_fusible and claims.is_free(line) and self._flow.may_be_repeated(line):
@@ -75,7 +75,7 @@ class _Grouping:
             p.name in self._inside or p.name in self._waiting for p in line.flat_proxy_args
         ):
             self._items.append(line)
-        elif self._flow.is_view(line) or claims.counts(line) or is_copy_into(line):
+        elif self._flow.is_view(line) or claims.counts(line) or can_wait:
             self._run.after.append(line)
             self._waiting.update((output.name, line) for output in line.flat_proxy_outs)
         elif is_fusible and _is_large_product(line):

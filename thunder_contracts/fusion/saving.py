@@ -6,14 +6,26 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import networkx
+from thunder.core.prims import PrimIDs
 from thunder.core.proxies import TensorProxy
 from thunder.core.symbol import BoundSymbol
+from thunder.core.trace import TraceCtx
 
 from thunder_contracts.fusion import claims
 from thunder_contracts.fusion.dataflow import Dataflow
 from thunder_contracts.ir.proxies import static_bytes, tensors_in
+from thunder_contracts.passes.state import TraceState
 
 _SOURCE, _SINK = ("source", ""), ("sink", "")
+WRITTEN_CAST = "the program's own cast"
+"""The tag of a cast whose result eager would save. Of one inside an operator, it saves the source."""
+
+
+def mark_casts(trace: TraceCtx, state: TraceState) -> TraceCtx:
+    for line in trace.bound_symbols:
+        if claims.kinds_of(line) == {PrimIDs.CONVERT_ELEMENT_TYPE}:
+            line.tags.add(WRITTEN_CAST)
+    return trace
 
 
 def recomputed(
@@ -27,7 +39,7 @@ def recomputed(
     wanted, kept = values.read_by(backward)
     # The caller may overwrite its tensors before backward, unless eager saves them too.
     theirs = {flow.root(tensor).name for tensor in (*tensors_in(results), *values.inputs)}
-    theirs -= {values.source_of(name) for name in wanted}
+    theirs -= {values.source_of(name, stop_at=WRITTEN_CAST) for name in wanted}
     edges: list[Any] = []
     for name in values.upstream_of(wanted, kept):
         line = values.repeatable.get(name)
@@ -92,10 +104,10 @@ class _Forward:
             depths.update((output.name, depth) for output in tensors_in(line.output))
         return written
 
-    def source_of(self, name: str) -> str:
-        """Return the tensor from which views and widening casts lead to this one."""
+    def source_of(self, name: str, stop_at: object = None) -> str:
+        """Return the tensor from which views and widening casts lead to this one, by no line with the tag `stop_at`."""
         while (line := self._lines.get(name)) and self._flow.is_fusible(line) and claims.is_free(line):
-            if (source := next(tensors_in(line.flat_args), None)) is None:
+            if (source := next(tensors_in(line.flat_args), None)) is None or stop_at in line.tags:
                 break
             name = source.name
         return name
@@ -103,7 +115,7 @@ class _Forward:
     def read_by(self, backward: Sequence[BoundSymbol]) -> tuple[set[str], set[str]]:
         """Return the tensors that `backward` reads, and those that it needs in memory, and so gets as they are."""
         wanted, kept = set(), set()
-        for line in backward:
+        for line in (line for line in backward if line.sym.id is not PrimIDs.GET_GRAD):
             for tensor in tensors_in(line.flat_args):
                 names = {tensor.name, self._flow.root(tensor).name} & self._tensors.keys()
                 wanted |= names & {tensor.name}
