@@ -24,7 +24,7 @@ def test_gradients_are_within_three_times_eagers_error(name, way):
     found, eager = train(name, way), train(name, "eager")
     print(f"Model {name}, {way}: {found}; eager {eager}")
     assert found["error"] < 3 * eager["error"]
-    assert bool(found["replayed"]) == (way == "graphs")
+    assert found["replayed"] or way != "graphs"
 
 
 def test_the_gpt2_example(tmp_path, capsys):

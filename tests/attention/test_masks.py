@@ -134,7 +134,8 @@ def test_borders_that_move_in_place_need_no_new_capture(any_size, options):
         assert_matches(compiled, function, [on_gpu(2, 333, 64), on_gpu(512, 64) / 8, mask], case=kind)
         captures.append([captured for captured, _ in counts(compiled)])
     assert "block_mask" in operators(compiled, inside_graphs=True)
-    assert captures[3] == captures[-1]
+    if "cuda_graphs" in options:  # By default, the timing decides when graphs begin.
+        assert captures[3] == captures[-1] != []
     assert explain(compiled).fixups == []
 
 

@@ -58,16 +58,13 @@ def observed(function, x):
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("entry", ["jit", pytest.param("backend", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("view", VIEWS)
-def test_writes_reach_the_view_and_its_base(view, entry, device, request):
+def test_writes_reach_the_view_and_its_base(view, entry, device):
     torch.compiler.reset()
     function = writing_through(VIEWS[view])
     compiled = ENTRIES[entry](function)
     x = torch.randn(3, 4, device=device)
     assert_close(observed(compiled, x), observed(function, x), atol=1e-4, rtol=1e-4)
     x = torch.randn(4, 3, device=device).t().requires_grad_()
-    if (view, entry, device) == ("meshgrid", "backend", "cuda"):
-        why = "The write is refused, but the error wrongly says that its target is a leaf"
-        request.applymarker(pytest.mark.xfail(reason=why, raises=RuntimeError))
     if entry == "backend" and view in CUT_FROM_THEIR_BASE:
         with pytest.raises(ContractError, match="a gradient would have to follow it"):
             observed(compiled, x)
