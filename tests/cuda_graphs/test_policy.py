@@ -1,5 +1,6 @@
 """Where `cuda_graphs="auto"` captures. The GPU tests replay the graphs."""
 
+import gc
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -101,3 +102,9 @@ def test_a_function_with_a_collective_gets_no_automatic_graphs(tmp_path):
         assert not may_capture(lambda x: collectives.all_reduce(x @ x, total, group, False).sin())
     finally:
         torch.distributed.destroy_process_group()
+
+
+def test_looking_at_threads_leaves_no_cycle_that_holds_the_callers_tensors():
+    gc.collect()
+    policy.threads_at_risk(threading.get_ident())
+    assert gc.collect() == 0

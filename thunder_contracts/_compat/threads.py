@@ -18,9 +18,11 @@ def busy_threads(caller: int) -> Iterator[tuple[int, list[str]]]:
 
     Left out are a pool's workers with nothing to do, and `caller` while it waits for a backward pass.
     """
-    for thread, frame in sys._current_frames().items():
+    frames = sys._current_frames()
+    del frames[threading.get_ident()]  # A frame that holds itself keeps its callers' tensors until the next collection.
+    for thread, frame in frames.items():
         waits = thread == caller and frame.f_code is torch.autograd.graph._engine_run_backward.__code__
-        if thread != threading.get_ident() and not waits and not _is_idle_worker(frame):
+        if not waits and not _is_idle_worker(frame):
             # Jupyter and Sentry wrap the start of every thread.
             own = takewhile(lambda each: each.f_code.co_qualname != "Thread.run", (f for f, _ in walk_stack(frame)))
             yield thread, list(map(_module_of, own))
