@@ -61,6 +61,7 @@ from thunder_contracts.passes.workarounds.double_backward import refuse_second_d
 from thunder_contracts.passes.workarounds.dropout import draw_masks_as_with_gradients
 from thunder_contracts.passes.workarounds.formulas import certain_faults, restate_formulas
 from thunder_contracts.passes.workarounds.fused_clones import keep_returned_copies
+from thunder_contracts.passes.workarounds.half_precision import widen_parts
 from thunder_contracts.passes.workarounds.host_lines import keep_host_lines_uncaptured
 from thunder_contracts.passes.workarounds.indexing import differentiated_takes, sum_repeated_indices_as_torch
 from thunder_contracts.passes.workarounds.instance_norm import norms_with_statistics, update_running_statistics
@@ -172,6 +173,7 @@ BEFORE_CLAIMING = [
     Pass(keep_original, "Eager's strides follow from the program as it was written", when=always),
     Pass(compile_for_each_size, "Thunder's interpolate keeps the sizes of its first call, though they are symbolic"),
     Pass(restate_formulas, "Thunder's formula gives another value or gradient than torch's", due=certain_faults),
+    Pass(widen_parts, "Thunder rounds to half precision inside an operator"),
     Pass(rebind_losses, "A loss needs no float32 copy of its logits", when=rebinding),
     Pass(detach_before_the_cut, "Autograd passes zeros back from a detach in a later subgraph"),
     Pass(restate_writes, "Thunder loses writes through views, and their gradients", due=writes_seen_through_views),

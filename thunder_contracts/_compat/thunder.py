@@ -289,3 +289,8 @@ def scratch_trace(bsym: BoundSymbol) -> Iterator[list[BoundSymbol]]:
     trace.names.update(proxy.name for proxy in bsym.flat_proxy_args)
     with recording(trace) as recorded:
         yield recorded
+
+
+def batch_norm_of_any_dtypes(a: TensorProxy, mean: Any, variance: Any, weight: Any, bias: Any, *options: Any) -> Any:
+    """Trace the parts of `batch_norm`, which itself refuses a float32 input with half-precision parameters."""
+    return ltorch._native_batch_norm(a, weight, bias, mean, variance, *options)
