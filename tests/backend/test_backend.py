@@ -273,6 +273,67 @@ def test_attention_switches_inside_the_function():
     assert [switches_of(b).cudnn for b in first.bound_symbols if "attention" in b.sym.name] == [False]
 
 
+def attend(x):
+    return F.scaled_dot_product_attention(x, x, x)
+
+
+def attend_by_products(x):
+    with sdpa_kernel(SDPBackend.MATH):
+        return attend(x)
+
+
+def checkpoint_before_the_context(x):
+    return attend_by_products(checkpoint(torch.sin, x, use_reentrant=False).sinc()).cos()
+
+
+def checkpoint_inside_the_context(x):
+    with sdpa_kernel(SDPBackend.MATH):
+        return checkpoint(attend, x.sinc(), use_reentrant=False).cos()
+
+
+def checkpoint_around_the_context(x):
+    return checkpoint(attend_by_products, x.sinc(), use_reentrant=False).cos()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "function", [checkpoint_before_the_context, checkpoint_inside_the_context, checkpoint_around_the_context]
+)
+def test_attention_switches_beside_a_checkpoint_end_with_their_context(function):
+    compiled = torch.compile(function, backend=ContractsBackend())
+    with sdpa_kernel([SDPBackend.MATH, SDPBackend.EFFICIENT_ATTENTION]):  # It also cleans up after a failure.
+        for length in (8, 9, 10):
+            x = torch.randn(1, 2, length, 8, requires_grad=True)
+            found = [(y, *torch.autograd.grad(y.sum(), x)) for y in [compiled(x)]]
+            assert torch.backends.cuda.mem_efficient_sdp_enabled()
+            torch.testing.assert_close(found, [(y, *torch.autograd.grad(y.sum(), x)) for y in [function(x)]])
+
+
+def test_a_checkpointed_attention_after_a_context_stays_in_thunder():
+    def function(x):
+        return checkpoint(attend, attend_by_products(x), use_reentrant=False)
+
+    x, backend = torch.randn(1, 2, 4, 8, requires_grad=True), ContractsBackend()
+    torch.testing.assert_close(torch.compile(function, backend=backend)(x), function(x))
+    assert splits(backend) == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("finish", [torch.neg, torch.Tensor.float], ids=["half", "float32"])
+def test_autocast_works_inside_a_function_that_dynamo_does_not_enter(finish):
+    @torch.compiler.allow_in_graph
+    def embedded(steps, weight):
+        return finish(F.linear(steps.sin(), weight))
+
+    def function(steps, weight):
+        return embedded(steps, weight) * 2
+
+    steps, weight = torch.rand(4, 16) * 1000, torch.randn(8, 16, requires_grad=True)
+    with torch.autocast("cpu", torch.bfloat16):
+        results = torch.compile(function, backend=ContractsBackend())(steps, weight), function(steps, weight)
+    torch.testing.assert_close(*((y, *torch.autograd.grad(y.sum(), weight)) for y in results))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("first", ["", "import thunder_contracts"])
 def test_the_name_works_with_or_without_an_import(first, tmp_path):

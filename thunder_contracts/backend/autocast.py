@@ -6,6 +6,7 @@ through `autocast(enabled=False)`, and the part after the cut then runs under th
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
@@ -44,7 +45,10 @@ def _rewrite(module: fx.GraphModule, outer: State) -> None:
             for function in inner:
                 _rewrite(function, states[-1])
         elif states[-1] and node.op in CALLS:
-            _cast_arguments(node, states[-1])
+            if _is_opaque(node.target):
+                node.target = _under_autocast(node.target, states[-1])
+            else:
+                _cast_arguments(node, states[-1])
     for node in reversed(switches):
         module.graph.erase_node(node)
     module.recompile()
@@ -73,12 +77,19 @@ def _cast_arguments(node: fx.Node, state: State) -> None:
             node.replace_input_with(arg, traced_before(node, lambda tensor: tensor.to(wanted), arg))
 
 
+def _is_opaque(target: object) -> bool:
+    """Return whether `target` is a user's function that Dynamo did not enter, as with `allow_in_graph`."""
+    package = (getattr(target, "__module__", None) or "torch").partition(".")[0]
+    is_ours = package in ("torch", "thunder", "thunder_contracts") or package in sys.stdlib_module_names
+    return callable(target) and not is_ours and not _thunder.symbol_for(target)
+
+
 def _is_eligible(value: object) -> bool:
     return isinstance(value, torch.Tensor) and value.dtype in _ELIGIBLE
 
 
 def _under_autocast(operator: Callable[..., Any], state: State) -> Callable[..., Any]:
-    """What autocast does inside a custom operator cannot be seen, so that keeps it."""
+    """What autocast does inside a custom operator or an opaque function cannot be seen, so that keeps it."""
 
     def under_autocast(*args: Any, **kwargs: Any) -> Any:
         with _torch.autocast(state):
