@@ -25,8 +25,8 @@ def _widely(function: Callable[..., TensorProxy], a: TensorProxy, /, *args: Any,
     return ltorch.to(function(widened(a), *args, **kwargs), a.dtype)
 
 
-def _hardswish(a: TensorProxy, in_place: bool) -> TensorProxy:
-    result = _widely(ltorch.hardswish, a)
+def _activation(function: Callable[..., TensorProxy], a: TensorProxy, in_place: bool) -> TensorProxy:
+    result = _widely(function, a)
     return ltorch.copy_(a, result) if in_place else result
 
 
@@ -35,7 +35,8 @@ IN_FLOAT32: dict[Any, Callable[..., TensorProxy]] = {
     ltorch.group_norm.id: partial(_widely, ltorch.group_norm),
     ltorch.layer_norm.id: partial(_widely, ltorch.layer_norm),
     ltorch.gelu.id: partial(_widely, ltorch.gelu),
-    ltorch.hardswish.id: _hardswish,
+    ltorch.hardswish.id: partial(_activation, ltorch.hardswish),
+    ltorch.silu.id: partial(_activation, ltorch.silu),  # Its parts are differentiated only if it is in place.
 }
 
 
