@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from difflib import get_close_matches
 
+USE_THE_BACKEND = 'Use `torch.compile(model, backend="thunder_contracts")`, which can.'
+
 
 class ContractError(RuntimeError):
     """A contract is malformed, or a call breaks it in a way that no fix-up can safely repair."""

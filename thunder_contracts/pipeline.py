@@ -54,11 +54,13 @@ from thunder_contracts.passes.workarounds.autocast import (
 from thunder_contracts.passes.workarounds.autograd_functions import note_single_results
 from thunder_contracts.passes.workarounds.backward_arguments import complete_backward_arguments
 from thunder_contracts.passes.workarounds.checkpoint_rng import inline_checkpoints, recomputed_draws, save_random_draws
+from thunder_contracts.passes.workarounds.conditions import trace_conditions_as_python
 from thunder_contracts.passes.workarounds.detach import detach_before_the_cut, stop_gradients_at_detach
 from thunder_contracts.passes.workarounds.device_rng import draw_on_the_device
 from thunder_contracts.passes.workarounds.differentiable_outputs import recount_outputs
 from thunder_contracts.passes.workarounds.double_backward import refuse_second_derivatives
 from thunder_contracts.passes.workarounds.dropout import draw_masks_as_with_gradients
+from thunder_contracts.passes.workarounds.empty_cat import trace_cat_as_torch
 from thunder_contracts.passes.workarounds.formulas import certain_faults, restate_formulas
 from thunder_contracts.passes.workarounds.fused_clones import keep_returned_copies
 from thunder_contracts.passes.workarounds.host_lines import keep_host_lines_uncaptured
@@ -68,8 +70,10 @@ from thunder_contracts.passes.workarounds.interpolation import compile_for_each_
 from thunder_contracts.passes.workarounds.leaked_autocast import keep_autocast_off, leaks_before_products
 from thunder_contracts.passes.workarounds.listed_tensors import calls_with_listed_tensors, differentiate_listed_tensors
 from thunder_contracts.passes.workarounds.math_attention import trace_attention_as_torch, use_eagers_formula
+from thunder_contracts.passes.workarounds.python_objects import trace_objects_as_python
 from thunder_contracts.passes.workarounds.scalar_tensors import broadcast_scalars, lines_with_scalars
 from thunder_contracts.passes.workarounds.source_lines import note_lines_of_replacements, tag_origins
+from thunder_contracts.passes.workarounds.starred_arguments import unpack_any_iterable
 from thunder_contracts.passes.workarounds.summed_loss import supply_total_weight
 from thunder_contracts.passes.workarounds.symbolic_checkers import keep_checkers_out_of_the_trace
 from thunder_contracts.passes.workarounds.unfold import run_tensor_unfold, unfolds
@@ -157,6 +161,10 @@ BEFORE_TRACING = [
     (trace_attention_as_torch, False),
     (trace_sizes_exactly, False),
     (trace_lists_in_atleast, False),
+    (trace_cat_as_torch, False),
+    (trace_objects_as_python, False),
+    (trace_conditions_as_python, False),
+    (unpack_any_iterable, False),
 ]
 """These change how Thunder traces the function. There is no trace yet. The flag says if one runs in an audit too."""
 

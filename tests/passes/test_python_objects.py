@@ -1,0 +1,247 @@
+"""Ordinary Python under `thunder.jit`: attributes, objects made by the call, conditions and starred arguments."""
+
+from copy import deepcopy
+from enum import Enum
+from types import SimpleNamespace
+
+import pytest
+import thunder
+import torch
+from torch import nn
+
+from thunder_contracts import ContractError, ContractTransform
+
+
+def jit(function, **keywords):
+    return thunder.jit(function, transforms=[ContractTransform(**keywords)])
+
+
+class Phase(Enum):
+    EVEN = 1
+    ODD = 2
+
+
+class Box:
+    def __init__(self, item=None):
+        self.item = item
+
+
+class Doubling(Box):
+    @property
+    def level(self):
+        return self.item
+
+    @level.setter
+    def level(self, value):
+        self.item = 2 * value
+
+
+class Aliased(Box):
+    def __getattribute__(self, name):
+        return super().__getattribute__("item" if name == "alias" else name)
+
+    def __setattr__(self, name, value):
+        super().__setattr__("item" if name == "alias" else name, value)
+
+
+class Model(nn.Module):
+    def __init__(self, step):
+        super().__init__()
+        self.step, self.weight = step, nn.Parameter(torch.randn(3))
+        self.note, self.phase, self.log, self.table = None, Phase.EVEN, [], {"calls": 0}
+        self.box, self.doubling, self.aliased, self.space = Box(), Doubling(1), Aliased(3), SimpleNamespace(item=0)
+
+    def forward(self, x):
+        return self.step(self, x * self.weight)
+
+
+def state(value):
+    if isinstance(value, (Box, SimpleNamespace, nn.Module)):
+        return type(value), state({name: item for name, item in vars(value).items() if not name.startswith("_")})
+    if isinstance(value, dict):
+        return {key: state(item) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return type(value), [state(item) for item in value]
+    return pytest.approx(value.tolist()) if isinstance(value, torch.Tensor) else value
+
+
+def set_and_restored(self, x):
+    old, self.box.item = self.box.item, {"scale": 2}
+    x = x * self.box.item["scale"]
+    self.box.item = old
+    return x
+
+
+def set_twice(self, x):
+    self.box.item = 1
+    self.box.item = 2
+    self.box.other = 3
+    return x
+
+
+def set_and_deleted(self, x):
+    self.box.extra = 2
+    x = x * self.box.extra if hasattr(self.box, "extra") else x
+    del self.box.extra
+    return x + hasattr(self.box, "extra")
+
+
+def left_changed(self, x):
+    self.note = {"name": "last", "values": [x, Box(x + 1)], "kind": torch.float16, "function": state}
+    self.space.item = "seen"
+    return x
+
+
+def set_if_none(self, x):
+    if self.note is None:
+        self.note = x.detach()
+    return x + self.note
+
+
+def set_if_absent(self, x):
+    if not hasattr(self, "first"):
+        self.first = x.detach()
+    if getattr(self.box, "first", None) is None:
+        self.box.first = x.detach()
+    return x + self.first + self.box.first
+
+
+def toggled(self, x):
+    self.phase = Phase.ODD if self.phase is Phase.EVEN else Phase.EVEN
+    return x if self.phase is Phase.ODD else -x
+
+
+def through_setters(self, x):
+    self.doubling.level = self.doubling.level + 1
+    self.aliased.alias = self.aliased.alias + 1
+    return x * self.doubling.level + self.aliased.item
+
+
+def containers_changed(self, x):
+    self.log.append(Box(x.detach()))
+    self.table["calls"] += 1
+    return x * len(self.log)
+
+
+def module_made(self, x):
+    loss = nn.CrossEntropyLoss(weight=x.detach().abs())
+    loss.ignore_index = 0
+    return loss(torch.stack([x, -x]), torch.arange(2))
+
+
+def object_returned(self, x):
+    self.note = box = Box(SimpleNamespace(item=x))
+    box.same = box.item
+    return box.same.item, box
+
+
+def starred(self, x):
+    return torch.add(*(x * n for n in (1, 2))) + torch.add(*{"a": x, "b": x}.values(), **{"alpha": 2})
+
+
+def cache_started_empty(self, x):
+    return torch.cat([torch.tensor([], dtype=torch.float64), x[None]], dim=-2)
+
+
+def layer_never_dropped(self, x):
+    return x if torch.rand([]) < 0.0 else 2 * x
+
+
+STEPS = [
+    *(set_and_restored, set_twice, set_and_deleted, left_changed, set_if_none, set_if_absent, toggled, through_setters),
+    *(containers_changed, module_made, object_returned, starred, cache_started_empty, layer_never_dropped),
+]
+
+
+@pytest.mark.parametrize("step", STEPS)
+def test_each_call_gives_eagers_result_and_state(step):
+    model = Model(step)
+    eager, compiled = deepcopy(model), jit(model)
+    for x in torch.randn(3, 3):
+        got, expected = compiled(x), eager(x)
+        if step is object_returned:
+            (got, box), (expected, _) = got, expected
+            assert box is model.note and box.same is box.item
+        torch.testing.assert_close(got, expected)
+        torch.testing.assert_close(*map(torch.autograd.grad, (got.sum(), expected.sum()), (model.weight, eager.weight)))
+        assert state(model) == state(eager)
+
+
+@pytest.mark.parametrize("step", [set_and_restored, set_twice, set_and_deleted, left_changed])
+def test_a_write_is_repeated_without_compiling_again(step):
+    model = Model(step)
+    eager, compiled = deepcopy(model), jit(model)
+    for x in torch.randn(2, 3):
+        for each in (model, eager):
+            each.box.item = each.note = None
+        compiled(x), eager(x)
+        assert state(model) == state(eager)
+    assert thunder.cache_misses(compiled) == 1
+
+
+def test_each_call_writes_to_its_own_argument():
+    def function(box, items, x):
+        box.item = [x + 1]
+        items.append("seen")
+
+    compiled = jit(function)
+    for x in torch.randn(2, 3):
+        compiled(box := Box(), items := [], x)
+        assert torch.equal(box.item[0], x + 1) and items == ["seen"]
+
+
+def compares_dtypes(x):
+    answers = [x.dtype == torch.int64, torch.int64 != x.dtype, x.dtype is torch.int64, x.dtype == torch.float32]
+    return x + 1, [*answers, x.dtype in (torch.int32, torch.int64), x.dtype in {torch.int64}, torch.int64 in [x.dtype]]
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.float32])
+def test_a_dtype_compares_as_in_eager(dtype):
+    x = torch.ones(2, dtype=dtype)
+    assert jit(compares_dtypes)(x)[1] == compares_dtypes(x)[1]
+
+
+def keeps_a_closure(self, x):
+    self.note = lambda: x
+    return x
+
+
+def keeps_a_module(self, x):
+    self.activation = nn.ReLU()
+    return x
+
+
+def branches(self, x):
+    return x if x.sum() < 0 else -x
+
+
+def drops_a_layer(self, x):
+    return x if torch.rand([]) < 0.1 else -x
+
+
+def shifts_the_draw(self, x):
+    return x if torch.rand([]).sub_(1) < 0 else -x
+
+
+@pytest.mark.parametrize(
+    ("step", "cause"),
+    [
+        (keeps_a_closure, "keeps a `function`"),
+        (keeps_a_module, "submodules"),
+        *((step, "branches on the value") for step in (branches, drops_a_layer, shifts_the_draw)),
+    ],
+)
+def test_what_cannot_be_repeated_raises_and_names_the_backend(step, cause):
+    model = Model(step)
+    with pytest.raises(ContractError, match=f"{cause}.*backend="):
+        jit(model)(torch.randn(3))
+    assert model.note is None and not hasattr(model, "activation")
+
+
+@pytest.mark.parametrize("compile_", [thunder.jit, lambda function: jit(function, mode="audit")], ids=["stock", "audit"])
+def test_thunder_alone_still_has_these_faults(compile_):
+    for step in (set_and_restored, module_made, starred, cache_started_empty, layer_never_dropped):
+        with pytest.raises((AssertionError, IndexError, RuntimeError)) as raised:
+            compile_(Model(step))(torch.randn(3))
+        assert not isinstance(raised.value, ContractError)
+    assert not compile_(compares_dtypes)(torch.ones(2, dtype=torch.int64))[1][0]

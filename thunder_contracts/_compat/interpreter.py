@@ -1,0 +1,199 @@
+"""The private parts of Thunder's bytecode interpreter. Each change holds for the tracing that has begun, and no other.
+
+The interpreter pairs each Python value with its origin, in a *wrapped* value. A lookaside takes and returns those.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from dis import Instruction
+from functools import partial
+from typing import Any
+
+from thunder.core import interpreter, jit_ext
+from thunder.core.interpreter import INTERPRETER_SIGNALS, PseudoInst
+from thunder.core.interpreter import WrappedValue as Wrapped
+from thunder.core.module import ThunderModule
+from thunder.core.proxies import AnyProxy, Proxy
+from thunder.core.symbol import Symbol
+from thunder.core.trace import TraceCtx, get_tracectx
+
+__all__ = ["RAISED", "Wrapped", "call", "constant", "fail"]
+
+RAISED = INTERPRETER_SIGNALS.EXCEPTION_RAISED
+call = interpreter._interpret_call
+constant = interpreter.wrap_const
+fail = interpreter.do_raise
+
+
+def intercept(function: Any, lookaside: Callable[..., Any]) -> None:
+    """Call `lookaside` for `function`. Its first argument does what Thunder would have done."""
+    table = jit_ext.get_jit_ctx()._executor_lookasides
+    stock = table.get(function) or jit_ext._general_jit_lookaside_map.get(function)
+    stock = stock or interpreter.default_lookaside(function) or interpreter.interpreter_needs_wrap(function)
+    table[function] = partial(lookaside, stock)
+
+
+def stock_getattr(owner: Wrapped, name: Wrapped) -> Any:
+    return jit_ext._general_jit_getattr_lookaside(owner, name)
+
+
+def caught(result: Any, kind: type[Exception]) -> bool:
+    """Return whether `result` stands for an exception of `kind`, and if so, handle it."""
+    context = interpreter.get_interpreterruntimectx()
+    if matches := result is RAISED and isinstance(context.curexc, kind):
+        context.curexc = None
+    return matches
+
+
+def before_instructions(opnames: Collection[str], prepare: Callable[[Instruction, list[Any]], Any]) -> None:
+    """Let `prepare` change the stack of wrapped values before each of these instructions. It may return `RAISED`."""
+    context = interpreter.get_interpretercompilectx()
+    stock = context._opcode_interpreter
+
+    def run(instruction: Instruction, /, **state: Any) -> Any:
+        if instruction.opname in opnames and prepare(instruction, state["stack"]._stack) is RAISED:
+            return RAISED
+        return stock(instruction, **state)
+
+    context._opcode_interpreter = run
+
+
+def create(stock: Callable[..., Any], /, *args: Wrapped, **kwargs: Wrapped) -> Any:
+    """A lookaside for `__new__`. Thunder knows its result for a new object only if it has not seen that method before."""
+    if (result := stock(*args, **kwargs)) is not RAISED:
+        result.provenance.inst = PseudoInst.NEW
+    return result
+
+
+def is_new(wrapped: Wrapped) -> bool:
+    """Return whether the traced call made `wrapped`."""
+    return _creates(wrapped.provenance)
+
+
+def _creates(origin: Any) -> bool:
+    if origin.inst is PseudoInst.OPAQUE:
+        return getattr(origin.inputs[0].value, "__name__", None) == "__new__"
+    return origin.inst is PseudoInst.NEW or getattr(origin.inst, "opname", None) == "BUILD_MAP"
+
+
+def is_input(wrapped: Wrapped) -> bool:
+    """Return whether the prologue can reach `wrapped` from the function and its arguments."""
+    root = wrapped.provenance
+    while root.inputs:
+        root = root.inputs[0]
+    is_reached = root is wrapped.provenance or jit_ext.should_register_for_prologue(wrapped.provenance)
+    return is_reached and root.inst in (PseudoInst.INPUT_FN, PseudoInst.INPUT_ARGS, PseudoInst.INPUT_KWARGS)
+
+
+def is_state(container: Wrapped) -> bool:
+    """Return whether the model or an argument holds this list or dict, and Thunder keeps no record of writes to it."""
+    origin = container.provenance
+    if origin.ext_flag & jit_ext.EXT_FLAG_IS_MODULE_MEMBER_DICT or not is_input(container):
+        return False
+    while origin.inputs:
+        origin, step = origin.inputs
+        if step.value in ("__globals__", "__closure__"):
+            return False
+    return True
+
+
+def original(wrapped: Wrapped) -> Any:
+    """Return the user's own object, where Thunder may have gone on with a copy."""
+    return wrapped.value if wrapped.original_value is wrapped.nothing else wrapped.original_value
+
+
+def rebuilt_items(container: Wrapped) -> Any:
+    """Return a list or a dict of what stands for each item in the epilogue."""
+    items = container.item_wrappers
+    if isinstance(container.value, dict):
+        return {key: rebuilt(items[key]) if key in items else item for key, item in container.value.items()}
+    return [item if wrapped is None else rebuilt(wrapped) for wrapped, item in zip(items, container.value)]
+
+
+def input_proxy(wrapped: Wrapped) -> AnyProxy:
+    """Return the name under which the prologue fetches `wrapped` on each call."""
+    if not hasattr(wrapped, "anyproxy"):
+        wrapped.anyproxy = wrapped.provenance.proxy = AnyProxy(wrapped.value, history=wrapped.provenance)
+    return wrapped.anyproxy
+
+
+def guard(check: Callable[..., Any], wrapped: Wrapped, expected: Any) -> None:
+    """Compile again when `check` fails for what a later call finds in the place of `wrapped`."""
+    if is_input(wrapped):
+        jit_ext.get_jit_ctx().add_constraint((check, AnyProxy(wrapped.value, history=wrapped.provenance), expected))
+
+
+def set_in_copy(owner: Wrapped, name: Wrapped, value: Wrapped | None) -> None:
+    """Set an attribute, or delete it if `value` is None, for the rest of the tracing. The object itself stays as it is."""
+    attributes = stock_getattr(owner, constant("__dict__"))
+    if attributes.original_value is attributes.nothing:
+        jit_ext.get_jit_ctx().proxify(attributes)
+    if value is None:
+        interpreter.MutMappingWrapperMethods.__delitem__(attributes, name)
+        owner.attribute_wrappers.pop(name.value, None)
+    else:
+        interpreter.MutMappingWrapperMethods.__setitem__(attributes, name, value)
+        owner.attribute_wrappers[name.value] = value
+
+
+def is_written_at_once(owner: Wrapped) -> bool:
+    """Return whether Thunder writes to the object itself as it traces, which is right if no later call sees it."""
+    return is_new(owner) or type(owner.value) in jit_ext._TORCH_DYNAMIC_TYPES
+
+
+def set_at_once(owner: Wrapped, name: Wrapped, value: Wrapped) -> Any:
+    result = jit_ext._raw_object_setattr(owner, name, value)
+    if result is not RAISED and name.value in getattr(owner.value, "__dict__", ()):
+        owner.attribute_wrappers[name.value] = value
+    return result
+
+
+def is_new_table(table: Wrapped) -> bool:
+    """Return whether the traced call made the dict `table`, or the object whose attribute it is."""
+    return is_new(table) or (table.provenance.inst is PseudoInst.LOAD_ATTR and _creates(table.provenance.inputs[0]))
+
+
+set_item = interpreter.MutMappingWrapperMethods.__setitem__
+
+
+def append_call(function: Callable[..., Any], *args: Any) -> Proxy:
+    """Add a call of `function` to the epilogue, which is the current trace, and return its result."""
+    result = AnyProxy(None, prefix="rebuilt")
+    name = f"make_{result.name}"
+    line = Symbol(name, meta=None, is_prim=True).bind(*args, output=result, _call_ctx={name: function})
+    get_tracectx().bound_symbols.append(line)
+    return result
+
+
+def rebuilt(wrapped: Wrapped) -> Any:
+    """Return what stands for `wrapped` in the epilogue, which is the current trace."""
+    return jit_ext.build_value_from_wrapped(wrapped)
+
+
+def unwrapped_module(value: Any) -> Any:
+    """The prologue gives Thunder's wrapper in place of the user's model."""
+    return value._model if isinstance(value, ThunderModule) else value
+
+
+def complete_epilogue(replay: Callable[..., None], rebuild: Callable[..., Any]) -> None:
+    """Call `replay` for Thunder's step that adds writes to the epilogue, and `rebuild` for its step that adds a value.
+
+    Each gets that step as its first argument.
+    """
+    jit_ext.get_jit_ctx().contract_steps = replay, rebuild
+
+
+def _replay(context: Any, epilogue: TraceCtx) -> None:
+    stock = partial(_stock_replay, context, epilogue)
+    context.contract_steps[0](stock, epilogue) if hasattr(context, "contract_steps") else stock()
+
+
+def _rebuild(wrapped: Wrapped) -> Any:
+    steps = getattr(jit_ext.get_jit_ctx(), "contract_steps", None)
+    return steps[1](_stock_rebuild, wrapped) if steps else _stock_rebuild(wrapped)
+
+
+# Thunder has no hook between the end of the function and the making of its epilogue.
+_stock_replay, jit_ext.process_recorded_modifications = jit_ext.process_recorded_modifications, _replay
+_stock_rebuild, jit_ext.build_value_from_wrapped = jit_ext.build_value_from_wrapped, _rebuild

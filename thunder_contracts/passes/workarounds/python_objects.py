@@ -1,0 +1,247 @@
+"""Thunder's interpreter loses or refuses most writes to attributes, and cannot return an object that the call made.
+
+Here an object from before the call is written in a copy, and the epilogue repeats the last write to each attribute.
+An object made by the call is written at once, and the epilogue makes it again if it is returned or kept.
+"""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Callable
+from copy import copy
+from dataclasses import is_dataclass
+from enum import Enum
+from inspect import getattr_static
+from types import BuiltinFunctionType, FunctionType, ModuleType, NoneType, SimpleNamespace
+from typing import Any
+
+import torch
+from thunder import clang
+from thunder.core.proxies import Proxy
+from thunder.core.pytree import tree_flatten
+from thunder.core.trace import TraceCtx, tracectx
+
+from thunder_contracts._compat import interpreter as _interpreter
+from thunder_contracts._compat.interpreter import RAISED, Wrapped, call, constant
+from thunder_contracts.errors import USE_THE_BACKEND, ContractError
+
+Stock = Callable[..., Any]
+
+_LITERALS = (NoneType, Enum, torch.dtype, type, ModuleType, BuiltinFunctionType)
+_CHANGES = {
+    list: "__setitem__ __delitem__ __iadd__ __imul__ append clear extend insert pop remove reverse sort",
+    dict: "__setitem__ __delitem__ clear popitem",  # Thunder builds a dict's other methods on these.
+    OrderedDict: "__setitem__ __delitem__ clear popitem",
+}
+
+
+def trace_objects_as_python() -> None:
+    objects = _Objects()
+    _interpreter.intercept(getattr, objects.get)
+    _interpreter.intercept(object.__getattribute__, lambda stock, owner, name: _interpreter.stock_getattr(owner, name))
+    _interpreter.intercept(hasattr, objects.has)
+    _interpreter.intercept(setattr, _assign)
+    _interpreter.intercept(delattr, _remove)
+    for base in (object, SimpleNamespace):
+        _interpreter.intercept(base.__new__, _interpreter.create)
+        _interpreter.intercept(base.__setattr__, objects.set)
+        _interpreter.intercept(base.__delattr__, objects.delete)
+    for table in (dict, OrderedDict):
+        _interpreter.intercept(table.__setitem__, _set_item)
+    for kind, methods in _CHANGES.items():
+        for method in methods.split():
+            _interpreter.intercept(getattr(kind, method), objects.change)
+    _interpreter.complete_epilogue(objects.replay, objects.rebuild)
+
+
+class _Objects:
+    """What one tracing has done to objects. The keys hold ids, and the values keep those objects alive."""
+
+    def __init__(self) -> None:
+        self._writes: dict[tuple[int, str], tuple[Wrapped, Wrapped | None]] = {}
+        self._missed: dict[tuple[int, str], Wrapped] = {}
+        self._containers: dict[int, tuple[Wrapped, Any]] = {}
+        self._rebuilt: dict[int, Proxy] = {}
+
+    def get(self, stock: Stock, owner: Wrapped, name: Wrapped, *default: Wrapped) -> Any:
+        kind, key = type(owner.value), (id(owner.value), name.value)
+        if isinstance(kind.__getattribute__, FunctionType) and not name.value.startswith("__"):
+            result = call(kind.__getattribute__, owner, name)
+            if hasattr(kind, "__getattr__") and _interpreter.caught(result, AttributeError):
+                result = call(kind.__getattr__, owner, name)
+        else:
+            result = stock(owner, name)
+        if result is RAISED:
+            self._missed[key] = owner
+        return default[0] if default and _interpreter.caught(result, AttributeError) else result
+
+    def has(self, stock: Stock, owner: Wrapped, name: Wrapped) -> Any:
+        if any(written is owner for written, _ in self._writes.values()):
+            result = call(getattr, owner, name)
+            if _interpreter.caught(result, AttributeError):
+                return constant(False)
+            return result if result is RAISED else constant(True)
+        result = stock(owner, name)
+        if result is not RAISED and not result.value:
+            self._missed[id(owner.value), name.value] = owner
+        return result
+
+    def set(self, stock: Stock, owner: Wrapped, name: Wrapped, value: Wrapped) -> Any:
+        descriptor = getattr_static(type(owner.value), name.value, None)
+        if isinstance(descriptor, property) and descriptor.fset:
+            return call(descriptor.fset, owner, value)
+        if isinstance(getattr(type(descriptor), "__set__", None), FunctionType):
+            return call(type(descriptor).__set__, constant(descriptor), owner, value)
+        if _interpreter.is_written_at_once(owner) or isinstance(owner.value, Proxy):
+            return _interpreter.set_at_once(owner, name, value)
+        if hasattr(descriptor, "__set__") or not hasattr(owner.value, "__dict__"):
+            what = f"`{type(owner.value).__name__}.{name.value}`, which is not kept in a `__dict__`"
+            return _interpreter.fail(ContractError(f"thunder.jit cannot repeat a write to {what}. {USE_THE_BACKEND}"))
+        return self._write(owner, name, value)
+
+    def delete(self, stock: Stock, owner: Wrapped, name: Wrapped) -> Any:
+        if _interpreter.is_written_at_once(owner):
+            owner.attribute_wrappers.pop(name.value, None)
+            return stock(owner, name)
+        if name.value not in _interpreter.stock_getattr(owner, constant("__dict__")).value:
+            self._missed[id(owner.value), name.value] = owner
+            return _interpreter.fail(AttributeError(name.value))
+        return self._write(owner, name, None)
+
+    def change(self, stock: Stock, container: Wrapped, /, *args: Wrapped, **kwargs: Wrapped) -> Any:
+        if id(container) not in self._containers and _interpreter.is_state(container):
+            _interpreter.guard(clang.check_len, container, len(container.value))
+            self._containers[id(container)] = container, copy(_interpreter.original(container))
+        return stock(container, *args, **kwargs)
+
+    def _write(self, owner: Wrapped, name: Wrapped, value: Wrapped | None) -> Wrapped:
+        key = id(owner.value), str(name.value)
+        if key not in self._writes:
+            self._guard_earlier_read(owner, key[1])
+        self._writes[key] = owner, value
+        _interpreter.set_in_copy(owner, name, value)
+        return constant(None)
+
+    def _guard_earlier_read(self, owner: Wrapped, name: str) -> None:
+        """The next call may find what this one writes, and Thunder guards only tensors, numbers and strings."""
+        old = owner.attribute_wrappers.get(name)
+        if name not in vars(owner.value) and (old or (id(owner.value), name) in self._missed):
+            attributes = _interpreter.stock_getattr(owner, constant("__dict__"))
+            _interpreter.guard(clang.check_len, attributes, len(vars(owner.value)))
+        elif old and isinstance(old.value, _LITERALS):
+            _interpreter.guard(clang.check_literal_like, old, old.value)
+        elif old and isinstance(old.value, (list, tuple, dict, set)):
+            _interpreter.guard(clang.check_len, old, len(old.value))
+
+    def replay(self, stock: Stock, epilogue: TraceCtx) -> None:
+        try:
+            stock()
+        except (NotImplementedError, AssertionError) as error:
+            raise ContractError(
+                "thunder.jit cannot repeat a change to the parameters, submodules or `__dict__` of a module. Make it "
+                f"before the call. {USE_THE_BACKEND}"
+            ) from error
+        for (_, name), (owner, value) in self._writes.items():
+            source = _interpreter.input_proxy(owner) if _interpreter.is_input(owner) else None
+            with tracectx(epilogue):
+                target = _held(owner.value) if source is None else source
+                if value is None:
+                    _interpreter.append_call(_discard, target, name)
+                else:
+                    _interpreter.append_call(_store, target, name, _interpreter.rebuilt(value))
+        for container, _ in self._containers.values():
+            target = _interpreter.input_proxy(container)
+            with tracectx(epilogue):
+                _interpreter.append_call(_fill, target, _interpreter.rebuilt_items(container))
+        for container, before in self._containers.values():  # Thunder changed them as it traced.
+            _fill(_interpreter.original(container), before)
+
+    def rebuild(self, stock: Stock, wrapped: Wrapped) -> Any:
+        """Return what stands for `wrapped` in the epilogue."""
+        value = wrapped.value
+        if id(value) in self._rebuilt:
+            return self._rebuilt[id(value)]
+        if _interpreter.is_new(wrapped) and _is_plain_object(value):
+            result = self._rebuilt[id(value)] = _interpreter.append_call(_new, _held(type(value)))
+            for name, item in vars(value).items():
+                _interpreter.append_call(_store, result, name, self._attribute(wrapped, name, item))
+            return result
+        if type(value) is dict and not _interpreter.is_input(wrapped):  # Thunder would put proxies for its keys.
+            return _interpreter.rebuilt_items(wrapped)
+        try:
+            return stock(wrapped)
+        except NotImplementedError as error:
+            if _is_constant(value):
+                return _held(value)
+            raise _cannot_outlive(value) from error
+
+    def _attribute(self, owner: Wrapped, name: str, item: Any) -> Any:
+        if wrapped := owner.attribute_wrappers.get(name):
+            return _interpreter.rebuilt(wrapped)
+        if all(isinstance(leaf, (Proxy, NoneType, int, float, str)) for leaf in tree_flatten([item])[0]):
+            return item
+        raise _cannot_outlive(item)
+
+
+def _assign(stock: Stock, owner: Wrapped, name: Wrapped, value: Wrapped) -> Any:
+    """Thunder takes `value` for what the attribute now is, though a setter may have stored another."""
+    if isinstance(owner.value, (torch.nn.Module, Proxy, type, ModuleType)):
+        result = stock(owner, name, value)
+    else:
+        result = call(type(owner.value).__setattr__, owner, name, value)
+    if isinstance(getattr_static(type(owner.value), name.value, None), property):
+        owner.attribute_wrappers.pop(name.value, None)
+    return result
+
+
+def _remove(stock: Stock, owner: Wrapped, name: Wrapped) -> Any:
+    return call(type(owner.value).__delattr__, owner, name)
+
+
+def _set_item(stock: Stock, table: Wrapped, key: Wrapped, value: Wrapped) -> Any:
+    return (_interpreter.set_item if _interpreter.is_new_table(table) else stock)(table, key, value)
+
+
+def _is_plain_object(value: Any) -> bool:
+    """Return whether `value` has all its state in its `__dict__`. Thunder itself rebuilds a dataclass."""
+    kind = type(value)
+    has_slots = any(vars(base).get("__slots__") for base in kind.__mro__)
+    is_plain = kind.__new__ in (object.__new__, SimpleNamespace.__new__) and not has_slots
+    return is_plain and hasattr(value, "__dict__") and not is_dataclass(value)
+
+
+def _is_constant(value: Any) -> bool:
+    if isinstance(value, FunctionType):
+        held = [*(cell.cell_contents for cell in value.__closure__ or ()), *(value.__defaults__ or ())]
+        return all(type(item) in (bool, int, float, str) or isinstance(item, _LITERALS) for item in held)
+    return isinstance(value, _LITERALS)
+
+
+def _cannot_outlive(value: Any) -> ContractError:
+    return ContractError(
+        f"The function returns or keeps a `{type(value).__name__}`, which thunder.jit cannot make again on each call. "
+        f"{USE_THE_BACKEND}"
+    )
+
+
+def _held(value: Any) -> Proxy:
+    """Return a name for this very object. As an argument of a bound symbol, it might be printed and so copied."""
+    return _interpreter.append_call(lambda: value)
+
+
+def _new(kind: Any) -> Any:
+    return kind.__new__(kind)
+
+
+def _store(owner: Any, name: str, value: Any) -> None:
+    """Any `__setattr__` has been traced, so it must not run again."""
+    vars(_interpreter.unwrapped_module(owner))[name] = _interpreter.unwrapped_module(value)
+
+
+def _fill(container: Any, items: Any) -> None:
+    container.clear()
+    (container.update if isinstance(container, dict) else container.extend)(items)
+
+
+def _discard(owner: Any, name: str) -> None:
+    vars(_interpreter.unwrapped_module(owner)).pop(name, None)
