@@ -6,12 +6,13 @@ The interpreter pairs each Python value with its origin, in a *wrapped* value. A
 from __future__ import annotations
 
 from collections.abc import Callable, Collection
+from dataclasses import is_dataclass
 from dis import Instruction
 from functools import partial
 from typing import Any
 
-from thunder.core import interpreter, jit_ext
-from thunder.core.interpreter import INTERPRETER_SIGNALS, PseudoInst
+from thunder.core import interpreter, jit_ext, prims
+from thunder.core.interpreter import INTERPRETER_SIGNALS, ProvenanceRecord, PseudoInst
 from thunder.core.interpreter import WrappedValue as Wrapped
 from thunder.core.module import ThunderModule
 from thunder.core.proxies import AnyProxy, Proxy
@@ -59,11 +60,9 @@ def before_instructions(opnames: Collection[str], prepare: Callable[[Instruction
     context._opcode_interpreter = run
 
 
-def create(stock: Callable[..., Any], /, *args: Wrapped, **kwargs: Wrapped) -> Any:
-    """A lookaside for `__new__`. Thunder knows its result for a new object only if it has not seen that method before."""
-    if (result := stock(*args, **kwargs)) is not RAISED:
-        result.provenance.inst = PseudoInst.NEW
-    return result
+def mark_new(wrapped: Wrapped) -> None:
+    """Thunder knows the result of `__new__` for a new object only if it has not come across that method before."""
+    wrapped.provenance.inst = PseudoInst.NEW
 
 
 def is_new(wrapped: Wrapped) -> bool:
@@ -105,16 +104,26 @@ def original(wrapped: Wrapped) -> Any:
 
 def rebuilt_items(container: Wrapped) -> Any:
     """Return a list or a dict of what stands for each item in the epilogue."""
-    items = container.item_wrappers
+    interpreter.populate_item_wrappers(container)
     if isinstance(container.value, dict):
-        return {key: rebuilt(items[key]) if key in items else item for key, item in container.value.items()}
-    return [item if wrapped is None else rebuilt(wrapped) for wrapped, item in zip(items, container.value)]
+        return {key: rebuilt(container.item_wrappers[key]) for key in container.value}
+    return list(map(rebuilt, container.item_wrappers))
+
+
+def attributes(owner: Wrapped) -> dict[str, Wrapped]:
+    """Return what is in the `__dict__` of an object that the traced call made."""
+    for name, item in vars(owner.value).items():
+        known = owner.attribute_wrappers.get(name)
+        if known is None or (item is not known.value and item is not known.original_value):
+            origin = ProvenanceRecord(PseudoInst.LOAD_ATTR, inputs=[owner.provenance, constant(name).provenance])
+            owner.attribute_wrappers[name] = interpreter.wrap(item, provenance=origin)
+    return {name: owner.attribute_wrappers[name] for name in vars(owner.value)}
 
 
 def input_proxy(wrapped: Wrapped) -> AnyProxy:
     """Return the name under which the prologue fetches `wrapped` on each call."""
     if not hasattr(wrapped, "anyproxy"):
-        wrapped.anyproxy = wrapped.provenance.proxy = AnyProxy(wrapped.value, history=wrapped.provenance)
+        wrapped.anyproxy = AnyProxy(wrapped.value, history=wrapped.provenance)
     return wrapped.anyproxy
 
 
@@ -124,16 +133,23 @@ def guard(check: Callable[..., Any], wrapped: Wrapped, expected: Any) -> None:
         jit_ext.get_jit_ctx().add_constraint((check, AnyProxy(wrapped.value, history=wrapped.provenance), expected))
 
 
+def guard_attribute_count(owner: Wrapped) -> None:
+    if is_input(owner):
+        origin = ProvenanceRecord(PseudoInst.LOAD_ATTR, inputs=[owner.provenance, constant("__dict__").provenance])
+        origin.ext_flag = jit_ext.EXT_FLAG_IS_CALLABLE  # So flagged, it is read from a model and not from its wrapper.
+        jit_ext.get_jit_ctx().add_constraint((prims.check_len, AnyProxy(None, history=origin), len(vars(owner.value))))
+
+
 def set_in_copy(owner: Wrapped, name: Wrapped, value: Wrapped | None) -> None:
     """Set an attribute, or delete it if `value` is None, for the rest of the tracing. The object itself stays as it is."""
-    attributes = stock_getattr(owner, constant("__dict__"))
-    if attributes.original_value is attributes.nothing:
-        jit_ext.get_jit_ctx().proxify(attributes)
+    table = stock_getattr(owner, constant("__dict__"))
+    if table.original_value is table.nothing:
+        jit_ext.get_jit_ctx().proxify(table)
     if value is None:
-        interpreter.MutMappingWrapperMethods.__delitem__(attributes, name)
+        interpreter.MutMappingWrapperMethods.__delitem__(table, name)
         owner.attribute_wrappers.pop(name.value, None)
     else:
-        interpreter.MutMappingWrapperMethods.__setitem__(attributes, name, value)
+        interpreter.MutMappingWrapperMethods.__setitem__(table, name, value)
         owner.attribute_wrappers[name.value] = value
 
 
@@ -181,17 +197,35 @@ def complete_epilogue(replay: Callable[..., None], rebuild: Callable[..., Any]) 
 
     Each gets that step as its first argument.
     """
-    jit_ext.get_jit_ctx().contract_steps = replay, rebuild
+    compiling, running = interpreter.get_interpretercompilectx(), interpreter.get_interpreterruntimectx()
+
+    def resumed(step: Callable[..., Any], *args: Any) -> Any:
+        with interpreter.interpretercompilectx(compiling), interpreter.interpreterruntimectx(running):
+            return step(*args)
+
+    jit_ext.get_jit_ctx().contract_steps = partial(resumed, replay), partial(resumed, rebuild)
 
 
 def _replay(context: Any, epilogue: TraceCtx) -> None:
     stock = partial(_stock_replay, context, epilogue)
-    context.contract_steps[0](stock, epilogue) if hasattr(context, "contract_steps") else stock()
+    steps = getattr(context, "contract_steps", None)
+    return steps[0](stock, epilogue) if steps else stock()
 
 
 def _rebuild(wrapped: Wrapped) -> Any:
     steps = getattr(jit_ext.get_jit_ctx(), "contract_steps", None)
-    return steps[1](_stock_rebuild, wrapped) if steps else _stock_rebuild(wrapped)
+    if not steps:
+        return _stock_rebuild(wrapped)
+    return steps[1](_rebuild_with_items, wrapped)
+
+
+def _rebuild_with_items(wrapped: Wrapped) -> Any:
+    """Thunder would leave as it is, with any proxies in it, an item that it has not tracked."""
+    if isinstance(wrapped.value, (list, tuple, dict)) and not is_input(wrapped):
+        interpreter.populate_item_wrappers(wrapped)
+    if is_dataclass(wrapped.value) and is_new(wrapped):
+        attributes(wrapped)
+    return _stock_rebuild(wrapped)
 
 
 # Thunder has no hook between the end of the function and the making of its epilogue.

@@ -11,14 +11,12 @@ from collections.abc import Callable
 from copy import copy
 from dataclasses import is_dataclass
 from enum import Enum
-from inspect import getattr_static
 from types import BuiltinFunctionType, FunctionType, ModuleType, NoneType, SimpleNamespace
 from typing import Any
 
 import torch
-from thunder import clang
+from thunder.core import prims
 from thunder.core.proxies import Proxy
-from thunder.core.pytree import tree_flatten
 from thunder.core.trace import TraceCtx, tracectx
 
 from thunder_contracts._compat import interpreter as _interpreter
@@ -38,12 +36,12 @@ _CHANGES = {
 def trace_objects_as_python() -> None:
     objects = _Objects()
     _interpreter.intercept(getattr, objects.get)
-    _interpreter.intercept(object.__getattribute__, lambda stock, owner, name: _interpreter.stock_getattr(owner, name))
+    _interpreter.intercept(object.__getattribute__, lambda stock, owner, name: _look_up(owner, name))
     _interpreter.intercept(hasattr, objects.has)
     _interpreter.intercept(setattr, _assign)
     _interpreter.intercept(delattr, _remove)
     for base in (object, SimpleNamespace):
-        _interpreter.intercept(base.__new__, _interpreter.create)
+        _interpreter.intercept(base.__new__, objects.create)
         _interpreter.intercept(base.__setattr__, objects.set)
         _interpreter.intercept(base.__delattr__, objects.delete)
     for table in (dict, OrderedDict):
@@ -62,17 +60,25 @@ class _Objects:
         self._missed: dict[tuple[int, str], Wrapped] = {}
         self._containers: dict[int, tuple[Wrapped, Any]] = {}
         self._rebuilt: dict[int, Proxy] = {}
+        self._new: list[Wrapped] = []  # Thunder forgets the origin of a value that only a dict's literal holds.
+
+    def create(self, stock: Stock, /, *args: Wrapped, **kwargs: Wrapped) -> Any:
+        if (result := stock(*args, **kwargs)) is not RAISED:
+            _interpreter.mark_new(result)
+            self._new.append(result)
+        return result
 
     def get(self, stock: Stock, owner: Wrapped, name: Wrapped, *default: Wrapped) -> Any:
-        kind, key = type(owner.value), (id(owner.value), name.value)
-        if isinstance(kind.__getattribute__, FunctionType) and not name.value.startswith("__"):
+        kind = type(owner.value)
+        is_custom = isinstance(kind.__getattribute__, FunctionType) and not name.value.startswith("__")
+        if is_custom or _getter(owner, name):
             result = call(kind.__getattribute__, owner, name)
             if hasattr(kind, "__getattr__") and _interpreter.caught(result, AttributeError):
                 result = call(kind.__getattr__, owner, name)
         else:
             result = stock(owner, name)
         if result is RAISED:
-            self._missed[key] = owner
+            self._missed[id(owner.value), name.value] = owner
         return default[0] if default and _interpreter.caught(result, AttributeError) else result
 
     def has(self, stock: Stock, owner: Wrapped, name: Wrapped) -> Any:
@@ -87,7 +93,7 @@ class _Objects:
         return result
 
     def set(self, stock: Stock, owner: Wrapped, name: Wrapped, value: Wrapped) -> Any:
-        descriptor = getattr_static(type(owner.value), name.value, None)
+        descriptor = _class_attribute(owner, name)
         if isinstance(descriptor, property) and descriptor.fset:
             return call(descriptor.fset, owner, value)
         if isinstance(getattr(type(descriptor), "__set__", None), FunctionType):
@@ -110,7 +116,8 @@ class _Objects:
 
     def change(self, stock: Stock, container: Wrapped, /, *args: Wrapped, **kwargs: Wrapped) -> Any:
         if id(container) not in self._containers and _interpreter.is_state(container):
-            _interpreter.guard(clang.check_len, container, len(container.value))
+            _interpreter.guard(prims.check_len, container, len(container.value))
+            _interpreter.input_proxy(container)  # Once it is changed, a list has another origin.
             self._containers[id(container)] = container, copy(_interpreter.original(container))
         return stock(container, *args, **kwargs)
 
@@ -126,12 +133,11 @@ class _Objects:
         """The next call may find what this one writes, and Thunder guards only tensors, numbers and strings."""
         old = owner.attribute_wrappers.get(name)
         if name not in vars(owner.value) and (old or (id(owner.value), name) in self._missed):
-            attributes = _interpreter.stock_getattr(owner, constant("__dict__"))
-            _interpreter.guard(clang.check_len, attributes, len(vars(owner.value)))
+            _interpreter.guard_attribute_count(owner)
         elif old and isinstance(old.value, _LITERALS):
-            _interpreter.guard(clang.check_literal_like, old, old.value)
+            _interpreter.guard(prims.check_literal_like, old, old.value)
         elif old and isinstance(old.value, (list, tuple, dict, set)):
-            _interpreter.guard(clang.check_len, old, len(old.value))
+            _interpreter.guard(prims.check_len, old, len(old.value))
 
     def replay(self, stock: Stock, epilogue: TraceCtx) -> None:
         try:
@@ -163,8 +169,8 @@ class _Objects:
             return self._rebuilt[id(value)]
         if _interpreter.is_new(wrapped) and _is_plain_object(value):
             result = self._rebuilt[id(value)] = _interpreter.append_call(_new, _held(type(value)))
-            for name, item in vars(value).items():
-                _interpreter.append_call(_store, result, name, self._attribute(wrapped, name, item))
+            for name, item in _interpreter.attributes(wrapped).items():
+                _interpreter.append_call(_store, result, name, _interpreter.rebuilt(item))
             return result
         if type(value) is dict and not _interpreter.is_input(wrapped):  # Thunder would put proxies for its keys.
             return _interpreter.rebuilt_items(wrapped)
@@ -175,23 +181,27 @@ class _Objects:
                 return _held(value)
             raise _cannot_outlive(value) from error
 
-    def _attribute(self, owner: Wrapped, name: str, item: Any) -> Any:
-        if wrapped := owner.attribute_wrappers.get(name):
-            return _interpreter.rebuilt(wrapped)
-        if all(isinstance(leaf, (Proxy, NoneType, int, float, str)) for leaf in tree_flatten([item])[0]):
-            return item
-        raise _cannot_outlive(item)
+
+def _class_attribute(owner: Wrapped, name: Wrapped) -> Any:
+    return next((vars(base)[name.value] for base in type(owner.value).__mro__ if name.value in vars(base)), None)
+
+
+def _getter(owner: Wrapped, name: Wrapped) -> Any:
+    found = None if isinstance(owner.value, Proxy) else _class_attribute(owner, name)
+    return found.fget if type(found) is property and isinstance(found.fget, FunctionType) else None
+
+
+def _look_up(owner: Wrapped, name: Wrapped) -> Any:
+    """Thunder would keep a property's first value, whatever is written after."""
+    getter = _getter(owner, name)
+    return call(getter, owner) if getter else _interpreter.stock_getattr(owner, name)
 
 
 def _assign(stock: Stock, owner: Wrapped, name: Wrapped, value: Wrapped) -> Any:
-    """Thunder takes `value` for what the attribute now is, though a setter may have stored another."""
+    """Thunder takes `value` for what the attribute now is, though `__setattr__` may have stored another."""
     if isinstance(owner.value, (torch.nn.Module, Proxy, type, ModuleType)):
-        result = stock(owner, name, value)
-    else:
-        result = call(type(owner.value).__setattr__, owner, name, value)
-    if isinstance(getattr_static(type(owner.value), name.value, None), property):
-        owner.attribute_wrappers.pop(name.value, None)
-    return result
+        return stock(owner, name, value)
+    return call(type(owner.value).__setattr__, owner, name, value)
 
 
 def _remove(stock: Stock, owner: Wrapped, name: Wrapped) -> Any:

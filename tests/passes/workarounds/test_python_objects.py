@@ -62,7 +62,7 @@ def state(value):
         return {key: state(item) for key, item in value.items()}
     if isinstance(value, (list, tuple)):
         return type(value), [state(item) for item in value]
-    return pytest.approx(value.tolist()) if isinstance(value, torch.Tensor) else value
+    return value.double().round(decimals=4).tolist() if isinstance(value, torch.Tensor) else value
 
 
 def set_and_restored(self, x):
@@ -94,15 +94,15 @@ def left_changed(self, x):
 
 def set_if_none(self, x):
     if self.note is None:
-        self.note = x.detach()
+        self.note = x > 0
     return x + self.note
 
 
 def set_if_absent(self, x):
     if not hasattr(self, "first"):
-        self.first = x.detach()
+        self.first = x > 0
     if getattr(self.box, "first", None) is None:
-        self.box.first = x.detach()
+        self.box.first = x < 1
     return x + self.first + self.box.first
 
 
