@@ -1,4 +1,4 @@
-"""Hugging Face's models through `thunder.jit`, with one layer and no dropout. The rest of each config is the default."""
+"""Hugging Face's models through `thunder.jit`, with one layer, no dropout, and otherwise their default configs."""
 
 from copy import deepcopy
 
@@ -51,7 +51,8 @@ def results(runner, inputs):
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(
-    ("name", "masked"), [(name, masked) for name in MODELS for masked in (False, True) if not (masked and "ViT" in name)]
+    ("name", "masked"),
+    [(name, masked) for name in MODELS for masked in (False, True) if not (masked and "ViT" in name)],
 )
 def test_a_model_trains_as_in_eager(name, masked, device):
     model = build(name, device)

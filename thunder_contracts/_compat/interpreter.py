@@ -17,7 +17,7 @@ from thunder.core.interpreter import WrappedValue as Wrapped
 from thunder.core.module import ThunderModule
 from thunder.core.proxies import AnyProxy, Proxy
 from thunder.core.symbol import Symbol
-from thunder.core.trace import TraceCtx, get_tracectx
+from thunder.core.trace import TraceCtx, get_tracectx, tracectx
 
 __all__ = ["RAISED", "Wrapped", "call", "constant", "fail"]
 
@@ -120,28 +120,34 @@ def attributes(owner: Wrapped) -> dict[str, Wrapped]:
     return {name: owner.attribute_wrappers[name] for name in vars(owner.value)}
 
 
+def _fetched(value: Any, origin: Any) -> AnyProxy:
+    """Thunder names such proxies in two traces, each counting from zero, so these need a prefix of their own."""
+    with tracectx(jit_ext.get_jit_ctx().computation_trace):
+        return AnyProxy(value, prefix="fetched", history=origin)
+
+
 def input_proxy(wrapped: Wrapped) -> AnyProxy:
     """Return the name under which the prologue fetches `wrapped` on each call."""
     if not hasattr(wrapped, "anyproxy"):
-        wrapped.anyproxy = AnyProxy(wrapped.value, history=wrapped.provenance)
+        wrapped.anyproxy = _fetched(wrapped.value, wrapped.provenance)
     return wrapped.anyproxy
 
 
 def guard(check: Callable[..., Any], wrapped: Wrapped, expected: Any) -> None:
     """Compile again when `check` fails for what a later call finds in the place of `wrapped`."""
     if is_input(wrapped):
-        jit_ext.get_jit_ctx().add_constraint((check, AnyProxy(wrapped.value, history=wrapped.provenance), expected))
+        jit_ext.get_jit_ctx().add_constraint((check, _fetched(wrapped.value, wrapped.provenance), expected))
 
 
 def guard_attribute_count(owner: Wrapped) -> None:
     if is_input(owner):
         origin = ProvenanceRecord(PseudoInst.LOAD_ATTR, inputs=[owner.provenance, constant("__dict__").provenance])
         origin.ext_flag = jit_ext.EXT_FLAG_IS_CALLABLE  # So flagged, it is read from a model and not from its wrapper.
-        jit_ext.get_jit_ctx().add_constraint((prims.check_len, AnyProxy(None, history=origin), len(vars(owner.value))))
+        jit_ext.get_jit_ctx().add_constraint((prims.check_len, _fetched(None, origin), len(vars(owner.value))))
 
 
 def set_in_copy(owner: Wrapped, name: Wrapped, value: Wrapped | None) -> None:
-    """Set an attribute, or delete it if `value` is None, for the rest of the tracing. The object itself stays as it is."""
+    """Set an attribute for the rest of the tracing, or delete it if `value` is None. The object stays as it is."""
     table = stock_getattr(owner, constant("__dict__"))
     if table.original_value is table.nothing:
         jit_ext.get_jit_ctx().proxify(table)

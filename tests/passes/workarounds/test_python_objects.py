@@ -49,7 +49,7 @@ class Model(nn.Module):
         super().__init__()
         self.step, self.weight = step, nn.Parameter(torch.randn(3))
         self.note, self.phase, self.log, self.table = None, Phase.EVEN, [], {"calls": 0}
-        self.box, self.doubling, self.aliased, self.space = Box(), Doubling(1), Aliased(3), SimpleNamespace(item=0)
+        self.box, self.doubling, self.aliased, self.space = Box(), Doubling(1), Aliased(3), SimpleNamespace()
 
     def forward(self, x):
         return self.step(self, x * self.weight)
@@ -111,6 +111,21 @@ def toggled(self, x):
     return x if self.phase is Phase.ODD else -x
 
 
+def taken_once(self, x):
+    if self.box is not None:
+        self.box = None
+        x = -x
+    if hasattr(self.doubling, "item"):
+        del self.doubling.item
+        x = x + 1
+    return x
+
+
+def mode_toggled(self, x):
+    self.training = not self.training
+    return x if self.training else -x
+
+
 def through_setters(self, x):
     self.doubling.level = self.doubling.level + 1
     self.aliased.alias = self.aliased.alias + 1
@@ -150,6 +165,7 @@ def layer_never_dropped(self, x):
 STEPS = [
     *(set_and_restored, set_twice, set_and_deleted, left_changed, set_if_none, set_if_absent, toggled, through_setters),
     *(containers_changed, module_made, object_returned, starred, cache_started_empty, layer_never_dropped),
+    *(taken_once, mode_toggled),
 ]
 
 
@@ -188,6 +204,18 @@ def test_each_call_writes_to_its_own_argument():
     for x in torch.randn(2, 3):
         compiled(box := Box(), items := [], x)
         assert torch.equal(box.item[0], x + 1) and items == ["seen"]
+
+
+def test_a_write_to_a_class_happens_once_a_call():
+    class Counter:
+        count = 0
+
+    def function(x):
+        Counter.count += 1
+        return x * Counter.count
+
+    compiled = jit(function)
+    assert [compiled(torch.ones(())).item() for _ in range(3)] == [1, 2, 3] and Counter.count == 3
 
 
 def compares_dtypes(x):
@@ -238,7 +266,9 @@ def test_what_cannot_be_repeated_raises_and_names_the_backend(step, cause):
     assert model.note is None and not hasattr(model, "activation")
 
 
-@pytest.mark.parametrize("compile_", [thunder.jit, lambda function: jit(function, mode="audit")], ids=["stock", "audit"])
+@pytest.mark.parametrize(
+    "compile_", [thunder.jit, lambda function: jit(function, mode="audit")], ids=["stock", "audit"]
+)
 def test_thunder_alone_still_has_these_faults(compile_):
     for step in (set_and_restored, module_made, starred, cache_started_empty, layer_never_dropped):
         with pytest.raises((AssertionError, IndexError, RuntimeError)) as raised:

@@ -1,4 +1,4 @@
-"""In a condition, Thunder's interpreter takes a tensor's dtype to differ from each of torch's, and cannot read a tensor."""
+"""Thunder's interpreter takes a tensor's dtype to differ from each of torch's, and cannot branch on a tensor."""
 
 from __future__ import annotations
 

@@ -38,7 +38,7 @@ def trace_objects_as_python() -> None:
     _interpreter.intercept(getattr, objects.get)
     _interpreter.intercept(object.__getattribute__, lambda stock, owner, name: _look_up(owner, name))
     _interpreter.intercept(hasattr, objects.has)
-    _interpreter.intercept(setattr, _assign)
+    _interpreter.intercept(setattr, objects.assign)
     _interpreter.intercept(delattr, _remove)
     for base in (object, SimpleNamespace):
         _interpreter.intercept(base.__new__, objects.create)
@@ -57,8 +57,9 @@ class _Objects:
 
     def __init__(self) -> None:
         self._writes: dict[tuple[int, str], tuple[Wrapped, Wrapped | None]] = {}
-        self._missed: dict[tuple[int, str], Wrapped] = {}
+        self._probed: dict[tuple[int, str], Wrapped] = {}
         self._containers: dict[int, tuple[Wrapped, Any]] = {}
+        self._classes: dict[type, dict[str, Any]] = {}
         self._rebuilt: dict[int, Proxy] = {}
         self._new: list[Wrapped] = []  # Thunder forgets the origin of a value that only a dict's literal holds.
 
@@ -78,19 +79,26 @@ class _Objects:
         else:
             result = stock(owner, name)
         if result is RAISED:
-            self._missed[id(owner.value), name.value] = owner
+            self._probed[id(owner.value), name.value] = owner
         return default[0] if default and _interpreter.caught(result, AttributeError) else result
 
     def has(self, stock: Stock, owner: Wrapped, name: Wrapped) -> Any:
-        if any(written is owner for written, _ in self._writes.values()):
-            result = call(getattr, owner, name)
-            if _interpreter.caught(result, AttributeError):
-                return constant(False)
-            return result if result is RAISED else constant(True)
-        result = stock(owner, name)
-        if result is not RAISED and not result.value:
-            self._missed[id(owner.value), name.value] = owner
-        return result
+        self._probed[id(owner.value), name.value] = owner
+        if not any(written is owner for written, _ in self._writes.values()):
+            return stock(owner, name)
+        result = call(getattr, owner, name)
+        if _interpreter.caught(result, AttributeError):
+            return constant(False)
+        return result if result is RAISED else constant(True)
+
+    def assign(self, stock: Stock, owner: Wrapped, name: Wrapped, value: Wrapped) -> Any:
+        if not isinstance(owner.value, (torch.nn.Module, Proxy, type, ModuleType)):
+            # Thunder would take `value` for what the attribute now is, though `__setattr__` may store another.
+            return call(type(owner.value).__setattr__, owner, name, value)
+        if isinstance(owner.value, type) and _interpreter.is_input(owner):  # A class has no copy to write to.
+            self._classes.setdefault(owner.value, dict(vars(owner.value)))
+            self._note(owner, name, value)
+        return stock(owner, name, value)
 
     def set(self, stock: Stock, owner: Wrapped, name: Wrapped, value: Wrapped) -> Any:
         descriptor = _class_attribute(owner, name)
@@ -109,8 +117,8 @@ class _Objects:
         if _interpreter.is_written_at_once(owner):
             owner.attribute_wrappers.pop(name.value, None)
             return stock(owner, name)
+        self._probed[id(owner.value), name.value] = owner
         if name.value not in _interpreter.stock_getattr(owner, constant("__dict__")).value:
-            self._missed[id(owner.value), name.value] = owner
             return _interpreter.fail(AttributeError(name.value))
         return self._write(owner, name, None)
 
@@ -122,45 +130,57 @@ class _Objects:
         return stock(container, *args, **kwargs)
 
     def _write(self, owner: Wrapped, name: Wrapped, value: Wrapped | None) -> Wrapped:
+        self._note(owner, name, value)
+        _interpreter.set_in_copy(owner, name, value)
+        return constant(None)
+
+    def _note(self, owner: Wrapped, name: Wrapped, value: Wrapped | None) -> None:
         key = id(owner.value), str(name.value)
         if key not in self._writes:
             self._guard_earlier_read(owner, key[1])
         self._writes[key] = owner, value
-        _interpreter.set_in_copy(owner, name, value)
-        return constant(None)
 
     def _guard_earlier_read(self, owner: Wrapped, name: str) -> None:
         """The next call may find what this one writes, and Thunder guards only tensors, numbers and strings."""
         old = owner.attribute_wrappers.get(name)
-        if name not in vars(owner.value) and (old or (id(owner.value), name) in self._missed):
+        is_own = name in vars(owner.value)
+        if (id(owner.value), name) in self._probed or (old and not is_own):
             _interpreter.guard_attribute_count(owner)
-        elif old and isinstance(old.value, _LITERALS):
+        if not old or isinstance(old.value, (Proxy, int, float, str)):
+            return
+        if isinstance(old.value, (*_LITERALS, FunctionType)):
             _interpreter.guard(prims.check_literal_like, old, old.value)
-        elif old and isinstance(old.value, (list, tuple, dict, set)):
+        elif isinstance(old.value, (list, tuple, dict, set)):
             _interpreter.guard(prims.check_len, old, len(old.value))
+        elif not isinstance(old.value, torch.nn.Module):
+            _interpreter.guard(prims.check_instance, old, (type(old.value),))
 
     def replay(self, stock: Stock, epilogue: TraceCtx) -> None:
         try:
-            stock()
-        except (NotImplementedError, AssertionError) as error:
-            raise ContractError(
-                "thunder.jit cannot repeat a change to the parameters, submodules or `__dict__` of a module. Make it "
-                f"before the call. {USE_THE_BACKEND}"
-            ) from error
+            _replay_buffers(stock)
+            with tracectx(epilogue):
+                self._replay_writes()
+        finally:
+            self._undo()
+
+    def _replay_writes(self) -> None:
         for (_, name), (owner, value) in self._writes.items():
-            source = _interpreter.input_proxy(owner) if _interpreter.is_input(owner) else None
-            with tracectx(epilogue):
-                target = _held(owner.value) if source is None else source
-                if value is None:
-                    _interpreter.append_call(_discard, target, name)
-                else:
-                    _interpreter.append_call(_store, target, name, _interpreter.rebuilt(value))
+            target = _interpreter.input_proxy(owner) if _interpreter.is_input(owner) else _held(owner.value)
+            if value is None:
+                _interpreter.append_call(_discard, target, name)
+            else:
+                _interpreter.append_call(_store, target, name, _interpreter.rebuilt(value))
         for container, _ in self._containers.values():
-            target = _interpreter.input_proxy(container)
-            with tracectx(epilogue):
-                _interpreter.append_call(_fill, target, _interpreter.rebuilt_items(container))
-        for container, before in self._containers.values():  # Thunder changed them as it traced.
+            _interpreter.append_call(_fill, _interpreter.input_proxy(container), _interpreter.rebuilt_items(container))
+
+    def _undo(self) -> None:
+        """Thunder changes lists, dicts and classes as it traces. The first call must find them as they were."""
+        for container, before in self._containers.values():
             _fill(_interpreter.original(container), before)
+        for (_, name), (owner, _) in self._writes.items():
+            if isinstance(owner.value, type):
+                before = self._classes[owner.value]
+                setattr(owner.value, name, before[name]) if name in before else delattr(owner.value, name)
 
     def rebuild(self, stock: Stock, wrapped: Wrapped) -> Any:
         """Return what stands for `wrapped` in the epilogue."""
@@ -182,6 +202,16 @@ class _Objects:
             raise _cannot_outlive(value) from error
 
 
+def _replay_buffers(stock: Stock) -> None:
+    try:
+        stock()
+    except (NotImplementedError, AssertionError) as error:
+        raise ContractError(
+            "thunder.jit cannot repeat a change to the parameters, submodules or `__dict__` of a module. "
+            f"{USE_THE_BACKEND}"
+        ) from error
+
+
 def _class_attribute(owner: Wrapped, name: Wrapped) -> Any:
     return next((vars(base)[name.value] for base in type(owner.value).__mro__ if name.value in vars(base)), None)
 
@@ -195,13 +225,6 @@ def _look_up(owner: Wrapped, name: Wrapped) -> Any:
     """Thunder would keep a property's first value, whatever is written after."""
     getter = _getter(owner, name)
     return call(getter, owner) if getter else _interpreter.stock_getattr(owner, name)
-
-
-def _assign(stock: Stock, owner: Wrapped, name: Wrapped, value: Wrapped) -> Any:
-    """Thunder takes `value` for what the attribute now is, though `__setattr__` may have stored another."""
-    if isinstance(owner.value, (torch.nn.Module, Proxy, type, ModuleType)):
-        return stock(owner, name, value)
-    return call(type(owner.value).__setattr__, owner, name, value)
 
 
 def _remove(stock: Stock, owner: Wrapped, name: Wrapped) -> Any:
@@ -245,7 +268,13 @@ def _new(kind: Any) -> Any:
 
 def _store(owner: Any, name: str, value: Any) -> None:
     """Any `__setattr__` has been traced, so it must not run again."""
-    vars(_interpreter.unwrapped_module(owner))[name] = _interpreter.unwrapped_module(value)
+    value = _interpreter.unwrapped_module(value)
+    if isinstance(owner, type):
+        type.__setattr__(owner, name, value)
+    else:
+        vars(_interpreter.unwrapped_module(owner))[name] = value
+        if name in vars(owner):  # Thunder's wrapper has a `training` of its own, which the prologue reads.
+            vars(owner)[name] = value
 
 
 def _fill(container: Any, items: Any) -> None:
