@@ -183,7 +183,7 @@ def append_call(function: Callable[..., Any], *args: Any) -> Proxy:
     """Add a call of `function` to the epilogue, which is the current trace, and return its result."""
     result = AnyProxy(None, prefix="rebuilt")
     name = f"make_{result.name}"
-    line = Symbol(name, meta=None, is_prim=True).bind(*args, output=result, _call_ctx={name: function})
+    line = Symbol(name, meta=lambda *_: result, is_prim=True).bind(*args, output=result, _call_ctx={name: function})
     get_tracectx().bound_symbols.append(line)
     return result
 
@@ -234,6 +234,19 @@ def _rebuild_with_items(wrapped: Wrapped) -> Any:
     return _stock_rebuild(wrapped)
 
 
+def _find_global(table: Wrapped, name: Wrapped) -> Any:
+    """Thunder interprets a function for each of these look-ups, which takes half the time of tracing a model."""
+    context = jit_ext._jit_ctx.get(None)
+    if hasattr(context, "contract_steps") and isinstance(table, Wrapped) and type(table.value) is dict:
+        get_item = interpreter.MutMappingWrapperMethods.__getitem__
+        if name.value in table.value:
+            return get_item(table, name)
+        if type(builtins := table.value.get("__builtins__")) is dict and name.value in builtins:
+            return get_item(get_item(table, constant("__builtins__")), name)
+    return _stock_find_global(table, name)
+
+
+_stock_find_global, interpreter.globals_lookup = interpreter.globals_lookup, _find_global
 # Thunder has no hook between the end of the function and the making of its epilogue.
 _stock_replay, jit_ext.process_recorded_modifications = jit_ext.process_recorded_modifications, _replay
 _stock_rebuild, jit_ext.build_value_from_wrapped = jit_ext.build_value_from_wrapped, _rebuild

@@ -44,6 +44,13 @@ class Aliased(Box):
         super().__setattr__("item" if name == "alias" else name, value)
 
 
+class Slotted:
+    __slots__ = ("item",)
+
+
+SLOTTED = Slotted()
+
+
 class Model(nn.Module):
     def __init__(self, step):
         super().__init__()
@@ -239,6 +246,11 @@ def keeps_a_module(self, x):
     return x
 
 
+def writes_a_slot(self, x):
+    SLOTTED.item = 1
+    return x
+
+
 def branches(self, x):
     return x if x.sum() < 0 else -x
 
@@ -256,6 +268,7 @@ def shifts_the_draw(self, x):
     [
         (keeps_a_closure, "keeps a `function`"),
         (keeps_a_module, "submodules"),
+        (writes_a_slot, "`Slotted.item`"),
         *((step, "branches on the value") for step in (branches, drops_a_layer, shifts_the_draw)),
     ],
 )

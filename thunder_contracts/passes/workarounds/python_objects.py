@@ -153,7 +153,7 @@ class _Objects:
         elif isinstance(old.value, (list, tuple, dict, set)):
             _interpreter.guard(prims.check_len, old, len(old.value))
         elif not isinstance(old.value, torch.nn.Module):
-            _interpreter.guard(prims.check_instance, old, (type(old.value),))
+            _interpreter.guard(prims.check_type, old, type(old.value))
 
     def replay(self, stock: Stock, epilogue: TraceCtx) -> None:
         try:
@@ -237,7 +237,7 @@ def _set_item(stock: Stock, table: Wrapped, key: Wrapped, value: Wrapped) -> Any
 
 def _is_plain_object(value: Any) -> bool:
     """Return whether `value` has all its state in its `__dict__`. Thunder itself rebuilds a dataclass."""
-    kind = type(value)
+    kind: Any = type(value)
     has_slots = any(vars(base).get("__slots__") for base in kind.__mro__)
     is_plain = kind.__new__ in (object.__new__, SimpleNamespace.__new__) and not has_slots
     return is_plain and hasattr(value, "__dict__") and not is_dataclass(value)
