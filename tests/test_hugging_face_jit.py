@@ -49,11 +49,16 @@ def results(runner, inputs):
     return output.loss, output.logits, cache, gradients
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize(
-    ("name", "masked"),
-    [(name, masked) for name in MODELS for masked in (False, True) if not (masked and "ViT" in name)],
-)
+# Tracing takes long, so the CPU has each model either with a mask or without.
+MASKED_ON_THE_CPU = ("Llama", "Falcon", "Bert", "T5")
+CASES = [
+    *((name, name.startswith(MASKED_ON_THE_CPU), "cpu") for name in MODELS),
+    *(pytest.param(name, False, "cuda", marks=pytest.mark.gpu) for name in MODELS),
+    *(pytest.param(name, True, "cuda", marks=pytest.mark.gpu) for name in MODELS if not name.startswith("ViT")),
+]
+
+
+@pytest.mark.parametrize(("name", "masked", "device"), CASES)
 def test_a_model_trains_as_in_eager(name, masked, device):
     model = build(name, device)
     eager, compiled = deepcopy(model), thunder.jit(model, transforms=[ContractTransform()])
