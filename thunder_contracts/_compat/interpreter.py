@@ -6,6 +6,7 @@ The interpreter pairs each Python value with its origin, in a *wrapped* value. A
 from __future__ import annotations
 
 from collections.abc import Callable, Collection
+from copy import copy
 from dataclasses import is_dataclass
 from dis import Instruction
 from functools import partial
@@ -203,7 +204,8 @@ def complete_epilogue(replay: Callable[..., None], rebuild: Callable[..., Any]) 
 
     Each gets that step as its first argument.
     """
-    compiling, running = interpreter.get_interpretercompilectx(), interpreter.get_interpreterruntimectx()
+    compiling, running = interpreter.get_interpretercompilectx(), copy(interpreter.get_interpreterruntimectx())
+    running._original_callsite = None  # That frame would close a cycle, which would hold the first call's results.
 
     def resumed(step: Callable[..., Any], *args: Any) -> Any:
         with interpreter.interpretercompilectx(compiling), interpreter.interpreterruntimectx(running):

@@ -1,5 +1,7 @@
 """Ordinary Python under `thunder.jit`: attributes, objects made by the call, conditions and starred arguments."""
 
+import gc
+import weakref
 from copy import deepcopy
 from enum import Enum
 from types import SimpleNamespace
@@ -223,6 +225,15 @@ def test_a_write_to_a_class_happens_once_a_call():
 
     compiled = jit(function)
     assert [compiled(torch.ones(())).item() for _ in range(3)] == [1, 2, 3] and Counter.count == 3
+
+
+def test_no_cycle_holds_the_first_result():
+    compiled = jit(lambda x: x + 1)
+    gc.disable()
+    try:
+        assert weakref.ref(compiled(torch.ones(2)))() is None
+    finally:
+        gc.enable()
 
 
 def compares_dtypes(x):
