@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from difflib import get_close_matches
 
-USE_THE_BACKEND = 'Use `torch.compile(model, backend="thunder_contracts")`, which can.'
+USE_THE_BACKEND = 'Use `torch.compile(model, backend="thunder_contracts")` instead.'
 
 
 class ContractError(RuntimeError):

@@ -13,6 +13,8 @@ from torch import nn
 
 from thunder_contracts import ContractError, ContractTransform
 
+pytestmark = pytest.mark.versions
+
 
 def jit(function, **keywords):
     return thunder.jit(function, transforms=[ContractTransform(**keywords)])
@@ -231,7 +233,8 @@ def test_no_cycle_holds_the_first_result():
     compiled = jit(lambda x: x + 1)
     gc.disable()
     try:
-        assert weakref.ref(compiled(torch.ones(2)))() is None
+        result = weakref.ref(compiled(torch.ones(2)))
+        assert result() is None
     finally:
         gc.enable()
 
