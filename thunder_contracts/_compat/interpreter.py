@@ -1,0 +1,254 @@
+"""The private parts of Thunder's bytecode interpreter. Each change holds for the tracing that has begun, and no other.
+
+The interpreter pairs each Python value with its origin, in a *wrapped* value. A lookaside takes and returns those.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from copy import copy
+from dataclasses import is_dataclass
+from dis import Instruction
+from functools import partial
+from typing import Any
+
+from thunder.core import interpreter, jit_ext, prims
+from thunder.core.interpreter import INTERPRETER_SIGNALS, ProvenanceRecord, PseudoInst
+from thunder.core.interpreter import WrappedValue as Wrapped
+from thunder.core.module import ThunderModule
+from thunder.core.proxies import AnyProxy, Proxy
+from thunder.core.symbol import Symbol
+from thunder.core.trace import TraceCtx, get_tracectx, tracectx
+
+__all__ = ["RAISED", "Wrapped", "call", "constant", "fail"]
+
+RAISED = INTERPRETER_SIGNALS.EXCEPTION_RAISED
+call = interpreter._interpret_call
+constant = interpreter.wrap_const
+fail = interpreter.do_raise
+
+
+def intercept(function: Any, lookaside: Callable[..., Any]) -> None:
+    """Call `lookaside` for `function`. Its first argument does what Thunder would have done."""
+    table = jit_ext.get_jit_ctx()._executor_lookasides
+    stock = table.get(function) or jit_ext._general_jit_lookaside_map.get(function)
+    stock = stock or interpreter.default_lookaside(function) or interpreter.interpreter_needs_wrap(function)
+    table[function] = partial(lookaside, stock)
+
+
+def stock_getattr(owner: Wrapped, name: Wrapped) -> Any:
+    return jit_ext._general_jit_getattr_lookaside(owner, name)
+
+
+def caught(result: Any, kind: type[Exception]) -> bool:
+    """Return whether `result` stands for an exception of `kind`, and if so, handle it."""
+    context = interpreter.get_interpreterruntimectx()
+    if matches := result is RAISED and isinstance(context.curexc, kind):
+        context.curexc = None
+    return matches
+
+
+def before_instructions(opnames: Collection[str], prepare: Callable[[Instruction, list[Any]], Any]) -> None:
+    """Let `prepare` change the stack of wrapped values before each of these instructions. It may return `RAISED`."""
+    context = interpreter.get_interpretercompilectx()
+    stock = context._opcode_interpreter
+
+    def run(instruction: Instruction, /, **state: Any) -> Any:
+        if instruction.opname in opnames and prepare(instruction, state["stack"]._stack) is RAISED:
+            return RAISED
+        return stock(instruction, **state)
+
+    context._opcode_interpreter = run
+
+
+def mark_new(wrapped: Wrapped) -> None:
+    """Thunder knows the result of `__new__` for a new object only if it has not come across that method before."""
+    wrapped.provenance.inst = PseudoInst.NEW
+
+
+def is_new(wrapped: Wrapped) -> bool:
+    """Return whether the traced call made `wrapped`."""
+    return _creates(wrapped.provenance)
+
+
+def _creates(origin: Any) -> bool:
+    if origin.inst is PseudoInst.OPAQUE:
+        return getattr(origin.inputs[0].value, "__name__", None) == "__new__"
+    return origin.inst is PseudoInst.NEW or getattr(origin.inst, "opname", None) == "BUILD_MAP"
+
+
+def is_input(wrapped: Wrapped) -> bool:
+    """Return whether the prologue can reach `wrapped` from the function and its arguments."""
+    root = wrapped.provenance
+    while root.inputs:
+        root = root.inputs[0]
+    is_reached = root is wrapped.provenance or jit_ext.should_register_for_prologue(wrapped.provenance)
+    return is_reached and root.inst in (PseudoInst.INPUT_FN, PseudoInst.INPUT_ARGS, PseudoInst.INPUT_KWARGS)
+
+
+def is_state(container: Wrapped) -> bool:
+    """Return whether the model or an argument holds this list or dict, and Thunder keeps no record of writes to it."""
+    origin = container.provenance
+    if origin.ext_flag & jit_ext.EXT_FLAG_IS_MODULE_MEMBER_DICT or not is_input(container):
+        return False
+    while origin.inputs:
+        origin, step = origin.inputs
+        if step.value in ("__globals__", "__closure__"):
+            return False
+    return True
+
+
+def original(wrapped: Wrapped) -> Any:
+    """Return the user's own object, where Thunder may have gone on with a copy."""
+    return wrapped.value if wrapped.original_value is wrapped.nothing else wrapped.original_value
+
+
+def rebuilt_items(container: Wrapped) -> Any:
+    """Return a list or a dict of what stands for each item in the epilogue."""
+    interpreter.populate_item_wrappers(container)
+    if isinstance(container.value, dict):
+        return {key: rebuilt(container.item_wrappers[key]) for key in container.value}
+    return list(map(rebuilt, container.item_wrappers))
+
+
+def attributes(owner: Wrapped) -> dict[str, Wrapped]:
+    """Return what is in the `__dict__` of an object that the traced call made."""
+    for name, item in vars(owner.value).items():
+        known = owner.attribute_wrappers.get(name)
+        if known is None or (item is not known.value and item is not known.original_value):
+            origin = ProvenanceRecord(PseudoInst.LOAD_ATTR, inputs=[owner.provenance, constant(name).provenance])
+            owner.attribute_wrappers[name] = interpreter.wrap(item, provenance=origin)
+    return {name: owner.attribute_wrappers[name] for name in vars(owner.value)}
+
+
+def _fetched(value: Any, origin: Any) -> AnyProxy:
+    """Thunder names such proxies in two traces, each counting from zero, so these need a prefix of their own."""
+    with tracectx(jit_ext.get_jit_ctx().computation_trace):
+        return AnyProxy(value, prefix="fetched", history=origin)
+
+
+def input_proxy(wrapped: Wrapped) -> AnyProxy:
+    """Return the name under which the prologue fetches `wrapped` on each call."""
+    if not hasattr(wrapped, "anyproxy"):
+        wrapped.anyproxy = _fetched(wrapped.value, wrapped.provenance)
+    return wrapped.anyproxy
+
+
+def guard(check: Callable[..., Any], wrapped: Wrapped, expected: Any) -> None:
+    """Compile again when `check` fails for what a later call finds in the place of `wrapped`."""
+    if is_input(wrapped):
+        jit_ext.get_jit_ctx().add_constraint((check, _fetched(wrapped.value, wrapped.provenance), expected))
+
+
+def guard_attribute_count(owner: Wrapped) -> None:
+    if is_input(owner):
+        origin = ProvenanceRecord(PseudoInst.LOAD_ATTR, inputs=[owner.provenance, constant("__dict__").provenance])
+        origin.ext_flag = jit_ext.EXT_FLAG_IS_CALLABLE  # So flagged, it is read from a model and not from its wrapper.
+        jit_ext.get_jit_ctx().add_constraint((prims.check_len, _fetched(None, origin), len(vars(owner.value))))
+
+
+def set_in_copy(owner: Wrapped, name: Wrapped, value: Wrapped | None) -> None:
+    """Set an attribute for the rest of the tracing, or delete it if `value` is None. The object stays as it is."""
+    table = stock_getattr(owner, constant("__dict__"))
+    if table.original_value is table.nothing:
+        jit_ext.get_jit_ctx().proxify(table)
+    if value is None:
+        interpreter.MutMappingWrapperMethods.__delitem__(table, name)
+        owner.attribute_wrappers.pop(name.value, None)
+    else:
+        interpreter.MutMappingWrapperMethods.__setitem__(table, name, value)
+        owner.attribute_wrappers[name.value] = value
+
+
+def is_written_at_once(owner: Wrapped) -> bool:
+    """Return whether Thunder writes to the object itself as it traces, which is right if no later call sees it."""
+    return is_new(owner) or type(owner.value) in jit_ext._TORCH_DYNAMIC_TYPES
+
+
+def set_at_once(owner: Wrapped, name: Wrapped, value: Wrapped) -> Any:
+    result = jit_ext._raw_object_setattr(owner, name, value)
+    if result is not RAISED and name.value in getattr(owner.value, "__dict__", ()):
+        owner.attribute_wrappers[name.value] = value
+    return result
+
+
+def is_new_table(table: Wrapped) -> bool:
+    """Return whether the traced call made the dict `table`, or the object whose attribute it is."""
+    return is_new(table) or (table.provenance.inst is PseudoInst.LOAD_ATTR and _creates(table.provenance.inputs[0]))
+
+
+set_item = interpreter.MutMappingWrapperMethods.__setitem__
+
+
+def append_call(function: Callable[..., Any], *args: Any) -> Proxy:
+    """Add a call of `function` to the epilogue, which is the current trace, and return its result."""
+    result = AnyProxy(None, prefix="rebuilt")
+    name = f"make_{result.name}"
+    line = Symbol(name, meta=lambda *_: result, is_prim=True).bind(*args, output=result, _call_ctx={name: function})
+    get_tracectx().bound_symbols.append(line)
+    return result
+
+
+def rebuilt(wrapped: Wrapped) -> Any:
+    """Return what stands for `wrapped` in the epilogue, which is the current trace."""
+    return jit_ext.build_value_from_wrapped(wrapped)
+
+
+def unwrapped_module(value: Any) -> Any:
+    """The prologue gives Thunder's wrapper in place of the user's model."""
+    return value._model if isinstance(value, ThunderModule) else value
+
+
+def complete_epilogue(replay: Callable[..., None], rebuild: Callable[..., Any]) -> None:
+    """Call `replay` for Thunder's step that adds writes to the epilogue, and `rebuild` for its step that adds a value.
+
+    Each gets that step as its first argument.
+    """
+    compiling, running = interpreter.get_interpretercompilectx(), copy(interpreter.get_interpreterruntimectx())
+    running._original_callsite = None  # That frame would close a cycle, which would hold the first call's results.
+
+    def resumed(step: Callable[..., Any], *args: Any) -> Any:
+        with interpreter.interpretercompilectx(compiling), interpreter.interpreterruntimectx(running):
+            return step(*args)
+
+    jit_ext.get_jit_ctx().contract_steps = partial(resumed, replay), partial(resumed, rebuild)
+
+
+def _replay(context: Any, epilogue: TraceCtx) -> None:
+    stock = partial(_stock_replay, context, epilogue)
+    steps = getattr(context, "contract_steps", None)
+    return steps[0](stock, epilogue) if steps else stock()
+
+
+def _rebuild(wrapped: Wrapped) -> Any:
+    steps = getattr(jit_ext.get_jit_ctx(), "contract_steps", None)
+    if not steps:
+        return _stock_rebuild(wrapped)
+    return steps[1](_rebuild_with_items, wrapped)
+
+
+def _rebuild_with_items(wrapped: Wrapped) -> Any:
+    """Thunder would leave as it is, with any proxies in it, an item that it has not tracked."""
+    if isinstance(wrapped.value, (list, tuple, dict)) and not is_input(wrapped):
+        interpreter.populate_item_wrappers(wrapped)
+    if is_dataclass(wrapped.value) and is_new(wrapped):
+        attributes(wrapped)
+    return _stock_rebuild(wrapped)
+
+
+def _find_global(table: Wrapped, name: Wrapped) -> Any:
+    """Thunder interprets a function for each of these look-ups, which takes half the time of tracing a model."""
+    context = jit_ext._jit_ctx.get(None)
+    if hasattr(context, "contract_steps") and isinstance(table, Wrapped) and type(table.value) is dict:
+        get_item = interpreter.MutMappingWrapperMethods.__getitem__
+        if name.value in table.value:
+            return get_item(table, name)
+        if type(builtins := table.value.get("__builtins__")) is dict and name.value in builtins:
+            return get_item(get_item(table, constant("__builtins__")), name)
+    return _stock_find_global(table, name)
+
+
+_stock_find_global, interpreter.globals_lookup = interpreter.globals_lookup, _find_global
+# Thunder has no hook between the end of the function and the making of its epilogue.
+_stock_replay, jit_ext.process_recorded_modifications = jit_ext.process_recorded_modifications, _replay
+_stock_rebuild, jit_ext.build_value_from_wrapped = jit_ext.build_value_from_wrapped, _rebuild
