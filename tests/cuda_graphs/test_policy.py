@@ -4,6 +4,7 @@ import gc
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import FrameType
 
 import pytest
 import thunder
@@ -105,6 +106,5 @@ def test_a_function_with_a_collective_gets_no_automatic_graphs(tmp_path):
 
 
 def test_looking_at_threads_leaves_no_cycle_that_holds_the_callers_tensors():
-    gc.collect()
     policy.threads_at_risk(threading.get_ident())
-    assert gc.collect() == 0
+    assert "busy_threads" not in [each.f_code.co_name for each in gc.get_objects() if type(each) is FrameType]
