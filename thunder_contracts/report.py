@@ -146,8 +146,8 @@ def explain(compiled: Any) -> Report:
     by_part = [
         _records_in(t for f in part.functions for ts in _compilation.all_traces(f) for t in ts) for part in parts
     ]
-    ever = list(dict.fromkeys(record for records in (*by_part, found) for record in records))
-    ever = list(dict.fromkeys(each for record in ever for each in (record, *record.variants)))
+    compiled_records = (record for records in (*by_part, found) for record in records)
+    ever = list(dict.fromkeys(each for record in compiled_records for each in (record, *record.variants)))
     outside = list(dict.fromkeys(entry for part in every_part for entry in outside_of(part)))
     stock = (part for part, records in zip(parts, by_part) if part.functions and not records)
     outside += [

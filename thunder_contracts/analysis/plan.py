@@ -105,7 +105,6 @@ def plan_trace(
     symbolic: bool = False,
     layouts_may_change: bool = False,
     raises: bool = True,
-    reuses_saved: bool = False,
 ) -> Plan:
     """Return the fix-ups for an executable trace.
 
@@ -115,7 +114,6 @@ def plan_trace(
         symbolic: Whether the trace serves many sizes and numbers.
         layouts_may_change: Whether a later transform may change layouts. Then each edge gets a guard of its own.
         raises: False leaves it to the guards to find what cannot be met, on real tensors.
-        reuses_saved: Whether the last backward may destroy what forward has marked `Private`.
 
     Raises:
         ContractError: If the trace alone shows that some contract cannot be met.
@@ -132,7 +130,7 @@ def plan_trace(
     planner = _Planner(direction, aliasing, Inference(dict(input_names(trace))), layouts_may_change, raises)
     owned = aliasing
     if any(call.destroyed or held_tensors([call]) for call in calls):
-        private = private_inputs(trace) if reuses_saved and direction == "backward" else {}
+        private = private_inputs(trace) if direction == "backward" else {}
         owned = Aliasing(calls, [*results, *held_tensors(calls)], saved, to_user=False, private=private)
     planned = [planner.plan_call(index, call, scratch_of(call, owned.uses[index])) for index, call in enumerate(calls)]
     kept = [(tensor, Private(id(owned.memory(tensor)))) for tensor in saved if owned.is_private(tensor)]

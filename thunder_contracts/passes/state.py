@@ -97,7 +97,6 @@ class TraceState:
                 symbolic=self.symbolic,
                 layouts_may_change=self.precedes_thunders_graphs,
                 raises=self.options.mode != "audit",
-                reuses_saved=True,
             )
         return self._plan
 
