@@ -36,7 +36,6 @@ class InductorExecutor(FusionExecutor):
         for primitive in claims.TAKEN:
             self.register_supported(primitive)
         self.register_supported(PrimIDs.CONVOLUTION, grad_transform=operators.convolution_gradient)
-        self.register_supported(ltorch.silu, grad_transform=operators.silu_gradient)
 
     def can_execute(self, bsym: BoundSymbol) -> bool:
         return bsym.sym.id in self.implmap and claims.takes(bsym, self._devices)

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import thunder.torch as ltorch
 import torch
 from thunder.core import dtypes, prims
 from thunder.core.devices import to_device
@@ -13,7 +12,6 @@ from thunder.core.proxies import TensorProxy
 from thunder.core.transforms import get_grad, put_grad
 
 from thunder_contracts._compat import inductor as _inductor
-from thunder_contracts.ir.proxies import widened
 from thunder_contracts.ir.symbols import executor
 
 
@@ -74,14 +72,6 @@ def convolution_gradient(a: TensorProxy, weight: TensorProxy, bias: TensorProxy 
     put_grad(weight, convolution_backward(gradient, a, weight, *options, of_input=False))
     if bias is not None:
         put_grad(bias, gradient.sum((0, *range(2, a.ndim))))
-    return result
-
-
-def silu_gradient(a: TensorProxy, inplace: bool = False) -> TensorProxy:
-    """Thunder's own rule rounds to half precision at each step, which doubles the error."""
-    result, wide = ltorch.silu(a, inplace), widened(a)
-    sigmoid = ltorch.sigmoid(wide)
-    put_grad(a, ltorch.to(widened(get_grad(result)) * sigmoid * (1 + wide * (1 - sigmoid)), a.dtype))
     return result
 
 

@@ -16,6 +16,7 @@ LAYERS = {
     "batch norm": lambda: nn.BatchNorm1d(16),
     "instance norm": lambda: nn.InstanceNorm1d(16, affine=True, track_running_stats=True),
     "gelu": lambda: nn.GELU("tanh"),
+    "silu": nn.SiLU,
     "silu in place": lambda: nn.SiLU(inplace=True),
     "hardswish": nn.Hardswish,
     "hardswish in place": lambda: nn.Hardswish(inplace=True),
@@ -32,12 +33,9 @@ class Caller(nn.Module):
         return self.layer(y), y
 
 
-FUSED_ONLY = {"silu": nn.SiLU}
-
-
 def errors(name, dtype, device="cpu", **options):
     """Return the errors against float64 of Thunder and of eager. The incoming gradient is far from zero."""
-    model = Caller((LAYERS | FUSED_ONLY)[name]()).to(device, dtype)
+    model = Caller(LAYERS[name]()).to(device, dtype)
     x = (torch.rand(4, 16, 64, device=device) * 2.8 - 1.4).to(dtype)
     incoming = (torch.randn(4, 16, 64, device=device) + 8).to(dtype)
 
@@ -66,13 +64,13 @@ def test_the_error_is_eagers(name, dtype):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("name", ["layer norm", "batch norm", "hardswish in place", *FUSED_ONLY])
+@pytest.mark.parametrize("name", ["layer norm", "batch norm", "hardswish in place", "silu"])
 def test_so_it_is_in_a_fused_region(name, device):
     ours, eager = errors(name, torch.bfloat16, device, executors=[inductor_ex], transforms=[ContractTransform()])
     assert ours < 1.1 * eager
 
 
-@pytest.mark.parametrize("name", ["layer norm", "group norm", "batch norm", "gelu", "hardswish"])
+@pytest.mark.parametrize("name", ["layer norm", "group norm", "batch norm", "gelu", "silu", "hardswish"])
 def test_thunder_alone_is_less_accurate(name):
     stock, eager = errors(name, torch.bfloat16, executors=[])
     assert stock > 1.3 * eager

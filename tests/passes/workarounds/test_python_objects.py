@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from collections import deque
 from copy import deepcopy
 from enum import Enum
 from types import SimpleNamespace
@@ -302,3 +303,20 @@ def test_thunder_alone_still_has_these_faults(compile_):
             compile_(Model(step))(torch.randn(3))
         assert not isinstance(raised.value, ContractError)
     assert not compile_(compares_dtypes)(torch.ones(2, dtype=torch.int64))[1][0]
+
+
+@pytest.mark.parametrize(("kind", "change"), [(set, lambda c: c.add(1)), (deque, lambda c: c.append(1))])
+def test_a_change_to_a_set_or_deque_raises_unless_the_call_made_it(kind, change):
+    class Model(torch.nn.Module):
+        def forward(self, x, keeps):
+            seen = self.seen if keeps else kind()
+            change(seen)
+            return x * len(seen)
+
+    model, x = Model(), torch.randn(3)
+    model.seen = kind()
+    compiled = thunder.jit(model, transforms=[ContractTransform()])
+    torch.testing.assert_close(compiled(x, False), x)
+    with pytest.raises(ContractError, match="cannot repeat a change to a"):
+        compiled(x, True)
+    assert not model.seen

@@ -11,9 +11,11 @@ from typing import Any
 
 import thunder.torch as ltorch
 from thunder.core.proxies import TensorProxy
-from thunder.core.symbol import BoundSymbol
+from thunder.core.symbol import BoundSymbol, Symbol
 from thunder.core.trace import TraceCtx
+from thunder.core.transforms import get_grad, put_grad, register_grad
 
+from thunder_contracts._compat import autodiff as _autodiff
 from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts.ir.gradients import Gradients
 from thunder_contracts.ir.proxies import widened
@@ -30,13 +32,24 @@ def _activation(function: Callable[..., TensorProxy], a: TensorProxy, in_place: 
     return ltorch.copy_(a, result) if in_place else result
 
 
+def _silu_gradient(a: TensorProxy, in_place: bool) -> TensorProxy:
+    result, wide = ltorch.silu(a), widened(a)
+    sigmoid = ltorch.sigmoid(wide)
+    put_grad(a, ltorch.to(widened(get_grad(result)) * sigmoid * (1 + wide * (1 - sigmoid)), a.dtype))
+    return result
+
+
+_silu = Symbol("silu", lambda a, in_place: ltorch.silu(a), id="thunder_contracts.silu")
+"""Thunder differentiates `silu` by a rule and not by its parts, and that rule also rounds at each step."""
+register_grad(_silu, _silu_gradient)
+
 IN_FLOAT32: dict[Any, Callable[..., TensorProxy]] = {
     ltorch.batch_norm.id: partial(_widely, _thunder.batch_norm_of_any_dtypes),
     ltorch.group_norm.id: partial(_widely, ltorch.group_norm),
     ltorch.layer_norm.id: partial(_widely, ltorch.layer_norm),
     ltorch.gelu.id: partial(_widely, ltorch.gelu),
     ltorch.hardswish.id: partial(_activation, ltorch.hardswish),
-    ltorch.silu.id: partial(_activation, ltorch.silu),  # Its parts are differentiated only if it is in place.
+    ltorch.silu.id: partial(_activation, ltorch.silu),
 }
 
 
@@ -48,6 +61,8 @@ def widen_parts(trace: TraceCtx, state: TraceState) -> TraceCtx:
     def lines_for(bsym: BoundSymbol) -> list[BoundSymbol] | None:
         if bsym.sym.id not in IN_FLOAT32 or type(a := bsym.args[0]) is not TensorProxy or a.dtype.bytes != 2:
             return None
+        if bsym.sym is ltorch.silu and not bsym.args[1] and not _autodiff.executor_grad_rule(bsym):
+            return replaced(trace, bsym, _silu)
         return [_thunder.rebound(bsym, subsymbols=replaced(trace, bsym, IN_FLOAT32[bsym.sym.id]))]
 
     changed = (substituted([b], lines_for) if gradients.reach(b.output) else [b] for b in trace.bound_symbols)

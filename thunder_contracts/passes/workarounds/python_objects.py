@@ -6,7 +6,7 @@ An object made by the call is written at once, and the epilogue makes it again i
 
 from __future__ import annotations
 
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Callable
 from copy import copy
 from dataclasses import is_dataclass
@@ -31,6 +31,12 @@ _CHANGES = {
     dict: "__setitem__ __delitem__ clear popitem",  # Thunder builds a dict's other methods on these.
     OrderedDict: "__setitem__ __delitem__ clear popitem",
 }
+_UNREPEATED_CHANGES = {
+    set: "__iand__ __ior__ __isub__ __ixor__ add clear difference_update discard intersection_update pop remove "
+    "symmetric_difference_update update",
+    deque: "__setitem__ __delitem__ __iadd__ __imul__ append appendleft clear extend extendleft insert pop popleft "
+    "remove reverse rotate",
+}
 
 
 def trace_objects_as_python() -> None:
@@ -46,9 +52,10 @@ def trace_objects_as_python() -> None:
         _interpreter.intercept(base.__delattr__, objects.delete)
     for table in (dict, OrderedDict):
         _interpreter.intercept(table.__setitem__, _set_item)
-    for kind, methods in _CHANGES.items():
-        for method in methods.split():
-            _interpreter.intercept(getattr(kind, method), objects.change)
+    for changes, lookaside in ((_CHANGES, objects.change), (_UNREPEATED_CHANGES, _refuse_change)):
+        for kind, methods in changes.items():
+            for method in methods.split():
+                _interpreter.intercept(getattr(kind, method), lookaside)
     _interpreter.complete_epilogue(objects.replay, objects.rebuild)
 
 
@@ -200,6 +207,13 @@ class _Objects:
             if _is_constant(value):
                 return _held(value)
             raise _cannot_outlive(value) from error
+
+
+def _refuse_change(stock: Stock, container: Wrapped, /, *args: Wrapped) -> Any:
+    if not _interpreter.is_state(container):
+        return stock(container, *args)
+    what = f"a `{type(container.value).__name__}` of the model or an argument"
+    return _interpreter.fail(ContractError(f"thunder.jit cannot repeat a change to {what}. {USE_THE_BACKEND}"))
 
 
 def _replay_buffers(stock: Stock) -> None:
