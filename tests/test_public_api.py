@@ -11,7 +11,7 @@ import thunder_contracts
 pytestmark = pytest.mark.versions
 
 SIGNATURES = {
-    "backend.ContractsBackend": "(**keywords)",
+    "frontend.ContractsBackend": "(**keywords)",
     "requirements.disjoint_from": "(other)",
     "requirements.flattenable": "(start=0, end=-1)",
     "requirements.indexable_with": "(dtype)",

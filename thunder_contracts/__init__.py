@@ -5,9 +5,9 @@ from thunder_contracts import versions
 versions.check_install()  # Before the imports below, which fail obscurely on other versions of Thunder or torch.
 
 # ruff: noqa: E402
-from thunder_contracts.backend import ContractsBackend
 from thunder_contracts.contracts import capturable, not_capturable, unsupported
 from thunder_contracts.errors import ContractError
+from thunder_contracts.frontend import ContractsBackend
 from thunder_contracts.fusion.executor import inductor_ex
 from thunder_contracts.plugin import ContractsPlugin
 from thunder_contracts.registry import contract

@@ -14,6 +14,7 @@ from dataclasses import dataclass, replace
 from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx, TraceProvenance, TraceTag
 
+from thunder_contracts._compat import compilation as _compilation
 from thunder_contracts.attention.masks import report_biases
 from thunder_contracts.attention.output_orders import set_output_orders
 from thunder_contracts.attention.rebind import rebind_attention
@@ -31,7 +32,7 @@ from thunder_contracts.passes.fused_views import relax_fused_views
 from thunder_contracts.passes.insert_fixups import insert_fixups
 from thunder_contracts.passes.library_operators import (
     detach_constant_calls,
-    enforce_inside_backward,
+    enforce_inside_calls,
     trace_library_operators,
 )
 from thunder_contracts.passes.list_operators import list_operators
@@ -44,7 +45,7 @@ from thunder_contracts.passes.rebind_loss import rebind_losses, reuse_logits
 from thunder_contracts.passes.reroute import decline_operators, decline_symbols
 from thunder_contracts.passes.state import TraceState
 from thunder_contracts.passes.unused_results import leave_gradients_missing, take_missing_gradients
-from thunder_contracts.passes.workarounds.atleast import trace_lists_in_atleast
+from thunder_contracts.passes.workarounds import atleast, empty_cat, interpolation, math_attention
 from thunder_contracts.passes.workarounds.autocast import (
     cast_as_torch,
     end_autocast,
@@ -60,17 +61,16 @@ from thunder_contracts.passes.workarounds.device_rng import draw_on_the_device
 from thunder_contracts.passes.workarounds.differentiable_outputs import recount_outputs
 from thunder_contracts.passes.workarounds.double_backward import refuse_second_derivatives
 from thunder_contracts.passes.workarounds.dropout import draw_masks_as_with_gradients
-from thunder_contracts.passes.workarounds.empty_cat import trace_cat_as_torch
 from thunder_contracts.passes.workarounds.formulas import certain_faults, restate_formulas
 from thunder_contracts.passes.workarounds.fused_clones import keep_returned_copies
 from thunder_contracts.passes.workarounds.half_precision import widen_parts
 from thunder_contracts.passes.workarounds.host_lines import keep_host_lines_uncaptured
 from thunder_contracts.passes.workarounds.indexing import differentiated_takes, sum_repeated_indices_as_torch
 from thunder_contracts.passes.workarounds.instance_norm import norms_with_statistics, update_running_statistics
-from thunder_contracts.passes.workarounds.interpolation import compile_for_each_size, trace_sizes_exactly
+from thunder_contracts.passes.workarounds.interpolation import compile_for_each_size
 from thunder_contracts.passes.workarounds.leaked_autocast import keep_autocast_off, leaks_before_products
 from thunder_contracts.passes.workarounds.listed_tensors import calls_with_listed_tensors, differentiate_listed_tensors
-from thunder_contracts.passes.workarounds.math_attention import trace_attention_as_torch, use_eagers_formula
+from thunder_contracts.passes.workarounds.math_attention import use_eagers_formula
 from thunder_contracts.passes.workarounds.python_objects import trace_objects_as_python
 from thunder_contracts.passes.workarounds.scalar_tensors import broadcast_scalars, lines_with_scalars
 from thunder_contracts.passes.workarounds.source_lines import note_lines_of_replacements, tag_origins
@@ -155,19 +155,29 @@ class Pass:
     due: Callable[[TraceCtx, TraceState], Iterable[BoundSymbol]] | None = None
 
 
+REPLACEMENTS = {
+    function: replacement
+    for module in (atleast, empty_cat, interpolation, math_attention)
+    for function, replacement in module.REPLACEMENTS.items()
+}
+"""What is traced for some of torch's functions in place of Thunder's symbol, unless an executor replaces them."""
+
+
+def replace_functions() -> None:
+    for function in REPLACEMENTS.keys() - _compilation.executor_lookasides().keys():
+        _compilation.trace_instead(function, REPLACEMENTS[function])
+
+
 BEFORE_TRACING = [
     (note_lines_of_replacements, True),
     (trace_library_operators, True),
     (forget_earlier_autocast, False),
-    (trace_attention_as_torch, False),
-    (trace_sizes_exactly, False),
-    (trace_lists_in_atleast, False),
-    (trace_cat_as_torch, False),
+    (replace_functions, False),
     (trace_objects_as_python, False),
     (trace_conditions_as_python, False),
     (unpack_any_iterable, False),
 ]
-"""These change how Thunder traces the function. There is no trace yet. The flag says if one runs in an audit too."""
+"""These change how Thunder's interpreter traces the function. There is no trace yet. The flag says if one runs in an audit too."""
 
 BEFORE_CLAIMING = [
     Pass(end_autocast, "Thunder would apply autocast again to whatever is traced from here on"),
@@ -223,7 +233,7 @@ AFTER_FUSION = [
     Pass(complete_backward_arguments, "A gradient may ignore the incoming ones", replans=True),
     Pass(unshare_targets, "Thunder may have merged a tensor that is written with an equal one", replans=True),
     Pass(supply_total_weight, "The backward of a summed loss fails without it", replans=True),
-    Pass(enforce_inside_backward, "A custom operator's backward may call others", when=always, replans=True),
+    Pass(enforce_inside_calls, "A call that torch runs may call custom operators", when=always, replans=True),
     Pass(list_operators, "The report names what is unchecked or rebound", when=always),
     Pass(place_tensors, "A tensor built on the right device needs no transfer", replans=True),
     Pass(pad_gradients, "A fusion can write a gradient with its padding", when=may_copy_for_speed, replans=True),

@@ -146,7 +146,8 @@ def explain(compiled: Any) -> Report:
     by_part = [
         _records_in(t for f in part.functions for ts in _compilation.all_traces(f) for t in ts) for part in parts
     ]
-    compiled_records = (record for records in (*by_part, found) for record in records)
+    in_inductor = [record for part in parts for record in part.records_outside]
+    compiled_records = (record for records in (*by_part, found, in_inductor) for record in records)
     ever = list(dict.fromkeys(each for record in compiled_records for each in (record, *record.variants)))
     outside = list(dict.fromkeys(entry for part in every_part for entry in outside_of(part)))
     stock = (part for part, records in zip(parts, by_part) if part.functions and not records)
@@ -158,7 +159,7 @@ def explain(compiled: Any) -> Report:
     verdict, sentence = judge(ever, [total for total in totals if not total.for_speed], outside, custom)
     notes = {edge: edge.checked() for record in found for edge in record.edges}
     return Report(
-        fixups=[site.latest for record in found for site in record.sites if site.latest],
+        fixups=[site.latest for record in (*found, *in_inductor) for site in record.sites if site.latest],
         edges=list(notes.values()),
         uncontracted=[*(call for record in found for call in record.uncontracted), *custom],
         rebinds=[call for record in found for call in record.rebinds],

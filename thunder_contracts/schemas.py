@@ -5,11 +5,12 @@ from typing import Any
 from thunder_contracts._compat import torch as _torch
 from thunder_contracts.contracts import Capture, Contract, declare, not_capturable, structural
 from thunder_contracts.ir import library
+from thunder_contracts.ir.history import HISTORY
 from thunder_contracts.parsing import parse_writes
 from thunder_contracts.requirements import Requirement, as_in_eager, contiguous, fresh
 
 IN_AUTOGRAD = "its backward runs in torch's autograd"
-_has_history = structural(lambda bsym: bsym.kwargs.get(library.HISTORY) is not None)
+_has_history = structural(lambda bsym: bsym.kwargs.get(HISTORY) is not None)
 _TRAINS = not_capturable(IN_AUTOGRAD, when=_has_history)
 _FOLLOWS_EAGER = not_capturable("its arguments are compared with eager's strides on the host")
 _EAGERS = {"*": as_in_eager}

@@ -9,6 +9,7 @@ from functools import reduce
 from operator import and_
 from typing import Any, TypeVar
 
+import thunder
 from thunder.core.compile_data import using_symbolic_values
 from thunder.core.module import ThunderModule
 from thunder.core.trace import TraceCtx
@@ -72,7 +73,10 @@ class ContractTransform(Transform):
 
     def transform_module(self, model: ThunderModule) -> None:
         _dynamo.generate_lazy_code(model)
-        if self._options.mode != "audit":
+        if (
+            self._options.mode != "audit"
+            and _compilation.FROM_BACKEND not in thunder.compile_data(model).compile_options
+        ):
             restore_results(model)
         follow_parameters(model, repairs=self._options.mode != "audit")
 

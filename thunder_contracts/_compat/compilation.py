@@ -21,6 +21,13 @@ from thunder.core.transform_common import Transform, unwrap_return_value
 
 from thunder_contracts._compat.autodiff import is_constant
 
+FROM_BACKEND = "thunder_contracts_backend"
+"""The compile option by which this package's backend says that it has made the trace."""
+
+
+def is_for_the_backend() -> bool:
+    return FROM_BACKEND in getattr(compile_data.get_compile_data(), "compile_options", ())
+
 
 def transforms_in_use() -> list[Any]:
     return list(getattr(compile_data.get_compile_data(), "transforms", ()))
@@ -81,12 +88,6 @@ def trace_instead(function: Callable[..., Any], replacement: Callable[..., Any])
     """In the tracing that has begun, call `replacement` on proxies for `function`, and note the user's line."""
     noting = interpreter.interpreter_needs_wrap(jit_ext.record_source_loc_in_symbol_header(replacement))
     jit_ext.get_jit_ctx()._executor_lookasides[function] = jit_ext.ensure_recursive_proxies(noting)
-
-
-def trace_by_default(function: Callable[..., Any], replacement: Callable[..., Any]) -> None:
-    """As `trace_instead`, unless an executor has a replacement of its own for `function`."""
-    if function not in executor_lookasides():
-        trace_instead(function, replacement)
 
 
 def _traces() -> list[TraceCtx]:

@@ -5,9 +5,10 @@ from __future__ import annotations
 import inspect
 import operator
 import re
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
+from traceback import walk_stack
+from types import CodeType
 from typing import Any
 
 import thunder
@@ -16,9 +17,12 @@ from thunder.core import compile_data
 from thunder.dynamo import utils
 from thunder.dynamo.compiler import ThunderCompiler, ThunderFXCompiledObject
 from torch._dynamo import OptimizedModule
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch._dynamo.graph_bytecode_inputs import get_external_object_by_index
+from torch._dynamo.utils import orig_code_map
 from torch.fx._lazy_graph_module import _LazyGraphModule
-from torch.fx.experimental.symbolic_shapes import ShapeEnv, has_free_symbols
+from torch.utils.checkpoint import SAC_IGNORED_OPS, CheckpointPolicy, SelectiveCheckpointContext
+
+from thunder_contracts._compat.compilation import is_for_the_backend
 
 
 def backend_of(compiled: Any) -> ThunderCompiler | None:
@@ -119,63 +123,54 @@ def recompile(module: torch.fx.GraphModule) -> None:
             _LazyGraphModule.force_recompile(inner)
 
 
-class _StaticSizes(FakeTensorMode):
-    """AOTAutograd overrides the mode's own `static_shapes`."""
-
-    def from_tensor(self, tensor: torch.Tensor, **options: Any) -> FakeTensor:
-        options.update(static_shapes=True, symbolic_context=None)
-        return super().from_tensor(tensor, **options)
+def new_info(module: torch.fx.GraphModule) -> utils.SubgraphInfo:
+    """Return an entry for a backend's `subgraph_infos`, for a graph that is not split."""
+    return utils.SubgraphInfo(module, None, None, [], [], {}, [])
 
 
-def keep_sizes_static(split: torch.fx.GraphModule) -> None:
-    """Have Inductor compile the parts whose sizes are static for those, and run the other parts in eager.
-
-    Thunder would compile each for symbolic sizes. Some operators then fail, and nothing checks what Inductor assumes.
-    """
-    kinds = torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool
-    parts: list[Any] = [part for part in split.children() if hasattr(part, "fake_mode")]
-    for part in parts:
-        examples = (node.meta.get("example_value") for node in part.graph.nodes)
-        if has_free_symbols([example for example in examples if isinstance(example, kinds)]):
-            part.compiled_fn = part.graph_module
-        else:
-            part.fake_mode = _StaticSizes(shape_env=ShapeEnv())
+def callers() -> tuple[list[CodeType], bool]:
+    """Return the code of each running function, and whether Dynamo has compiled one of them."""
+    codes = [frame.f_code for frame, _ in walk_stack(None)]
+    return codes, any(code in orig_code_map for code in codes)
 
 
-def fake_mode_of(graph: torch.fx.Graph) -> AbstractContextManager[Any]:
-    values = (node.meta.get("example_value") for node in graph.nodes)
-    mode: Any = next((value.fake_mode for value in values if isinstance(value, FakeTensor)), None)
-    return mode or torch._guards.detect_fake_mode()  # type: ignore[return-value]
+def checkpoint_policy(function: torch.fx.GraphModule) -> Callable[..., bool]:
+    """Return what says of an operator and its arguments whether a checkpoint around `function` saves the result."""
+    contexts = function.meta.get("_checkpoint_context_fn", tuple)()
+    policy = next((context.policy_fn for context in contexts if hasattr(context, "policy_fn")), lambda *a, **k: False)
+    saving = (True, CheckpointPolicy.MUST_SAVE, CheckpointPolicy.PREFER_SAVE)
+    context = SelectiveCheckpointContext(is_recompute=False)
+    return lambda op, *args, **kwargs: op not in SAC_IGNORED_OPS and policy(context, op, *args, **kwargs) in saving
 
 
-def thunder_takes(node: torch.fx.Node, options: dict[str, Any]) -> bool:
-    """Return whether Thunder's splitter will keep `node` in Thunder."""
-    return getattr(node.target, "thunder_supported", False) or utils.is_node_supported_by_thunder(node, options)[0]
+def autograd_function_arguments(operands: Sequence[Any], options: dict[str, Any]) -> tuple[list[None], Sequence[Any]]:
+    """Return what the graphs of an `autograd.Function` take first, and the operands for which backward has a result."""
+    if "args_tensor_mask" in options:  # Before torch 2.11.
+        return [None], operands[: sum(options["args_tensor_mask"])]
+    return [], operands
 
 
-def kept_in_thunder(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Mark a Python function so that the splitter does not judge it. Thunder then traces it like any other."""
-    function.thunder_supported = True  # type: ignore[attr-defined]
-    return function
+def is_for_streams(node: torch.fx.Node) -> bool:
+    """Return whether `node` waits for, records on or switches a stream."""
+    return str(node.target).startswith("streams.") or node.target in _WAITS_AND_SWITCHES
 
 
-def keep_fallback_in_thunder(node: torch.fx.Node) -> None:
-    """Have Thunder run `node`, if the splitter would only give it up because Thunder runs it by calling torch."""
-    target = node.target
-    function = getattr(torch.Tensor, target, None) if isinstance(target, str) else target
-    # Thunder takes `Tensor.unfold` for im2col, so the transform has torch run that too.
-    if function not in utils.auto_register_ops and function is not torch.Tensor.unfold:
-        return
+_WAITS_AND_SWITCHES = (torch.cuda.synchronize, torch.accelerator.synchronize, torch.cuda.set_stream)
 
-    def by_torch(first: Any, *args: Any, **kwargs: Any) -> Any:
-        return getattr(first, target)(*args, **kwargs) if isinstance(target, str) else target(first, *args, **kwargs)
 
-    node.op, node.target = "call_function", kept_in_thunder(by_torch)
+def streams_named_by(node: torch.fx.Node) -> list[int]:
+    """Return the indices of the stream on which `node` runs, and of the streams and events that it is given."""
+    given = node.args if str(node.target).startswith("streams.") else ()
+    return [index for index in (*given, node.meta.get("custom", {}).get("stream")) if isinstance(index, int)]
+
+
+external_object = get_external_object_by_index
 
 
 def current_subgraph() -> torch.fx.GraphModule | None:
+    """Return the part of Dynamo's graph that is being compiled, if Thunder's splitter has made it."""
     function = getattr(compile_data.get_compile_data(), "fn", None)
-    return function if isinstance(function, torch.fx.GraphModule) else None
+    return function if isinstance(function, torch.fx.GraphModule) and not is_for_the_backend() else None
 
 
 def transforms_of_splitter() -> list[Any]:
@@ -186,19 +181,18 @@ def transforms_of_splitter() -> list[Any]:
     return list(frame.f_locals.get("thunder_options", {}).get("transforms") or ()) if frame else []
 
 
-def nodes_outside(info: Any) -> Iterator[tuple[torch.fx.Node, str, str | None]]:
-    """Yield each call that the splitter kept from Thunder, with where it runs, and the reason if it gave one."""
+def nodes_outside(info: Any) -> Iterator[tuple[torch.fx.Node, str | None]]:
+    """Yield each call that Thunder's splitter gave to Inductor, with the reason if it gave one."""
     reasons = {
         match[1]: match[2] for r in info.split_reasons if (match := re.search(r"name: (\w+) and target: (.*)", r.info))
     }
     for part, compiled in info.submodule_to_compiled_functions.items():
         modules = part.modules() if compiled.compiler is utils.CompilerType.TORCH_INDUCTOR else ()
-        is_eager = isinstance(getattr(compiled.compiled_fn, "compiled_fn", None), torch.fx.GraphModule)
         for node in (
             node for module in modules if isinstance(module, torch.fx.GraphModule) for node in module.graph.nodes
         ):
             if node.op in ("call_function", "call_method") and node.target is not operator.getitem:
-                yield node, "eager" if is_eager else "inductor", reasons.get(node.name)
+                yield node, reasons.get(node.name)
 
 
 def graph_break_after(module: torch.fx.GraphModule) -> tuple[str, str | None] | None:

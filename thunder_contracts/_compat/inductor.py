@@ -1,4 +1,4 @@
-"""The private parts of Inductor: compiling a function of tensors with neither Dynamo nor AOTAutograd."""
+"""The private parts of Inductor: compiling a function of tensors, or a graph, without Dynamo."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ def compile_function(
     """Return kernels for `function`, which take a list and empty it, and a test of the sizes and strides they serve.
 
     Args:
-        function: Calls torch's operators, and writes to nothing.
+        function: Calls torch's operators, and writes to no argument.
         args: Real tensors and integers. Each integer may vary.
         varying: For each argument, the axes whose size may vary.
         any_layout: The results whose strides Inductor may choose. The others get those that `function` gives them.
@@ -62,6 +62,8 @@ def compile_function(
         with mode, enable_python_dispatcher():
             table = decomposition.select_decomp_table()
             module = make_fx(lambda *given: tuple(function(*given[: len(args)])), table)(*inputs)
+            if any(getattr(getattr(node.target, "_schema", None), "is_mutable", False) for node in module.graph.nodes):
+                module = make_fx(torch.func.functionalize(module), table)(*inputs)
         module.graph.eliminate_dead_code()
         module.recompile()
         output: Any = module.graph.output_node()
@@ -72,6 +74,33 @@ def compile_function(
             compiled: Any = compile_fx.compile_fx_inner(module, inputs, static_input_idxs=aligned)
         run = getattr(compiled, "current_callable", compiled)
         return partial(_with_symbols, run, lifted) if lifted else run, _guard(mode, numbers)
+
+
+def compile_graph(
+    module: torch.fx.GraphModule, inputs: Sequence[Any], around: Callable[[set[Any], bool], Any] | None = None
+) -> Callable[..., Any]:
+    """Return what torch.compile's own backend makes of a graph.
+
+    `around` gets the operators of each pass and whether that is backward. It may return what makes a context for it.
+    """
+    from torch._inductor import compile_fx
+
+    def compile_pass(graph: torch.fx.GraphModule, examples: Any, **options: Any) -> Any:
+        operators = {node.target for node in graph.graph.nodes}
+        compiled: Any = compile_fx.compile_fx_inner(graph, examples, **options)
+        if around and (context := around(operators, options.get("is_backward", False))):
+            compiled.current_callable = partial(_within, context, compiled.current_callable)
+        return compiled
+
+    # A hit in AOTAutograd's cache would skip `compile_pass`, and a donated buffer forbids a second backward.
+    changes = {"donated_buffer": False, **({"enable_autograd_cache": False} if around else {})}
+    with compile_lock, torch._functorch.config.patch(changes):
+        return compile_fx.compile_fx(module, inputs, compile_pass if around else compile_fx.compile_fx_inner)  # type: ignore[return-value]
+
+
+def _within(context: Callable[[], Any], run: Callable[[list[Any]], Any], args: list[Any]) -> Any:
+    with context():
+        return run(args)
 
 
 def _with_symbols(run: Callable[[list[Any]], Sequence[Any]], lifted: Sequence[int], args: list[Any]) -> Sequence[Any]:

@@ -17,6 +17,7 @@ import thunder.torch as ltorch
 import torch
 from thunder.core import compile_data, dtypes, prims, update_aliases
 from thunder.core.codeutils import SigInfo
+from thunder.core.prims import OpTags
 from thunder.core.proxies import AnyProxy, Proxy, TensorProxy
 from thunder.core.symbol import BoundSymbol, Symbol
 from thunder.core.trace import TraceCtx, get_tracectx, tracectx
@@ -219,6 +220,23 @@ def recording(trace: TraceCtx) -> Iterator[list[BoundSymbol]]:
             yield recorded
         finally:
             trace.pop_scope()
+
+
+@contextmanager
+def tentatively(trace: TraceCtx) -> Iterator[list[BoundSymbol]]:
+    """Collect the symbols called in this context, and add them to `trace` unless it ends with an error."""
+    lines: list[BoundSymbol] = []
+    depth = len(trace.scopes)
+    trace.push_scope(lines)
+    try:
+        yield lines
+    finally:
+        del trace.scopes[depth:]  # A symbol that raises leaves its own scope open.
+    trace.peek_scope().extend(lines)
+
+
+def switches_a_mode(bsym: BoundSymbol) -> bool:
+    return OpTags.CTX_MANAGER_ENTER_EXIT_OP in (bsym.sym.tags or ())
 
 
 @contextmanager

@@ -8,14 +8,15 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import partial
 from itertools import compress
+from types import FunctionType
 from typing import Any
 
 import torch
 from torch._C._dynamo.guards import TensorGuards
-from torch._dispatch.python import enable_python_dispatcher
 from torch._library.custom_ops import OPDEFS, CustomOpDef
 from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
 from torch.autograd.function import BackwardCFunction, FunctionCtx
+from torch.nn import attention
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 
@@ -263,5 +264,41 @@ OPERATOR_CALLS = torch._ops.OpOverload.__call__, torch._ops.OpOverloadPacket.__c
 profiled = torch._C._profiler._RecordFunctionFast
 """`record_function`, at next to no cost while no profiler runs."""
 
-python_dispatcher = enable_python_dispatcher
-"""Under this, an operator on fake tensors leaves their symbolic sizes symbolic."""
+
+def attention_backends() -> tuple[Any, ...]:
+    """Return the kernels that attention may use, as `sdpa_kernel` has them."""
+    return tuple(attention._cur_sdpa_kernel_backends())
+
+
+set_attention_backends = attention._sdpa_kernel
+
+
+def shared_memory(tensors: Sequence[torch.Tensor]) -> tuple[int, ...] | None:
+    """Return for each tensor the position of the first in its memory, or None if no two share any."""
+    addresses = list(map(torch._C._data_address, tensors))
+    return None if len(set(addresses)) == len(addresses) else tuple(map(addresses.index, addresses))
+
+
+def is_torchs(function: object) -> bool:
+    """Return whether `function` is one of torch's own, or one of Python's operators."""
+    owner = getattr(function, "__objclass__", getattr(function, "__self__", None))
+    owner = getattr(owner, "__objclass__", owner)  # The getter of a property.
+    module = getattr(function, "__module__", None) or getattr(owner, "__module__", None) or ""
+    return module.partition(".")[0] in ("torch", "_operator", "builtins") and not is_custom_operator(function)
+
+
+def belongs_to_func(function: object) -> bool:
+    """Return whether Dynamo records `function` for a transform of `torch.func`, or for forward-mode gradients."""
+    module, name = (getattr(function, attribute, None) or "" for attribute in ("__module__", "__name__"))
+    is_transform = "functorch" in module and not isinstance(function, torch._ops.HigherOrderOperator)
+    return (is_transform and name != "is_batchedtensor") or "dual" in name.split("_") or function is torch.autograd.grad
+
+
+def without_overrides(function: Any) -> Callable[..., Any] | None:
+    """If `function` is Python that calls products or attention, or only rearranges, return a twin that a mode can enter."""
+    if getattr(function, "__module__", None) == "einops.einops":
+        return function
+    if function is not torch.nn.functional.multi_head_attention_forward:
+        return None
+    names = {**function.__globals__, "has_torch_function": lambda tensors: False}
+    return FunctionType(function.__code__, names, argdefs=function.__defaults__)

@@ -17,6 +17,7 @@ from thunder_contracts.analysis.demands import Demand, demands_of
 from thunder_contracts.analysis.promises import Promise, promises_of
 from thunder_contracts.contracts import Clause, Contract
 from thunder_contracts.errors import ContractError
+from thunder_contracts.ir import in_torch
 from thunder_contracts.ir.sources import line_of, located
 from thunder_contracts.ir.symbols import kind_of, signatures_of
 from thunder_contracts.parsing import Needs, Writes, parse_gives, parse_needs, parse_writes
@@ -111,9 +112,9 @@ class Call:
 
     @property
     def declares_own_writes(self) -> bool:
-        """Whether the call writes by a user's contract, or is a store. Thunder's passes know of neither."""
-        if kind_of(self.bsym) == "store":
-            return True
+        """Whether the call writes by a user's contract, is a store or runs in torch. Thunder's passes know of none."""
+        if kind_of(self.bsym) == "store" or in_torch.call_of(self.bsym):
+            return bool(self.written)
         return bool(self.contract and not self.contract.builtin and self.written) and not self.bsym.sym.is_fusion
 
     @cached_property

@@ -21,10 +21,10 @@ from thunder.dynamo import ThunderCompiler
 from thunder_contracts._compat import dynamo as _dynamo
 from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts._compat import torch as _torch
-from thunder_contracts.backend import ContractsBackend
 from thunder_contracts.errors import ContractError
 from thunder_contracts.executors import EXECUTORS
-from thunder_contracts.ir import library
+from thunder_contracts.frontend import ContractsBackend
+from thunder_contracts.ir import history, library
 from thunder_contracts.ir.symbols import with_lines
 from thunder_contracts.registry import contract_of
 from thunder_contracts.testing.calling import leaves_of
@@ -49,7 +49,7 @@ class _Recorder(Transform):
         return _thunder.with_implementation(bsym, partial(self.run, symbol, _thunder.implementation_of(bsym)))
 
     def run(self, symbol: Symbol, kernel: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        given = args, {name: value for name, value in kwargs.items() if name != library.HISTORY}
+        given = args, {name: value for name, value in kwargs.items() if name != history.HISTORY}
         key = repr([(leaf.shape, leaf.dtype) if isinstance(leaf, torch.Tensor) else leaf for leaf in tree_iter(given)])
         if key not in (calls := self.calls.setdefault(symbol, {})):
             calls[key] = tree_map(lambda leaf: leaf.detach().clone() if isinstance(leaf, torch.Tensor) else leaf, given)
@@ -70,7 +70,7 @@ class _InsideBackward(_torch.TorchDispatchMode):
 
 def _is_authors(bsym: BoundSymbol) -> bool:
     if bsym.sym.executor is library.executor:
-        return bsym.sym not in (library.new_history, library.filled, library.backward)
+        return bsym.sym not in (history.new_history, history.filled, history.backward)
     is_builtin = bsym.sym.executor is None or bsym.sym.executor.name in EXECUTORS
     return not is_builtin and not bsym.sym.is_fusion and _thunder.has_function(bsym)
 

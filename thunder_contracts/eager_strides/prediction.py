@@ -21,6 +21,7 @@ from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts._compat import torch as _torch
 from thunder_contracts.analysis.call import REMEMBERED_LAYOUTS, Call
 from thunder_contracts.eager_strides.probing import RealStrides
+from thunder_contracts.ir import in_torch
 from thunder_contracts.layout.strides import Layout, Shape, dense_strides
 from thunder_contracts.registry import contract_of
 
@@ -106,7 +107,9 @@ def _runs_on_fakes(call: Call) -> bool:
     bsym = call.bsym
     if call.contract is None or any(isinstance(arg, ProcessGroup) for arg in bsym.flat_args):
         return False
-    return bsym.sym.executor in get_always_executors() or _torch.is_torch_operator(_thunder.implementation_of(bsym))
+    return bsym.sym.executor in (*get_always_executors(), in_torch.executor) or _torch.is_torch_operator(
+        _thunder.implementation_of(bsym)
+    )
 
 
 def _empty(proxy: TensorProxy, shape: Sequence[int], strides: Sequence[int]) -> torch.Tensor:

@@ -20,6 +20,7 @@ EXECUTORS = {
     "cudnn_layernorm": "cudnn_layernorm",
     "custom_op": "custom_op",
     "fa3": "fa3",
+    "in_torch": "in_torch",
     "inductor": "inductor",
     "nvfuser": "nvfuser",
     "python": "python",

@@ -13,6 +13,8 @@ from thunder.core.symbol import BoundSymbol
 
 from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts.fusion import operators
+from thunder_contracts.ir import in_torch
+from thunder_contracts.ir.in_torch import Kind
 from thunder_contracts.ir.primitives import LIBRARY_CALLS, primitives
 from thunder_contracts.ir.proxies import static_shape, tensors_in
 from thunder_contracts.layout import costs
@@ -104,8 +106,15 @@ def counts(bsym: BoundSymbol) -> bool:
 
 
 def kinds_of(bsym: BoundSymbol) -> set[Any]:
-    """Return the ids of the primitives by which `bsym` makes its tensors."""
-    return {part.sym.id for part in primitives(bsym) if not counts(part)}
+    """Return the ids of the primitives by which `bsym` makes its tensors, and the kinds of torch's calls."""
+    return {kind_in_torch(part, part.sym.id) for part in primitives(bsym) if not counts(part)}
+
+
+def kind_in_torch(part: BoundSymbol, otherwise: Any = None) -> Any:
+    """Return the kind of a call that torch runs. Its gradient may sum over a broadcast."""
+    if (call := in_torch.call_of(part)) is None:
+        return otherwise
+    return max(call.kind, Kind.FUSIBLE) if in_torch.is_gradient(part) else call.kind
 
 
 def is_view(bsym: BoundSymbol) -> bool:

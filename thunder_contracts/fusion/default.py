@@ -8,7 +8,6 @@ from thunder.extend import FusionExecutor, TemporaryExecutor, get_always_executo
 from thunder_contracts._compat import claiming as _claiming
 from thunder_contracts._compat import compilation as _compilation
 from thunder_contracts.fusion.executor import InductorExecutor
-from thunder_contracts.ir.dynamo import FROM_BACKEND
 from thunder_contracts.ir.proxies import tensors_in
 from thunder_contracts.passes.state import TraceState
 
@@ -19,7 +18,7 @@ def fuse_by_default(trace: TraceCtx, state: TraceState) -> TraceCtx:
     """It takes the place of Thunder's own fusion executors. Only the backend prefers it to nvFuser."""
     always, executors = get_always_executors(), state.executors
     listed = [other for other in executors if not isinstance(other, TemporaryExecutor) and other not in always]
-    keeps_nvfuser = any(other.name == "nvfuser" for other in listed) and not _compilation.options().get(FROM_BACKEND)
+    keeps_nvfuser = any(other.name == "nvfuser" for other in listed) and not _compilation.is_for_the_backend()
     on_gpu = any(t.device.type == "cuda" for bsym in trace.bound_symbols for t in tensors_in(bsym.output))
     if listed == list(get_default_executors()) and on_gpu and not keeps_nvfuser:
         others = [other for other in executors if not (isinstance(other, FusionExecutor) and _is_thunders(other))]

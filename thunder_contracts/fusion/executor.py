@@ -23,6 +23,7 @@ from thunder_contracts.fusion.kernels import function_for
 from thunder_contracts.fusion.regions import fused, runs_of
 from thunder_contracts.fusion.saving import recomputed
 from thunder_contracts.fusion.simplify import merged, without_transposed_products
+from thunder_contracts.ir.in_torch import Kind
 from thunder_contracts.ir.primitives import at_any_depth, free_proxies
 from thunder_contracts.ir.proxies import ANY_LAYOUT, tensors_in
 
@@ -38,7 +39,8 @@ class InductorExecutor(FusionExecutor):
         self.register_supported(PrimIDs.CONVOLUTION, grad_transform=operators.convolution_gradient)
 
     def can_execute(self, bsym: BoundSymbol) -> bool:
-        return bsym.sym.id in self.implmap and claims.takes(bsym, self._devices)
+        is_known = bsym.sym.id in self.implmap or claims.kind_in_torch(bsym) in (Kind.POINTWISE, Kind.FUSIBLE)
+        return is_known and claims.takes(bsym, self._devices)
 
     def can_fuse(self, bsym: BoundSymbol) -> bool:
         """An operator is taken whole, and then means what it does in torch, whatever its parts in Thunder say."""

@@ -13,6 +13,7 @@ from thunder.core.trace import TraceCtx
 
 from thunder_contracts.fusion import claims
 from thunder_contracts.fusion.dataflow import Dataflow
+from thunder_contracts.ir.in_torch import Kind
 from thunder_contracts.ir.proxies import static_bytes, tensors_in
 from thunder_contracts.passes.state import TraceState
 
@@ -83,7 +84,7 @@ class _Forward:
             name: line
             for name, line in self._lines.items()
             if flow.is_fusible(line) and flow.may_be_repeated(line)
-            if claims.kinds_of(line) <= claims.POINTWISE | claims.VIEWS
+            if claims.kinds_of(line) <= claims.POINTWISE | claims.VIEWS | {Kind.POINTWISE}
             if flow.is_view(line) or name not in self._written
         }
 

@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from thunder.core.symbol import BoundSymbol
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 
 class Switches(NamedTuple):
@@ -32,13 +29,3 @@ def note_switches(bsym: BoundSymbol) -> None:
 
 def switches_of(bsym: BoundSymbol) -> Switches:
     return next((tag for tag in bsym.tags if isinstance(tag, Switches)), None) or current_switches()
-
-
-def allowing(backends: Sequence[str]) -> AbstractContextManager[Any]:
-    return sdpa_kernel([getattr(SDPBackend, name) for name in backends])
-
-
-def attention_by(backends: Sequence[str], *args: Any, **kwargs: Any) -> torch.Tensor:
-    """Attention under `sdpa_kernel`, as one call. Thunder cannot trace that context."""
-    with allowing(backends):
-        return torch.nn.functional.scaled_dot_product_attention(*args, **kwargs)

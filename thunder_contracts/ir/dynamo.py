@@ -17,13 +17,11 @@ from thunder_contracts._compat import dynamo as _dynamo
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 
-NEEDS_EAGER_STRIDES = "thunder_contracts_needs_eager_strides"
-"""A key in the `meta` of a node whose result, if it leaves its subgraph, must lie as in eager."""
-FROM_BACKEND = "thunder_contracts_backend"
-"""A compile option that this package's backend gives to Thunder."""
 
 CALLERS = "thunder_contracts_callers"
-"""A key in the `meta` of a graph from Dynamo: the code of each function that has been running when the graph ran."""
+"""A key in the `meta` of a graph from Dynamo: the code of each function that was running when it was compiled."""
+FOLLOWERS = "thunder_contracts_followers"
+"""Another: the graphs that have run next in the same call. Dynamo may have compiled them for another function."""
 KEYWORDS = "thunder_contracts_keywords"
 """Another: the `mode` and `options` that `torch.compile` was given."""
 
@@ -36,14 +34,15 @@ def graphs_of(compiled: Any, backend: ThunderCompiler) -> list[Any]:
 
     def belongs(module: torch.fx.GraphModule) -> bool:
         # What Dynamo makes of a function begins at the same line.
-        callers = {
-            (caller.co_filename, caller.co_firstlineno) for caller in list(module.meta.get(CALLERS, {}).values())
-        }
+        callers = {(caller.co_filename, caller.co_firstlineno) for caller in module.meta.get(CALLERS, ())}
         if not codes:
             return not any(map(line_of_node, module.graph.nodes))
         return any((code.co_filename, code.co_firstlineno) in callers or _traced_in(module, code) for code in codes)
 
-    return [info for info, module in modules if belongs(module)] or [info for info, _ in modules]
+    own = [module for _, module in modules if belongs(module)]
+    for module in own:
+        own += [other for other in list(module.meta.get(FOLLOWERS, ())) if other not in own]
+    return [info for info, module in modules if module in own] or [info for info, _ in modules]
 
 
 def begins_outside(compiled: Any, graphs: Sequence[Any]) -> str | None:
@@ -117,11 +116,7 @@ def _frames(node: torch.fx.Node) -> list[tuple[str, str, str]]:
 
 def feeds_a_reader_of_strides() -> bool:
     """Return whether a result of the subgraph being compiled goes to an operator whose answer depends on strides."""
-    if (subgraph := _dynamo.current_subgraph()) is None:
-        return False
-    results = list(subgraph.graph.nodes)[-1].all_input_nodes
-    marked = any(node.meta.get(NEEDS_EAGER_STRIDES) for node in results)
-    return marked or any(map(_reads_strides, _dynamo.calls_fed_by_current_subgraph()))
+    return any(map(_reads_strides, _dynamo.calls_fed_by_current_subgraph()))
 
 
 def _reads_strides(node: torch.fx.Node) -> bool:

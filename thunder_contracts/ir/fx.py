@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from keyword import iskeyword
+from operator import attrgetter
+from typing import Any
 
+import torch
 from torch import fx
 
 CALLS = ("call_function", "call_method")
@@ -20,6 +24,22 @@ def is_in_place(node: fx.Node) -> bool:
     return is_suffixed or name in _IN_PLACE_OPERATORS or bool(node.kwargs.get("inplace"))
 
 
-def writes(node: fx.Node) -> bool:
-    """Return whether `node` changes the one tensor that is its first argument."""
-    return is_in_place(node) and bool(node.args) and isinstance(node.args[0], fx.Node)
+def example(node: fx.Node) -> Any:
+    """Return what Dynamo got for `node` from fake tensors."""
+    return node.meta.get("example_value")
+
+
+def held_tensors(module: fx.GraphModule) -> dict[fx.Node, torch.Tensor]:
+    """Return the tensors that a graph reads from its module, as it does an optimizer's state."""
+    values = {node: attrgetter(node.target)(module) for node in module.graph.find_nodes(op="get_attr")}
+    return {node: value for node, value in values.items() if isinstance(value, torch.Tensor)}
+
+
+def inputs_of(module: fx.GraphModule) -> list[fx.Node]:
+    return [*module.graph.find_nodes(op="placeholder"), *held_tensors(module)]
+
+
+def nodes_at_any_depth(module: fx.GraphModule) -> Iterator[fx.Node]:
+    """Yield the nodes of a graph, and those of the graphs that its higher-order operators take."""
+    for inner in module.modules():
+        yield from inner.graph.nodes if isinstance(inner, fx.GraphModule) else ()

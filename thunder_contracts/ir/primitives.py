@@ -10,6 +10,8 @@ from thunder.core.prims import OpTags, PrimIDs
 from thunder.core.proxies import Proxy, TensorProxy
 from thunder.core.symbol import BoundSymbol
 
+from thunder_contracts.ir import in_torch
+
 _MAY_RETURN_A_VIEW = {
     PrimIDs.BITCAST,
     PrimIDs.DEVICE_PUT,
@@ -59,7 +61,9 @@ def _roots_of_outputs(bsym: BoundSymbol) -> dict[str, set[str]]:
 
 
 def draws(primitive: BoundSymbol) -> bool:
-    """Return whether one of Thunder's primitives makes random numbers."""
+    """Return whether one of Thunder's primitives, or a call that torch runs, may make random numbers."""
+    if call := in_torch.call_of(primitive):
+        return call.draws
     untagged = (PrimIDs.RANDN, PrimIDs.RANDINT, PrimIDs.UNIFORM_PHILOX)
     return primitive.sym.id in untagged or OpTags.RANDOM_OP in (primitive.sym.tags or ())
 

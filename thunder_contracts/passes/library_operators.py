@@ -12,7 +12,8 @@ from thunder.core.trace import TraceCtx
 from thunder_contracts._compat import compilation as _compilation
 from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts._compat import torch as _torch
-from thunder_contracts.ir import library
+from thunder_contracts.analysis.plan import direction_of
+from thunder_contracts.ir import history, in_torch, library
 from thunder_contracts.ir.gradients import Gradients
 from thunder_contracts.ir.proxies import tensors_in
 from thunder_contracts.ir.symbols import with_lines
@@ -45,22 +46,33 @@ def _traced(op: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def detach_constant_calls(trace: TraceCtx, state: TraceState) -> TraceCtx:
-    """Thunder applies a gradient rule even to a call that no gradient reaches."""
-    if any(bsym.sym.executor is library.executor for bsym in trace.bound_symbols):
-        gradients = Gradients(trace)
-        for bsym in trace.bound_symbols:
-            if bsym.sym.executor is library.executor and not gradients.reach(bsym.flat_proxy_args):
-                for output in tensors_in([bsym.output]):
-                    output.tags.add(ProxyTag.DETACHED_AUTOGRAD_GRAPH)
-            gradients.follow([bsym])
-    return trace
+    """Thunder applies a gradient rule even to a call that no gradient reaches, and asks it for every tensor's."""
+    if not any(bsym.sym.executor is library.executor for bsym in trace.bound_symbols):
+        return trace
+    gradients = Gradients(trace)
+
+    def marked(bsym: BoundSymbol) -> BoundSymbol:
+        if bsym.sym.executor is library.executor:
+            wanted = tuple(map(gradients.reach, tensors_in((bsym.args, bsym.kwargs))))
+            for output in () if any(wanted) else tensors_in([bsym.output]):
+                output.tags.add(ProxyTag.DETACHED_AUTOGRAD_GRAPH)
+            if any(wanted) and _compilation.gets_a_backward(bsym) and not state.call(bsym).written:
+                bsym = _thunder.rebound(bsym, kwargs={**bsym.kwargs, history.HISTORY: wanted})
+        gradients.follow([bsym])
+        return bsym
+
+    return with_lines(trace, map(marked, trace.bound_symbols))
 
 
-def enforce_inside_backward(trace: TraceCtx, state: TraceState) -> TraceCtx:
-    """An autograd formula is no trace, so the operators that it calls are met as torch dispatches them."""
-    run = partial(library.run_backward, around=Enforcer(state.record).mode)
+def enforce_inside_calls(trace: TraceCtx, state: TraceState) -> TraceCtx:
+    """An autograd formula or a call that torch runs is no trace, so its operators are met as torch dispatches them."""
+    backward = partial(history.run_backward, around=Enforcer(state.record, "backward", "its autograd formula").mode)
+    whole = partial(in_torch.run, around=Enforcer(state.record, direction_of(trace), "a call that torch runs").mode)
+    with_custom = {bsym.sym.name for bsym in trace.bound_symbols if (call := in_torch.call_of(bsym)) and call.custom}
 
     def enforcing(bsym: BoundSymbol) -> BoundSymbol:
-        return _thunder.with_implementation(bsym, run) if bsym.sym == library.backward else bsym
+        if bsym.sym.name in with_custom:
+            return _thunder.with_implementation(bsym, whole)
+        return _thunder.with_implementation(bsym, backward) if bsym.sym == history.backward else bsym
 
-    return with_lines(trace, map(enforcing, trace.bound_symbols))
+    return with_lines(trace, map(enforcing, trace.bound_symbols)) if library_operators() else trace

@@ -25,7 +25,6 @@ from thunder_contracts._compat import autodiff as _autodiff
 from thunder_contracts._compat import compilation as _compilation
 from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts.analysis.scratch import private_inputs
-from thunder_contracts.ir.dynamo import FROM_BACKEND
 from thunder_contracts.ir.gradients import Gradients
 from thunder_contracts.ir.primitives import primitives
 from thunder_contracts.ir.symbols import executor, kind_of, replaced, with_lines
@@ -72,7 +71,7 @@ register_grad(_forward, _gradient)
 
 
 def rebind_losses(trace: TraceCtx, state: TraceState) -> TraceCtx:
-    is_asked_for = _compilation.options().get(FROM_BACKEND) or any(ex.name == "inductor" for ex in state.executors)
+    is_asked_for = _compilation.is_for_the_backend() or any(ex.name == "inductor" for ex in state.executors)
     if state.symbolic or not is_asked_for:
         return trace
     bsyms, gradients = trace.bound_symbols, Gradients(trace)

@@ -5,19 +5,23 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import starmap
+from typing import Any
 
 import torch
 
 from thunder_contracts._compat import dynamo as _dynamo
 from thunder_contracts._compat import torch as _torch
 from thunder_contracts.ir.dynamo import line_of_node
+from thunder_contracts.ir.fx import CALLS, nodes_at_any_depth
+from thunder_contracts.record import Record
 from thunder_contracts.registry import library_operators
-from thunder_contracts.reporting.parts import Part
+from thunder_contracts.reporting.parts import RECORD, Part
 from thunder_contracts.schemas import needs_by_tags
 
-_WITH_NEEDS = re.compile("scaled_dot_product|attention_by|multi_head_attention|_transformer_|triton_kernel_wrapper")
+_LEFT = "thunder_contracts_left_to_inductor"
+_WITH_NEEDS = re.compile("scaled_dot_product|multi_head_attention|_transformer_|triton_kernel_wrapper")
 _HIDES_CODE = re.compile("disable|skip", re.IGNORECASE)
 
 
@@ -42,6 +46,18 @@ class Outside:
     is_custom: bool = False
 
 
+def left_to_inductor(info: Any, reason: str, node: torch.fx.Node | None) -> Record:
+    """Note that a whole graph goes to Inductor, because of `node`. Return the record for its fix-ups."""
+    module = info.original_graph_module
+    calls = [each for each in nodes_at_any_depth(module) if each.op in CALLS]
+    line = next(filter(None, map(line_of_node, [*filter(None, [node]), *calls])), None)
+    entries = [_given_up(call, None) for call in calls]
+    has_needs = any(entry.has_needs and not entry.op.count(".") for entry in entries)
+    custom = [replace(entry, reason=reason) for entry in entries if entry.is_custom]
+    module.meta[_LEFT] = [Outside("a whole graph", "inductor", reason, line, has_needs), *custom]
+    return module.meta.setdefault(RECORD, Record("fix"))
+
+
 def outside_of(part: Part) -> Iterator[Outside]:
     graphs = part.graphs
     if not part.has_run:
@@ -51,6 +67,7 @@ def outside_of(part: Part) -> Iterator[Outside]:
             part.name or "the function", "eager", "Dynamo made no graph of its beginning", part.eager_line, True
         )
     for graph in graphs:
+        yield from graph.original_graph_module.meta.get(_LEFT, ())
         yield from starmap(_given_up, _dynamo.nodes_outside(graph))
         if found := _dynamo.graph_break_after(graph.original_graph_module):
             yield Outside("graph break", "eager", *found, has_needs=bool(_HIDES_CODE.search(found[0])))
@@ -59,7 +76,7 @@ def outside_of(part: Part) -> Iterator[Outside]:
         yield Outside("further inputs", "eager", f"Dynamo compiles a function at most {limit} times", None, True)
 
 
-def _given_up(node: torch.fx.Node, runs_in: str, reason: str | None) -> Outside:
+def _given_up(node: torch.fx.Node, reason: str | None) -> Outside:
     name, is_custom = getattr(node.target, "__name__", str(node.target)), _torch.is_custom_operator(node.target)
     overload = _torch.overload_of(node.target)
     is_declared = overload in library_operators() or bool(needs_by_tags(overload))
@@ -67,7 +84,7 @@ def _given_up(node: torch.fx.Node, runs_in: str, reason: str | None) -> Outside:
     has_needs = is_declared or bool(_WITH_NEEDS.search(name))
     return Outside(
         str(node.target) if is_custom else name,
-        runs_in,
+        "inductor",
         why,
         line_of_node(node),
         has_needs,

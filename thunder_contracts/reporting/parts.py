@@ -14,6 +14,10 @@ from thunder_contracts._compat import compilation as _compilation
 from thunder_contracts._compat import dynamo as _dynamo
 from thunder_contracts.ir.dynamo import begins_outside, graphs_of, latest_subgraphs
 from thunder_contracts.ir.proxies import static_shape, tensors_in
+from thunder_contracts.record import Record
+
+RECORD = "thunder_contracts_record"
+"""A key in the `meta` of a graph that Inductor runs whole: what was repaired for its `torch.library` operators."""
 
 _FOR_NEW_SIZES = (
     'New sizes compile again. Try cache="symbolic values"; where Thunder cannot trace that, pad lengths to a multiple, '
@@ -51,6 +55,11 @@ class Part:
     @property
     def has_run(self) -> bool:
         return bool(self.functions or self.graphs)
+
+    @property
+    def records_outside(self) -> list[Record]:
+        metas = (graph.original_graph_module.meta for graph in self.graphs)
+        return [meta[RECORD] for meta in metas if RECORD in meta]
 
     def compilation(self) -> Compilation:
         """Under Dynamo, count for the Python frame that was compiled most often."""

@@ -10,6 +10,7 @@ from thunder.core.pytree import tree_flatten, tree_unflatten
 
 from thunder_contracts._compat import torch as _torch
 from thunder_contracts.analysis.call import Call
+from thunder_contracts.analysis.plan import Direction
 from thunder_contracts.ir import library
 from thunder_contracts.ir.proxies import bound_to
 from thunder_contracts.record import Record, Site
@@ -21,10 +22,10 @@ from thunder_contracts.runtime.results import await_kernel, write_back
 
 
 class Enforcer:
-    """Its `mode` repairs the arguments of each such call, and notes that in `record`."""
+    """Its `mode` repairs the arguments of each such call, and notes that in `record`, as one from `producer`."""
 
-    def __init__(self, record: Record) -> None:
-        self._record = record
+    def __init__(self, record: Record, direction: Direction, producer: str) -> None:
+        self._record, self._direction, self._producer = record, direction, producer
         self._calls: dict[object, tuple[Call, Callable[..., None], JointGuard, list[Site]]] = {}
         self._sites: dict[object, list[Site]] = {}
 
@@ -55,7 +56,7 @@ class Enforcer:
         slots = range(len(call.tensors))
         if (sites := self._sites.get((op, *call.labels))) is None:
             sites = [
-                Site(call, slot, "its autograd formula", "backward", self._record.mode) for slot in (*slots, *slots, 0)
+                Site(call, slot, self._producer, self._direction, self._record.mode) for slot in (*slots, *slots, 0)
             ]
             self._sites[(op, *call.labels)] = sites
             self._record.sites += sites
@@ -63,6 +64,8 @@ class Enforcer:
 
 
 class _Mode(_torch.TorchDispatchMode):
+    supports_higher_order_operators = True
+
     def __init__(self, enforcer: Enforcer) -> None:
         super().__init__()
         self._enforcer, self._operators = enforcer, set(library_operators())

@@ -9,13 +9,12 @@ import thunder.torch as ltorch
 import torch
 from thunder.core.symbol import Symbol
 
-from thunder_contracts._compat import compilation as _compilation
-
-
-def trace_lists_in_atleast() -> None:
-    for symbol in (ltorch.atleast_1d, ltorch.atleast_2d, ltorch.atleast_3d):
-        _compilation.trace_by_default(getattr(torch, symbol.name), partial(_traced, symbol))
-
 
 def _traced(symbol: Symbol, *args: Any) -> Any:
     return tuple(map(symbol, args[0])) if len(args) == 1 and isinstance(args[0], (list, tuple)) else symbol(*args)
+
+
+REPLACEMENTS = {
+    getattr(torch, symbol.name): partial(_traced, symbol)
+    for symbol in (ltorch.atleast_1d, ltorch.atleast_2d, ltorch.atleast_3d)
+}

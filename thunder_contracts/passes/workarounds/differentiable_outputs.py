@@ -12,24 +12,30 @@ from thunder.core.trace import TraceCtx
 
 from thunder_contracts._compat import compilation as _compilation
 from thunder_contracts._compat import dynamo as _dynamo
+from thunder_contracts._compat.entries import DIFFERENTIABLE
+from thunder_contracts.ir.fx import example
 from thunder_contracts.ir.gradients import Gradients
 from thunder_contracts.passes.state import TraceState
 
 
 def recount_outputs(trace: TraceCtx, state: TraceState) -> TraceCtx:
-    listed = _compilation.options().get("is_differentiable_outputs")
+    if (listed := _compilation.options().get(DIFFERENTIABLE)) is None:
+        return trace
     outputs = list(tree_iter(trace.bound_symbols[-1].args[0]["output"]))
-    if listed is not None and (subgraph := _dynamo.current_subgraph()):
-        gradients = Gradients(trace)
-        gradients.follow(trace.bound_symbols)
-        reached = list(map(gradients.reach, outputs))
-        examples = [node.meta.get("example_value") for node in list(subgraph.graph.nodes)[-1].all_input_nodes]
+    gradients = Gradients(trace)
+    gradients.follow(trace.bound_symbols)
+    reached = list(map(gradients.reach, outputs))
+    if _compilation.is_for_the_backend():  # It lists eager's answers, but the passes may have added outputs.
+        reached[: len(listed)] = listed
+    elif subgraph := _dynamo.current_subgraph():
+        examples = list(map(example, subgraph.graph.output_node().all_input_nodes))
         # A tuple has one entry in the list and several in the trace, so the counts could agree by chance.
-        if len(listed) == len(outputs) and not any(isinstance(example, (tuple, list)) for example in examples):
-            in_eager = (getattr(example, "requires_grad", False) for example in examples)
+        if len(listed) == len(outputs) and not any(isinstance(each, (tuple, list)) for each in examples):
+            in_eager = (getattr(each, "requires_grad", False) for each in examples)
             reached = [was or (now and eagers) for was, now, eagers in zip(listed, reached, in_eager)]
-        # Autograd refuses to mark a number, such as a float that varies, as having no gradient.
-        _compilation.options()["is_differentiable_outputs"] = [
-            has or not isinstance(output, TensorProxy) for has, output in zip(reached, outputs)
-        ]
+    else:
+        return trace
+    # Autograd refuses to mark a number, such as a float that varies, as having no gradient.
+    flags = [has or not isinstance(output, TensorProxy) for has, output in zip(reached, outputs)]
+    _compilation.options()[DIFFERENTIABLE] = flags
     return trace

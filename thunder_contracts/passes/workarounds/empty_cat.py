@@ -11,15 +11,12 @@ import torch
 from thunder.core import dtypes
 from thunder.core.proxies import TensorProxy
 
-from thunder_contracts._compat import compilation as _compilation
-
-
-def trace_cat_as_torch() -> None:
-    _compilation.trace_by_default(torch.cat, _traced)
-
 
 def _traced(tensors: Sequence[TensorProxy], *args: Any, **kwargs: Any) -> Any:
     if len({tensor.ndim for tensor in tensors}) > 1:
         dtype = reduce(torch.promote_types, (dtypes.to_torch_dtype(tensor.dtype) for tensor in tensors))
         tensors = [ltorch.to(tensor, dtype) for tensor in tensors if tensor.ndim != 1 or tensor.shape[0] != 0]
     return ltorch.cat(tensors, *args, **kwargs)
+
+
+REPLACEMENTS = {torch.cat: _traced}

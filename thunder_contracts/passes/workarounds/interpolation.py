@@ -21,7 +21,6 @@ from thunder.core.trace import TraceCtx
 from thunder.core.transforms import get_grad, put_grad, register_grad
 from thunder.executors import torchex
 
-from thunder_contracts._compat import compilation as _compilation
 from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts.ir.primitives import at_any_depth
 from thunder_contracts.ir.proxies import static_shape, static_value
@@ -30,10 +29,6 @@ from thunder_contracts.passes.state import TraceState
 
 _LARGEST_EXACT_FACTOR = 40
 """ATen multiplies by the inverse in float32, and there 41 * (1 / 41) is less than 1. Thunder repeats each sample."""
-
-
-def trace_sizes_exactly() -> None:
-    _compilation.trace_by_default(torch.nn.functional.interpolate, _traced)
 
 
 def _traced(input: TensorProxy, size: Any = None, scale_factor: Any = None, *args: Any, **kwargs: Any) -> TensorProxy:
@@ -45,6 +40,9 @@ def _traced(input: TensorProxy, size: Any = None, scale_factor: Any = None, *arg
         if all(map(all, pairs)) and any(int(old * (new / old)) != new for old, new in pairs):
             size, scale_factor = None, tuple(math.nextafter(new / old, math.inf) for old, new in pairs)
     return ltorch.interpolate(input, size, scale_factor, *args, **kwargs)
+
+
+REPLACEMENTS = {torch.nn.functional.interpolate: _traced}
 
 
 def compile_for_each_size(trace: TraceCtx, state: TraceState) -> TraceCtx:

@@ -6,8 +6,6 @@ Its symbol also takes the root of the scale, has no `enable_gqa`, and fails on a
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from typing import Any
 
 import thunder.torch as ltorch
 import torch
@@ -19,7 +17,7 @@ from thunder.core.transforms import get_grad, put_grad, register_grad
 
 from thunder_contracts._compat import compilation as _compilation
 from thunder_contracts._compat import thunder as _thunder
-from thunder_contracts.ir.attention import allowing, attention_by, note_switches
+from thunder_contracts.ir.attention import note_switches
 from thunder_contracts.ir.proxies import static_shape
 from thunder_contracts.ir.symbols import executor, replaced, substituted, with_lines
 from thunder_contracts.passes.state import TraceState
@@ -38,16 +36,6 @@ def _mask_gradient(attn_mask: TensorProxy, query: TensorProxy) -> TensorProxy:
 attention_mask = executor.register_operator("contract_attention_mask", meta=_mask_meta, fn=lambda mask, query: mask)
 """Returns the mask, which its contract has had cast."""
 register_grad(attention_mask, _mask_gradient)
-
-
-def trace_attention_as_torch() -> None:
-    _compilation.trace_by_default(torch.nn.functional.scaled_dot_product_attention, _traced)
-    _compilation.trace_instead(attention_by, _traced_by)
-
-
-def _traced_by(backends: Sequence[str], *args: Any, **kwargs: Any) -> TensorProxy:
-    with allowing(backends):
-        return _traced(*args, **kwargs)
 
 
 def _traced(
@@ -72,6 +60,9 @@ def _traced(
     result = ltorch.scaled_dot_product_attention(query, key, value, attn_mask, dropout_p, is_causal, scale=scale)
     note_switches(_thunder.latest_line())
     return result
+
+
+REPLACEMENTS = {torch.nn.functional.scaled_dot_product_attention: _traced}
 
 
 def use_eagers_formula(trace: TraceCtx, state: TraceState) -> TraceCtx:

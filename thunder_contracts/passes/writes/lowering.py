@@ -19,6 +19,7 @@ from thunder_contracts._compat import claiming as _claiming
 from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts.analysis.call import Call
 from thunder_contracts.errors import ContractError
+from thunder_contracts.ir import in_torch
 from thunder_contracts.ir.gradients import Gradients, passes_gradient
 from thunder_contracts.ir.proxies import tensors_in
 from thunder_contracts.ir.sources import line_of, tag_lines
@@ -36,9 +37,11 @@ class Line:
 
 
 def targets_of(bsym: BoundSymbol) -> tuple[TensorProxy, ...]:
-    """Return the arguments that a store, or by a user's contract an operator, writes to."""
+    """Return the arguments that a store, a call that torch runs, or by a user's contract an operator, writes to."""
     if kind_of(bsym) == "store":
         return (bsym.args[0],)
+    if by_torch := in_torch.call_of(bsym):
+        return tuple(bsym.args[position + 1] for position in by_torch.writes)
     executor = bsym.sym.executor
     if not isinstance(executor, Executor) or not declares_writes(executor) or not (found := contract_of(bsym.sym)):
         return ()

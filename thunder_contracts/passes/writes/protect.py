@@ -21,10 +21,9 @@ from thunder_contracts.ir.gradients import passes_gradient
 from thunder_contracts.ir.primitives import viewed_arguments
 from thunder_contracts.ir.proxies import tensors_in
 from thunder_contracts.ir.sources import Origin, new_origin
-from thunder_contracts.ir.symbols import kind_of
 from thunder_contracts.passes.state import TraceState
 from thunder_contracts.passes.writes import markers
-from thunder_contracts.passes.writes.lowering import Line, Lowering
+from thunder_contracts.passes.writes.lowering import Line, Lowering, targets_of
 from thunder_contracts.registry import contract_of, declares_writes
 
 
@@ -34,7 +33,7 @@ def protect_writers(trace: TraceCtx, state: TraceState) -> TraceCtx:
     Raises:
         ContractError: If a writer cannot be protected, or a gradient would have to flow through its write.
     """
-    if not declares_writes() and "store" not in map(kind_of, trace.bound_symbols):
+    if not declares_writes() and not any(map(targets_of, trace.bound_symbols)):
         return trace
     under_no_grad = set(map(new_origin, _compilation.calls_under_no_grad(trace)))
     protected = from_trace(trace)

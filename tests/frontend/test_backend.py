@@ -1,4 +1,4 @@
-"""`ContractsBackend`: its keywords, its name, and what it does to a graph before Thunder splits it."""
+"""`ContractsBackend`: its keywords, its name, and graphs that Thunder's splitter would cut."""
 
 import subprocess
 import sys
@@ -24,7 +24,7 @@ def fresh_dynamo():
 
 
 def splits(backend):
-    return [reason.info for info in backend.subgraph_infos for reason in info.split_reasons]
+    return [entry.reason for entry in explain(backend).outside]
 
 
 def rotary_attention(x, w, angles):
@@ -52,11 +52,11 @@ def test_attention_under_autocast_stays_in_thunder_where_the_plain_backend_gives
     plain = ThunderCompiler(executors=[cpu_attention_ex], transforms=[ContractTransform()])
     with torch.autocast("cpu", torch.bfloat16), torch.compiler.set_stance("default"):
         torch.compile(rotary_attention, backend=lambda gm, args: (plain(gm, args), gm.forward)[1])(*args)
-    assert any("scaled_dot_product_attention" in reason for reason in splits(plain))
+    assert any("scaled_dot_product_attention" in r.info for info in plain.subgraph_infos for r in info.split_reasons)
 
 
 @pytest.mark.slow
-def test_a_cut_inside_a_region_without_autocast_leaves_it_off():
+def test_a_call_in_torch_inside_a_region_without_autocast_leaves_it_off():
     def function(x):
         with torch.autocast("cpu", enabled=False):
             return torch.sinc(x @ x) @ x
@@ -78,7 +78,7 @@ def test_a_cut_inside_a_region_without_autocast_leaves_it_off():
         lambda x: x * x.new_ones(4) + x.new_zeros((4, 1), dtype=torch.int32),
     ],
 )
-def test_common_nodes_cut_no_graph(function):
+def test_common_calls_that_thunder_lacks(function):
     x, backend = torch.randn(4, 4, requires_grad=True), ContractsBackend()
     actual, expected = torch.compile(function, backend=backend)(x), function(x)
     torch.testing.assert_close(actual, expected)
@@ -87,7 +87,7 @@ def test_common_nodes_cut_no_graph(function):
 
 
 @pytest.mark.slow
-def test_a_tuple_that_crosses_a_cut_keeps_its_gradient():
+def test_a_tuple_beside_a_call_in_torch_keeps_its_gradient():
     def function(x):
         first, second = torch.atleast_2d(x * 3, (x * 2).add_(1))
         return torch.sinc(first) * second
@@ -98,7 +98,7 @@ def test_a_tuple_that_crosses_a_cut_keeps_its_gradient():
 
 
 @pytest.mark.slow
-def test_a_view_that_is_written_after_a_cut_keeps_its_gradient():
+def test_a_view_that_is_written_after_a_call_in_torch_keeps_its_gradient():
     def function(x):
         y = F.layer_norm(x, (4,)) * 1
         flat = y.view(-1)
@@ -125,7 +125,7 @@ def _written_under_windows(x, buffer):
     return torch.cat([windows])
 
 
-def _written_detached_on_both_sides_of_a_cut(x, buffer):
+def _written_detached_around_a_call_in_torch(x, buffer):
     detached = (y := x * 2).detach()
     detached[0].mul_(2)
     detached.add_(torch.sinc(buffer + 0.5))
@@ -134,7 +134,7 @@ def _written_detached_on_both_sides_of_a_cut(x, buffer):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "function", [_written_while_detached, _written_under_windows, _written_detached_on_both_sides_of_a_cut]
+    "function", [_written_while_detached, _written_under_windows, _written_detached_around_a_call_in_torch]
 )
 def test_a_write_through_a_detached_or_unfolded_view_gives_eagers_gradient(function):
     def results(function):
@@ -146,7 +146,7 @@ def test_a_write_through_a_detached_or_unfolded_view_gives_eagers_gradient(funct
 
 
 @pytest.mark.slow
-def test_a_constructor_that_thunder_lacks_goes_to_inductor():
+def test_a_constructor_that_thunder_lacks():
     def function(x):
         return x * torch.linspace(1, 2, 4) + torch.hann_window(4) + x @ torch.eye(4) + torch.arange(4)
 
@@ -156,7 +156,7 @@ def test_a_constructor_that_thunder_lacks_goes_to_inductor():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("rows", [(3,), (3, 4, 6)], ids=["static", "dynamic"])
-def test_a_part_outside_thunder_runs_with_static_sizes_and_with_any_others(rows):
+def test_a_call_that_thunder_lacks_runs_with_static_sizes_and_with_any_others(rows):
     def function(x, y):
         return F.smooth_l1_loss(x * 2, y) if len(rows) == 1 else torch.sinc(x * x + 1) + y
 
@@ -165,10 +165,10 @@ def test_a_part_outside_thunder_runs_with_static_sizes_and_with_any_others(rows)
     for x, y in (torch.randn(2, n, 4).requires_grad_().unbind() for n in rows):
         results = ([out := run(x, y), torch.autograd.grad(out.sum(), x)] for run in (compiled, function))
         torch.testing.assert_close(*results)
-    assert explain(compiled).outside[-1].runs_in == ("eager" if rows[1:] else "inductor")
+    assert explain(compiled).outside == []
 
 
-def _mask_across_a_cut(x):
+def _masks(x):
     mask = (x > 0) & (x < 1)
     return x * (mask & (torch.sinc(x) > -5) | (x < -5))
 
@@ -186,7 +186,7 @@ def _write_by_an_overload(x):
     return y * x
 
 
-@pytest.mark.parametrize("function", [_mask_across_a_cut, _size_plus_a_tensor, _write_by_an_overload])
+@pytest.mark.parametrize("function", [_masks, _size_plus_a_tensor, _write_by_an_overload])
 def test_only_what_writes_is_taken_for_a_write(function):
     x = torch.tensor([-1, 0.5, 2], requires_grad=True)
     outputs = torch.compile(function, backend=ContractsBackend(), dynamic=True)(x), function(x)
@@ -221,7 +221,7 @@ def test_a_float_stays_a_variable_only_in_arithmetic(function, recompiles):
     assert graphs[2] - graphs[1] == recompiles  # Older versions of Dynamo take the first value for a constant.
 
 
-def test_a_float_that_varies_crosses_a_cut_in_training():
+def test_a_float_that_varies_in_training():
     def function(x, number):
         return torch.sinc(x * number) * number
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from importlib.metadata import entry_points
 from typing import Any
@@ -11,14 +12,15 @@ import torch
 from thunder.dynamo import ThunderCompiler
 
 from thunder_contracts._compat import dynamo as _dynamo
-from thunder_contracts._compat import torch as _torch
-from thunder_contracts.backend.aliases import keep_aliases_together
-from thunder_contracts.backend.autocast import make_casts_explicit
-from thunder_contracts.backend.floats import specialize_floats
-from thunder_contracts.backend.restate import restate_nodes
-from thunder_contracts.backend.switches import move_switches_into_calls
 from thunder_contracts.errors import ContractError
-from thunder_contracts.ir.dynamo import CALLERS, FROM_BACKEND, KEYWORDS
+from thunder_contracts.frontend.floats import specialize_floats
+from thunder_contracts.frontend.graph import CompiledGraph
+from thunder_contracts.frontend.inductor import compile_whole, reason_to_leave
+from thunder_contracts.frontend.streams import without_streams
+from thunder_contracts.frontend.values import UntraceableError
+from thunder_contracts.ir.dynamo import CALLERS, FOLLOWERS, KEYWORDS
+from thunder_contracts.registry import load_plugins
+from thunder_contracts.reporting.outside import left_to_inductor
 from thunder_contracts.transform import ContractTransform
 
 NAME = "thunder_contracts"
@@ -27,7 +29,7 @@ _MODES: dict[str | None, dict[str, Any]] = {None: {}, "default": {}, "reduce-ove
 
 
 class ContractsBackend(ThunderCompiler):
-    """A `ThunderCompiler` with `ContractTransform` in it.
+    """A `ThunderCompiler` with `ContractTransform` in it, which makes one trace of each of Dynamo's graphs.
 
     It takes the transform's keywords, and passes the rest, such as `executors` and `cache`, to Thunder. So does
     `torch.compile`'s `options`, and its `mode="reduce-overhead"` means `cuda_graphs=True`.
@@ -58,22 +60,26 @@ class ContractsBackend(ThunderCompiler):
         gm.meta[KEYWORDS] = {name: value for name, value in (("mode", mode), ("options", options)) if value}
         changes = {**_MODES[mode], **(options or {})}
         chosen = self._thunder_options(changes)
-        # Thunder appends to the list of transforms that it is given.
-        compiler = ThunderCompiler(**{**chosen, "transforms": list(chosen["transforms"]), FROM_BACKEND: True})
-        compiler.subgraph_infos = self.subgraph_infos
         specialize_floats(gm)
-        if {**self._keywords, **changes}.get("mode") == "audit":
-            _dynamo.recompile(gm)
-            return compiler(gm, sample_args)
-        had_autocast = make_casts_explicit(gm)
-        restate_nodes(gm)
-        move_switches_into_calls(gm)
-        keep_aliases_together(gm, chosen)
         _dynamo.recompile(gm)
-        with _torch.autocast({}):
-            compiled = compiler(gm, sample_args)
-        _dynamo.keep_sizes_static(compiled)
-        return _torch.autocast({})(compiled) if had_autocast else compiled
+        # Thunder appends to the list of transforms that it is given.
+        stock = ThunderCompiler(**{**chosen, "transforms": list(chosen["transforms"])})
+        if {**self._keywords, **changes}.get("mode") == "audit":
+            stock.subgraph_infos = self.subgraph_infos
+            return stock(gm, sample_args)
+        return without_streams(gm, lambda: self._compile(gm, sample_args, stock.thunder_options))
+
+    def _compile(self, gm: torch.fx.GraphModule, inputs: Sequence[Any], options: dict[str, Any]) -> Callable[..., Any]:
+        load_plugins()
+        self.subgraph_infos.append(info := _dynamo.new_info(gm))
+        if not (found := reason_to_leave(gm, inputs)):
+            try:
+                compiled = CompiledGraph(gm, options, info)
+                compiled.trace_for_any_size(inputs)
+                return compiled.__call__
+            except UntraceableError as reason:
+                found = str(reason), None
+        return compile_whole(gm, inputs, left_to_inductor(info, *found))
 
     def _thunder_options(self, changes: dict[str, Any]) -> dict[str, Any]:
         """Return Thunder's options. Equal changes get one transform, so that their CUDA graphs share memory."""
@@ -87,18 +93,24 @@ class ContractsBackend(ThunderCompiler):
         return options
 
 
+_latest = threading.local()
+"""The followers of the graph that ran last in this thread, unless that one ended its call."""
+
+
 class _Shared(ContractsBackend):
     """Unrelated functions use it, so a report must tell their graphs apart."""
 
     is_shared = True
 
     def __call__(self, gm: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Callable[..., Any]:
-        compiled, callers = super().__call__(gm, *args, **kwargs), gm.meta.setdefault(CALLERS, {})
+        compiled, followers = super().__call__(gm, *args, **kwargs), gm.meta.setdefault(FOLLOWERS, set())
+        gm.meta[CALLERS], is_nested = _dynamo.callers()
+        is_interrupted = _dynamo.graph_break_after(gm) is not None
 
         def run(*inputs: Any) -> Any:
-            frame = inspect.currentframe()
-            while frame := frame and frame.f_back:
-                callers[id(frame.f_code)] = frame.f_code  # Hashing code is slow.
+            if is_nested and (earlier := getattr(_latest, "followers", None)) is not None:
+                earlier.add(gm)
+            _latest.followers = followers if is_interrupted or is_nested else None
             return compiled(*inputs)
 
         return run

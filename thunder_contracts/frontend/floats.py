@@ -1,6 +1,6 @@
-"""With dynamic shapes, Dynamo passes a float in a tensor and reads it with `item`, so Thunder traces without its value.
+"""With dynamic shapes, Dynamo passes a float in a tensor and reads it with `item`, so a trace lacks its value.
 
-Dropout, attention and other operators need that value. Like Inductor, keep a float variable only in arithmetic.
+No executor could take a dropout or an attention without it. Like Inductor, keep a float variable only in arithmetic.
 """
 
 from __future__ import annotations
@@ -8,8 +8,8 @@ from __future__ import annotations
 import torch
 from torch import fx
 
-from thunder_contracts.backend.nodes import example, inner_graphs, tensors_of
-from thunder_contracts.ir.fx import name_of
+from thunder_contracts.frontend.values import tensors_of
+from thunder_contracts.ir.fx import example, name_of, nodes_at_any_depth
 
 _WITH_TENSORS = {
     *("add", "sub", "mul", "div", "truediv", "gt", "lt", "ge", "le"),
@@ -19,9 +19,7 @@ _WITH_NUMBERS = {*_WITH_TENSORS, "neg", "pow"}
 
 
 def specialize_floats(module: fx.GraphModule) -> None:
-    for node in list(module.graph.nodes):
-        for inner in inner_graphs(node):
-            specialize_floats(inner)
+    for node in list(nodes_at_any_depth(module)):
         value = example(node)
         is_known = name_of(node) == "item" and isinstance(value, torch.SymFloat) and value.node.has_hint()
         if is_known and not _is_only_in_arithmetic(node):
@@ -31,7 +29,7 @@ def specialize_floats(module: fx.GraphModule) -> None:
 def _is_only_in_arithmetic(number: fx.Node) -> bool:
     return all(
         name_of(user) in _WITH_TENSORS and number in user.args
-        if tensors_of(user)
+        if tensors_of(example(user))
         else name_of(user) in _WITH_NUMBERS and _is_only_in_arithmetic(user)
         for user in number.users
     )

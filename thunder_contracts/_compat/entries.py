@@ -1,0 +1,142 @@
+"""The private parts of `thunder.jit` by which a trace that was made elsewhere becomes an entry of its cache."""
+
+from __future__ import annotations
+
+import inspect
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import thunder
+import thunder.torch as ltorch
+import torch
+from thunder.core import compile_data, langctxs, prims
+from thunder.core.codeutils import SigInfo
+from thunder.core.proxies import Proxy, TensorProxy
+from thunder.core.pytree import tree_iter
+from thunder.core.symbol import BoundSymbol
+from thunder.core.trace import TraceCtx, tracectx
+from thunder.executors.torch_autograd import connect_to_autograd
+from thunder.extend import get_always_executors
+from thunder.transforms.autodiff import grad_transform_on_trace
+
+from thunder_contracts._compat import claiming as _claiming
+from thunder_contracts._compat import torch as _torch
+
+DIFFERENTIABLE = "is_differentiable_outputs"
+"""The compile option that says which results of the trace get a history."""
+
+
+@contextmanager
+def compiling(jitted: Any, tensors: Sequence[torch.Tensor], symbolic: bool) -> Iterator[None]:
+    """Enter a compilation of a result of `thunder.jit`. It looks for shared memory among `tensors`."""
+    data, stats = thunder.compile_data(jitted), thunder.compile_stats(jitted)
+    data.cache_option = thunder.CACHE_OPTIONS.SYMBOLIC_VALUES if symbolic else thunder.CACHE_OPTIONS.CONSTANT_VALUES
+    token = thunder._cache_info_ctx.set({})
+    language = langctxs.set_langctx(langctxs.resolve_language(langctxs.Languages.TORCH))
+    try:
+        with compile_data.compile_data_and_stats(data, stats):
+            with _torch.autocast({}):
+                data.populate_cache_info(thunder._get_cache_info(), *tensors)
+            _claiming.restore_executors()  # The last compilation may have raised before it could.
+            yield
+    finally:
+        langctxs.reset_langctx(language)
+        thunder._cache_info_ctx.reset(token)
+
+
+def follow_grad_mode() -> None:
+    """Have Thunder trace the next symbols as torch's gradient mode now stands."""
+    if compile_data.get_compile_data().is_grad_enabled != torch.is_grad_enabled():
+        ltorch._set_grad_enabled_with_warning(torch.is_grad_enabled())
+
+
+def as_function(trace: TraceCtx, name: str, args: Sequence[Proxy], result: Any) -> TraceCtx:
+    """Give `trace` its arguments and its result."""
+    trace.names.update(arg.name for arg in args)
+    trace.args, trace._siginfo = tuple(args), SigInfo.from_name_and_args(name, args)
+    with tracectx(trace):
+        trace.set_current_source_location(None, None)
+        trace.bound_symbols[:0] = [prims.unpack_trivial.bind(arg, name=arg.name, output=arg) for arg in args]
+        trace.bound_symbols.append(prims.python_return.bind(result, output=None))
+    return trace
+
+
+def require_grad(proxy: TensorProxy) -> None:
+    proxy._requires_grad = True
+
+
+def try_gradient(trace: TraceCtx, lines: Sequence[BoundSymbol], result: Any) -> None:
+    """Raise if Thunder's own rules cannot differentiate `lines`, which were recorded in `trace`."""
+    trial = TraceCtx()
+    trial.names, trial.name_ctr = set(trace.names), trace.name_ctr
+    outputs = tuple(leaf for leaf in tree_iter(result) if isinstance(leaf, TensorProxy))
+    trial.bound_symbols = [*lines, prims.python_return.bind({"output": outputs, "flat_args": []}, output=None)]
+    _claiming.use_executors(get_always_executors())
+    try:
+        grad_transform_on_trace(trial)
+    finally:
+        _claiming.restore_executors()
+
+
+def is_implemented(line: BoundSymbol, with_gradient: bool) -> bool:
+    """Return whether an executor that does not just call torch has an implementation for the symbol of `line`."""
+    executors = (each for each in compile_data.get_compile_data().executors_list if each not in get_always_executors())
+    found = (executor.implmap.get(line.sym.id) for executor in executors)
+    return any(each and (each.grad_transform or not with_gradient) for each in found)
+
+
+def method_of(name: str) -> Callable[..., Any] | None:
+    """Return what traces a method of tensors, if Thunder has it."""
+    if hasattr(TensorProxy, name) or langctxs.get_langctx().has_method(name):
+        return lambda tensor, *args, **kwargs: getattr(tensor, name)(*args, **kwargs)
+    return None
+
+
+class Entry:
+    """Compiles three traces with the transforms and executors of `jitted`, and runs them with no further check.
+
+    Make it while `compiling`. `thunder.last_traces` and `explain` then find it as if `jitted` had been called.
+    """
+
+    def __init__(self, jitted: Any, traces: Sequence[TraceCtx], differentiable: list[bool]) -> None:
+        data, self._stats = thunder.compile_data(jitted), thunder.compile_stats(jitted)
+        data.compile_options[DIFFERENTIABLE], data.is_grad_enabled = differentiable, True
+        self._stats.cache_misses += 1
+        with _torch.autocast({}):
+            entry = data.apply_transforms_and_build_cache_entry(data, self._stats, thunder._get_cache_info(), *traces)
+        self._stats.interpreter_cache.append(entry)
+        self._entry, self._differentiable = entry, data.compile_options[DIFFERENTIABLE]
+        self.prologue = entry.prologue_fn
+        self._computation, self._epilogue = inspect.unwrap(entry.computation_fn), inspect.unwrap(entry.epilogue_fn)
+
+    def forget(self) -> None:
+        self._stats.interpreter_cache[:] = [each for each in self._stats.interpreter_cache if each is not self._entry]
+
+    def __call__(self, inputs: Sequence[Any], for_epilogue: Sequence[Any]) -> Any:
+        """Run on what the prologue has returned."""
+        stats, entry = self._stats, self._entry
+        stats.calls += 1
+        stats.last_trace_host_start, stats.last_traces = time.perf_counter_ns(), entry.computation_traces
+        was_enabled = torch.is_grad_enabled()
+        torch._C._set_grad_enabled(False)
+        try:
+            with torch._C._DisableAutocast():
+                results = self._computation(*inputs)
+        finally:
+            torch._C._set_grad_enabled(was_enabled)
+        if entry.backward_fn:
+            data, (tensors, others) = results
+            connect_to_autograd(
+                backward_fn=entry.backward_fn,
+                flat_args=data["flat_args"],
+                flat_output=data["flat_output"],
+                saved_tensors=tensors,
+                saved_other=others,
+                return_none_instead_of_grads=False,
+                disable_split_autograd=True,
+                is_differentiable_outputs=self._differentiable,
+            )
+            results = data["output"]
+        return self._epilogue(*for_epilogue, *results)

@@ -1,0 +1,104 @@
+"""What is known of ATen's operators beyond their tags."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from thunder_contracts._compat.fakes import TRITON_LAUNCH, Dispatched
+from thunder_contracts.ir.in_torch import Kind
+
+_KINDS = {
+    Kind.POINTWISE: """
+        _to_copy _unsafe_view arange cat clone constant_pad_nd copy elu empty empty_like fill flip floor_divide full
+        full_like gelu glu hardsigmoid hardswish hardtanh leaky_relu log_sigmoid_forward masked_fill mish new_empty
+        new_full new_ones new_zeros ones ones_like repeat roll scalar_tensor silu softplus stack threshold tril triu
+        zero zeros zeros_like
+        """,
+    Kind.FUSIBLE: """
+        _log_softmax _softmax all amax amin any binary_cross_entropy_with_logits huber_loss linalg_vector_norm
+        logsumexp mean mse_loss smooth_l1_loss soft_margin_loss sum var var_mean
+        """,
+    Kind.CHEAP: """
+        _adaptive_avg_pool2d _prelu_kernel _unsafe_index _weight_norm_interface adaptive_max_pool2d aminmax argmax
+        argmin avg_pool2d avg_pool3d bucketize col2im complex cummax cummin cumsum diag_embed embedding eye gather
+        grid_sampler_2d im2col index_add index_copy index_select linspace logcumsumexp max max_pool2d_with_indices min
+        native_batch_norm native_group_norm native_layer_norm nll_loss_forward pixel_shuffle pixel_unshuffle polar
+        reflection_pad1d reflection_pad2d replication_pad1d replication_pad2d scatter scatter_add select_scatter
+        slice_scatter sort std std_mean topk upsample_bicubic2d upsample_bilinear2d upsample_linear1d upsample_nearest1d
+        upsample_nearest2d
+        """,
+    Kind.CAPTURABLE: """
+        _assert_async _native_batch_norm_legit addbmm addmm addmv baddbmm bernoulli bmm convolution cumprod dot
+        exponential mm mv native_dropout prod rand rand_like randint randint_like randn randn_like uniform
+        """,
+}
+_KIND_OF = {name: kind for kind, names in _KINDS.items() for name in names.split()}
+_UNFUSED = ("acosh", "asinh")
+"""Inductor's overflow early on the CPU."""
+_UNFUSED_ON_INTEGERS = ("div", "floor_divide", "fmod", "pow", "remainder")
+"""torch raises for a zero divisor or a negative exponent, and Inductor does not."""
+
+
+def kind_of(call: Dispatched) -> Kind:
+    if call.op is TRITON_LAUNCH:
+        return Kind.CAPTURABLE
+    devices = {tensor.device for tensor in (*call.inputs, *call.outputs)}
+    if not call.is_aten or len(devices) > 1 or _fills_from_a_tensor(call):
+        return Kind.OPAQUE
+    name = call.name.removeprefix("_foreach_").removesuffix("_")
+    is_pointwise = call.is_view or "pointwise" in call.tags or (call.name.startswith("_foreach_") and name != "max")
+    kind = _KIND_OF.get(name, Kind.POINTWISE if is_pointwise else Kind.OPAQUE)
+    is_exact = not any(tensor.is_floating_point() for tensor in call.outputs)
+    if name in _UNFUSED or (name in _UNFUSED_ON_INTEGERS and is_exact) or reads_strides(call):
+        return max(kind, Kind.CHEAP)
+    return max(kind, Kind.CAPTURABLE) if draws(call) else kind
+
+
+def _fills_from_a_tensor(call: Dispatched) -> bool:
+    """torch reads the value on the host."""
+    return call.name.startswith("masked_fill") and isinstance(call.args[-1], Tensor)
+
+
+def draws(call: Dispatched) -> bool:
+    """Only ATen says so by a tag."""
+    return "nondeterministic_seeded" in call.tags
+
+
+def reads_strides(call: Dispatched) -> bool:
+    """Return whether the result may depend on how the arguments lie. Inductor assumes that of custom operators too."""
+    return call.name.startswith("as_strided") if call.is_aten else "flexible_layout" not in call.tags
+
+
+def _sliced(a: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1) -> Any:
+    return Tensor.__getitem__, (a, (*[slice(None)] * (dim % a.ndim), slice(start, end, step))), {}
+
+
+def _cast(a: Tensor, dtype: torch.dtype | None = None, **options: Any) -> Any:
+    is_plain = options.get("memory_format") in (None, torch.preserve_format) and dtype not in (None, a.dtype)
+    return (Tensor.to, (a, dtype), {}) if is_plain else None
+
+
+def _as(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *args, **kwargs: (function, args, kwargs)
+
+
+_SAME_NAME = """
+    detach diagonal expand permute select split squeeze t transpose unbind unsqueeze view view_as_complex view_as_real
+    """
+SPELLINGS: dict[str, Callable[..., tuple[Callable[..., Any], Any, Any] | None]] = {
+    **{name: _as(getattr(Tensor, name, None) or getattr(torch, name)) for name in _SAME_NAME.split()},
+    "alias": lambda a: (Tensor.view, (a, a.shape), {}),
+    "_unsafe_view": _as(Tensor.reshape),
+    "_to_copy": _cast,
+    "slice": _sliced,
+    "split_with_sizes": _as(Tensor.split),
+    "mm": _as(torch.matmul),
+    "bmm": _as(torch.matmul),
+    "addmm": _as(torch.addmm),
+}
+"""For views, casts and products, the call that Thunder knows them by. A function that Thunder lacks is traced by these if
+it dispatches no others, so that the planner can follow its views, and executors get its products."""

@@ -1,0 +1,166 @@
+"""Trace a call with Thunder's own symbols, where they give what eager does and can be differentiated."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+import thunder.torch as ltorch
+import torch
+from thunder.core.devices import to_device
+from thunder.core.prims import OpTags
+from thunder.core.proxies import TensorProxy
+from thunder.core.symbol import BoundSymbol
+from thunder.core.trace import TraceCtx
+
+from thunder_contracts._compat import compilation as _compilation
+from thunder_contracts._compat import entries as _entries
+from thunder_contracts._compat import fakes as _fakes
+from thunder_contracts._compat import thunder as _thunder
+from thunder_contracts._compat import torch as _torch
+from thunder_contracts.frontend.aten import SPELLINGS
+from thunder_contracts.frontend.rehearsal import Rehearsal
+from thunder_contracts.frontend.values import Values, is_read_from_a_tensor, leaves_of, mapped, tensors_of
+from thunder_contracts.ir import library
+from thunder_contracts.ir.proxies import static_shape, static_value
+from thunder_contracts.pipeline import REPLACEMENTS
+from thunder_contracts.registry import library_operators
+
+_AUTOCAST = (torch.float16, torch.bfloat16, torch.float32)
+
+
+def _addmm(bias: TensorProxy, first: TensorProxy, second: TensorProxy) -> TensorProxy:
+    if static_shape(bias) == static_shape(second)[1:]:
+        return ltorch.linear(first, second.t(), bias)
+    return first @ second + bias
+
+
+_OWN = {**REPLACEMENTS, torch.addmm: _addmm}
+
+
+class ByThunder:
+    """Adds lines to `trace`, and binds their results in `values`."""
+
+    def __init__(self, trace: TraceCtx, values: Values) -> None:
+        self._trace, self._values = trace, values
+        self._differentiable: set[str] = set()
+        """The calls that Thunder has been able to differentiate. Equal layers are tried once."""
+
+    def by_executor(self, call: Rehearsal) -> bool:
+        """Trace `call` if an executor `replaces` its function. That executor's errors are the user's to see."""
+        if (replacement := _compilation.executor_lookasides().get(call.function)) is None:
+            return False
+        args, kwargs = self._values.proxies((call.args, call.kwargs))
+        self._bind(call.result, replacement(*args, **kwargs))
+        return True
+
+    def whole(self, call: Rehearsal) -> bool:
+        """Trace `call` by Thunder's symbol for its function, if that fits."""
+        if (symbol := _symbol_for(call.function)) is None:
+            return False
+        if any(map(is_read_from_a_tensor, leaves_of((call.args, call.kwargs, call.made)))):
+            return False
+        for dtype in _casts_to_try(call):
+            with suppress(Exception), self._attempt() as lines:
+                arguments = self._values.proxies((call.args, call.kwargs))
+                args, kwargs = mapped(lambda leaf, dtype=dtype: _cast(leaf, dtype), arguments)  # type: ignore[misc]
+                self._check(call, lines, call.result, result := symbol(*args, **kwargs))
+                self._bind(call.result, result)
+                return True
+        return False
+
+    def in_parts(self, call: Rehearsal) -> bool:
+        """Trace the operators that `call` dispatched, if they are all views, casts and products."""
+        needed, parts = set(map(id, call.made)), []
+        for part in reversed(call.dispatched):
+            if not needed.isdisjoint(map(id, part.outputs)):
+                needed.update(map(id, part.inputs))
+                parts.insert(0, part)
+        made = {id(output) for part in parts for output in part.outputs}
+        # Without autograd between them, the parts may belong to an `autograd.Function`.
+        is_plain = _torch.is_torchs(call.function) and not call.written and made >= set(map(id, call.made))
+        if not parts or not is_plain or not all(part.is_aten and part.name in SPELLINGS for part in parts):
+            return False
+        with suppress(Exception), self._attempt():
+            for part in parts:
+                function, args, kwargs = SPELLINGS[part.name](*part.args, **part.kwargs)  # type: ignore[misc]
+                with self._attempt() as lines:
+                    args, kwargs = self._values.proxies((args, kwargs))
+                    self._check(call, lines, part.result, result := _symbol_for(function)(*args, **kwargs))  # type: ignore[misc]
+                    self._values.bind(part.result, result)
+            return True
+        return False
+
+    def _attempt(self) -> Any:
+        return _thunder.tentatively(self._trace)
+
+    def _bind(self, expected: Any, result: Any) -> None:
+        """An argument that is returned keeps its name, as it does where Thunder's interpreter holds it."""
+        for value, proxy in zip(leaves_of(expected), leaves_of(result)):
+            if isinstance(value, torch.Tensor) and not self._values.knows(value):
+                self._values.bind(value, proxy)
+
+    def _check(self, call: Rehearsal, lines: Sequence[BoundSymbol], expected: Any, result: Any) -> None:
+        """Raise unless `lines` give tensors like eager's, and have the gradient that is wanted."""
+        if expected is not None and _described(result) != _described(expected):
+            raise ValueError("Thunder's result is not like eager's.")
+        others = [line for line in lines if not _entries.is_implemented(line, with_gradient=bool(call.wanted))]
+        # For these Thunder only calls torch, and runs forward again for a gradient. But it knows their views.
+        if any(OpTags.AUTO_REGISTERED in (line.sym.tags or ()) for line in others) and not call.returns_views:
+            raise NotImplementedError("Thunder has no rule of its own.")
+        if (
+            call.wanted
+            and len(others) == len(lines)
+            and all(line.sym.executor is not library.executor for line in lines)
+        ):
+            key = repr([(line.sym.id, mapped(_described_leaf, (line.args, line.kwargs))) for line in lines])
+            if key not in self._differentiable:
+                _entries.try_gradient(self._trace, lines, [line.output for line in lines])
+                self._differentiable.add(key)
+
+
+def _symbol_for(function: Callable[..., Any]) -> Callable[..., Any] | None:
+    name = getattr(function, "__name__", "")
+    if (overload := _torch.overload_of(function)) in library_operators():
+        return library.symbol_of(overload)
+    if getattr(function, "__module__", None) == "_operator":
+        return function
+    if function in _OWN:
+        return _OWN[function]
+    method = _entries.method_of(name) if getattr(torch.Tensor, name, None) is function else None
+    return method or _thunder.symbol_for(function)
+
+
+def _casts_to_try(call: Rehearsal) -> Iterator[torch.dtype | None]:
+    """Yield None for the arguments as they are, and the result's dtype if autocast may have cast them to that."""
+    result = next(iter(tensors_of(call.made)), None)
+    if (
+        result is None
+        or call.written
+        or not torch.is_autocast_enabled(result.device.type)
+        or result.dtype not in _AUTOCAST
+        or all(t.dtype is result.dtype for t in call.tensors if t.dtype in _AUTOCAST)
+    ):
+        yield None
+    elif _torch.has_autocast_kernel(call.name, result.device.type):
+        yield result.dtype
+    else:
+        yield from (None, result.dtype)
+
+
+def _cast(leaf: Any, dtype: torch.dtype | None) -> Any:
+    is_eligible = dtype and isinstance(leaf, TensorProxy) and _thunder.to_torch(leaf.dtype) in set(_AUTOCAST) - {dtype}
+    return ltorch.to(leaf, dtype) if is_eligible else leaf
+
+
+def _described(tree: Any) -> list[Any]:
+    return [_described_leaf(leaf) for leaf in leaves_of(tree)]
+
+
+def _described_leaf(leaf: Any) -> Any:
+    if isinstance(leaf, TensorProxy):
+        return static_shape(leaf), _thunder.to_torch(leaf.dtype), leaf.device
+    if isinstance(leaf, torch.Tensor):
+        return tuple(map(_fakes.value_of, leaf.shape)), leaf.dtype, to_device(leaf.device)
+    return static_value(_fakes.value_of(leaf))

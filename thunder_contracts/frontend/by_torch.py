@@ -1,0 +1,209 @@
+"""Trace a call as one line that torch runs. Its rehearsal says what it writes, views and needs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import thunder.torch as ltorch
+import torch
+from thunder.core.proxies import ProxyTag, TensorProxy
+
+from thunder_contracts._compat import fakes as _fakes
+from thunder_contracts._compat import torch as _torch
+from thunder_contracts.frontend import aten, settings
+from thunder_contracts.frontend.rehearsal import Rehearsal
+from thunder_contracts.frontend.values import NUMBER_TYPES, Values, leaves_of, mapped, memory_of
+from thunder_contracts.ir import in_torch, library
+from thunder_contracts.ir.in_torch import Kind, Output, TorchCall
+from thunder_contracts.layout.strides import Layout
+from thunder_contracts.registry import library_operators
+from thunder_contracts.schemas import needs_by_tags
+
+_LAYOUT_DEPENDENT = ("_unsafe_view", "clone")
+"""A composite operator dispatches these where the strides do not allow it a view."""
+
+
+class _Function:
+    """The call as a function of the line's arguments.
+
+    Args:
+        function: What the program called.
+        template: Its arguments, with a `_Reference` for each that the line supplies.
+        state: The settings that it must run under.
+        copied: The positions of arguments of which it gets a copy to write to. The copies are returned last.
+        picked: The positions of the line's results among the leaves of the call's.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        template: Any,
+        state: settings.Settings,
+        copied: list[int],
+        picked: list[int],
+    ) -> None:
+        self._function, self._template, self._state = function, template, state
+        self._copied, self._picked = copied, picked
+
+    def __call__(self, *given: Any) -> list[Any]:
+        values = [value.clone() if position in self._copied else value for position, value in enumerate(given)]
+
+        def filled(leaf: Any) -> Any:
+            if not isinstance(leaf, _Reference):
+                return leaf
+            if leaf.geometry is None:
+                return values[leaf.position]
+            base, (shape, strides, offset) = values[leaf.position], mapped(filled, leaf.geometry)
+            return base.as_strided(shape, strides, base.storage_offset() + offset)
+
+        args, kwargs = mapped(filled, self._template)
+        with settings.applied(self._state) if self._state else nullcontext():
+            leaves = leaves_of(self._function(*args, **kwargs))
+        results = [*(leaves[position] for position in self._picked), *(values[position] for position in self._copied)]
+        return results or [torch.empty(0, dtype=torch.bool, device="cpu")]
+
+    def __repr__(self) -> str:
+        return repr((id(self._function), self._template, self._state, self._copied, self._picked))
+
+
+class _Reference:
+    """An argument of the line, or a view of it with the shape, strides and offset in `geometry`."""
+
+    def __init__(self, position: int, geometry: Any = None) -> None:
+        self.position, self.geometry = position, geometry
+
+    def __repr__(self) -> str:
+        return f"<{self.position} {self.geometry}>"
+
+
+class _Arguments:
+    """Collects the tensors and symbolic numbers of a call.
+
+    Attributes:
+        values: The line's arguments.
+        wanted: The positions of those that need a gradient.
+        positions: By its id, the position of each of the call's tensors, or of its base.
+    """
+
+    def __init__(self, call: Rehearsal, known: Values, exact: bool) -> None:
+        self.values: list[Any] = []
+        self.wanted: set[int] = set()
+        self.positions: dict[int, int] = {}
+        self._call, self._known, self._exact = call, known, exact
+        self.template = mapped(self._reference, (call.args, call.kwargs))
+
+    def _reference(self, leaf: Any) -> Any:
+        if isinstance(leaf, _fakes.SYMBOLIC):
+            return _Reference(self._position(leaf))
+        if not isinstance(leaf, torch.Tensor):
+            return leaf
+        # Eager's strides of a view are had by giving its base those, and taking the view again.
+        base = next(iter(self._known.sharing(leaf)), leaf) if self._exact and _order_of(leaf) is None else leaf
+        base = base if base.dtype is leaf.dtype else leaf
+        self.positions[id(leaf)] = position = self._position(base)
+        if id(leaf) in self._call.wanted:
+            self.wanted.add(position)
+        geometry = tuple(leaf.shape), leaf.stride(), leaf.storage_offset()
+        return _Reference(position, None if base is leaf else mapped(self._reference, geometry))
+
+    def _position(self, value: Any) -> int:
+        if not any(value is other for other in self.values):
+            self.values.append(value)
+        return next(position for position, other in enumerate(self.values) if other is value)
+
+
+def _order_of(tensor: torch.Tensor) -> tuple[int, ...] | None:
+    """Return the order of the axes of a dense tensor."""
+    layout = Layout(*mapped(_fakes.value_of, (tuple(tensor.shape), tensor.stride())), tensor.itemsize)
+    return layout.order if layout.is_dense_in(layout.order) else None
+
+
+def by_torch(
+    call: Rehearsal, values: Values, state: settings.Settings, before_backward: set[Any] | None, instead: Any
+) -> list[TensorProxy]:
+    """Add the lines for `call`. Return what the trace must compute even if nothing reads it.
+
+    Args:
+        call: Its rehearsal.
+        values: Where its arguments are looked up, and its results bound.
+        state: The settings that it must run under.
+        before_backward: If a gradient rule will make the line, the memory that backward did not make. There, no other
+            line may write.
+        instead: A function to run in place of the rehearsed one, of which nothing else is known.
+    """
+    in_backward = before_backward is not None
+    kind = Kind.OPAQUE if instead else max(map(aten.kind_of, call.dispatched), default=Kind.OPAQUE)
+    exact = bool(instead) or any(map(aten.reads_strides, call.dispatched))
+    arguments = _Arguments(call, values, exact)
+    written = list(dict.fromkeys(arguments.positions[id(tensor)] for tensor in call.written))
+    is_real = bool(written) and _writes_in_place(call, values, kind, before_backward)
+    copied = [] if is_real else written
+    results = [*call.made, *(arguments.values[position] for position in copied)]
+    places = {id(leaf): position for position, leaf in enumerate(leaves_of(call.result))}
+    picked = [places[id(leaf)] for leaf in call.made]
+    function = _Function(instead or call.function, arguments.template, state, copied, picked)
+
+    custom = [part.op for part in call.dispatched if _torch.is_custom_operator(part.op)]
+    name = library.name_of(call.function) if _torch.is_custom_operator(call.function) else call.name.strip("_")
+    line = TorchCall(function, name, repr(function), max(kind, Kind.CHEAP) if call.returns_views else kind)
+    line.outputs = [_output(call, arguments, result) for result in results] or [Output(torch.bool, torch.device("cpu"))]
+    line.draws = any(aten.draws(part) or not part.is_aten for part in call.dispatched)
+    has_gradient = any(getattr(result, "requires_grad", False) for result in results)
+    line.wanted = [has_gradient and position in arguments.wanted for position in range(len(arguments.values))]
+    read = call.leading_to(call.saved)
+    line.unread = [p for p, v in enumerate(arguments.values) if _is_inexact(v) and memory_of(v) not in read]
+    line.orders = _orders(arguments.values) if exact else {}
+    line.custom, line.is_checked = custom, all(op in library_operators() or needs_by_tags(op) for op in custom)
+    if is_real:
+        is_kept = [not in_backward or memory_of(arguments.values[position]) in values.inputs for position in written]
+        line.writes = [position for position, kept in zip(written, is_kept) if kept]
+        line.destroys = [position for position, kept in zip(written, is_kept) if not kept]
+
+    shapes = values.proxies([tuple(getattr(result, "shape", ())) for result in results]) or [(0,)]
+    outputs = in_torch.symbol_for(name)(line, *values.proxies(arguments.values), shapes=shapes)
+    for output in outputs if call.wanted and not has_gradient else ():
+        output.tags.add(ProxyTag.DETACHED_AUTOGRAD_GRAPH)
+    values.bind(call.made, outputs[: len(call.made)])
+    for position, new in zip(copied, outputs[len(call.made) :]):
+        if in_backward:
+            values.bind(arguments.values[position], new)
+        else:
+            ltorch.copy_(values.proxies(arguments.values[position]), new)
+    return outputs if not results and not written else []
+
+
+def _writes_in_place(call: Rehearsal, values: Values, kind: Kind, before_backward: set[Any] | None) -> bool:
+    """Return whether the call gets the very tensors to write to. Else it writes to copies, which are then its results."""
+    targets = set(map(memory_of, call.written))
+    others = [tensor for tensor in (*call.tensors, *call.made) if isinstance(tensor, torch.Tensor)]
+    is_shared = sum(memory_of(tensor) in targets for tensor in others) > len(targets)
+    if any(part.op is _fakes.TRITON_LAUNCH for part in call.dispatched) or (is_shared and len(call.dispatched) > 1):
+        return True
+    if before_backward is not None:
+        return not targets.isdisjoint(before_backward)
+    # A copy of a cache would cost more than the write, unless a fusion does both.
+    return kind > Kind.FUSIBLE and not any(t.requires_grad for t in call.tensors) and targets <= values.inputs
+
+
+def _output(call: Rehearsal, arguments: _Arguments, result: Any) -> Output:
+    if not isinstance(result, torch.Tensor):
+        return Output(NUMBER_TYPES[type(result)])
+    if any(result is made for made in call.made) and (base := call.base_of(result)) is not None:
+        return Output(result.dtype, result.device, view_of=arguments.positions[id(base)])
+    makers = (part for part in call.dispatched if any(memory_of(t) is memory_of(result) for t in part.outputs))
+    first = next(makers, None)
+    may_alias = (
+        first is None or first.name in _LAYOUT_DEPENDENT or not (first.is_aten or _torch.is_torch_operator(first.op))
+    )
+    return Output(result.dtype, result.device, may_alias=may_alias and any(result is made for made in call.made))
+
+
+def _orders(arguments: Sequence[Any]) -> dict[int, tuple[int, ...]]:
+    tensors = ((position, arg) for position, arg in enumerate(arguments) if isinstance(arg, torch.Tensor))
+    return {position: order for position, tensor in tensors if (order := _order_of(tensor))}
+
+
+def _is_inexact(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and (value.is_floating_point() or value.is_complex())
