@@ -29,7 +29,13 @@ _QWEN = {
     "num_key_value_heads": 2,
     "tie_word_embeddings": True,
 }
-_TASKS = {"bert": "MaskedLM", "roberta": "SequenceClassification", "t5": "Seq2SeqLM", "vit": "ImageClassification"}
+_TASKS = {
+    "bert": "MaskedLM",
+    "roberta": "SequenceClassification",
+    "t5": "Seq2SeqLM",
+    "vit": "ImageClassification",
+    "whisper": "SpeechSeq2Seq",
+}
 
 
 def _model(kind: str, device: str, dtype: torch.dtype, sizes: dict) -> nn.Module:
@@ -66,6 +72,11 @@ def _translated(config, batch: int, length: int) -> dict[str, torch.Tensor]:
 
 def _images(config, batch: int, length: int) -> dict[str, torch.Tensor]:
     return {"pixel_values": torch.randn(batch, 3, length, length), "labels": torch.randint(config.num_labels, (batch,))}
+
+
+def _speech(config, batch: int, length: int) -> dict[str, torch.Tensor]:
+    features = torch.randn(batch, config.num_mel_bins, 2 * config.max_source_positions)
+    return {"input_features": features, "labels": torch.randint(config.vocab_size, (batch, length))}
 
 
 def _training(
@@ -154,6 +165,10 @@ WORKLOADS: dict[str, tuple[str, Callable[..., Workload]]] = {
     "hf-vit": (
         "ViT-base under autocast, 6 layers, B64, 224 pixels",
         partial(_mixed, "vit", _images, batch=64, length=224, num_hidden_layers=6, num_labels=1000),
+    ),
+    "hf-whisper": (
+        "Whisper-tiny under autocast, 4 + 4 layers, B8, 30 s of audio, target S128",
+        partial(_mixed, "whisper", _speech, batch=8, length=128),
     ),
     "nanogpt": ("nanoGPT under autocast through thunder.jit, 6 layers, B8 S1024", partial(_nanogpt, n_layer=6)),
 }

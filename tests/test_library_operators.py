@@ -143,12 +143,13 @@ def test_a_mutated_argument_may_be_declared_scratch(entry):
     assert (ENTRIES[entry](lambda x, y: op(x, y) + y)(x, y).tolist(), y.tolist()) == ([5] * 3, [0] * 3)
 
 
-def test_one_that_thunder_cannot_trace_warns():
-    op, _ = defined(lambda x: (x * 2, 3), "(Tensor x) -> (Tensor, int)")
-    op.register_fake(lambda x: (torch.empty_like(x), 3))
+def test_one_that_thunder_cannot_trace_keeps_its_contract_in_the_backend_and_warns_under_thunderfx():
+    op, _ = defined(lambda x: (x.new_full(x.shape, x.stride(0)), 3), "(Tensor x) -> (Tensor, int)")
+    op.register_fake(lambda x: (x.new_empty(x.shape), 3))
     contract(op, needs={"x": contiguous})
+    assert ENTRIES["backend"](lambda x: op(x)[0])(torch.ones(4)[::2]).tolist() == [1, 1]
     with pytest.warns(UserWarning, match="is not kept"):
-        ENTRIES["backend"](lambda x: op(x)[0])(torch.ones(2))
+        ENTRIES["thunderfx"](lambda x: op(x)[0])(torch.ones(2))
 
 
 @pytest.mark.parametrize("terms", [None, {"prefers": {"x": contiguous}}], ids=["no contract", "a preference"])

@@ -177,7 +177,8 @@ BEFORE_TRACING = [
     (trace_conditions_as_python, False),
     (unpack_any_iterable, False),
 ]
-"""These change how Thunder's interpreter traces the function. There is no trace yet. The flag says if one runs in an audit too."""
+"""These change how Thunder's interpreter traces the function. There is no trace yet.
+The flag says if one runs in an audit too."""
 
 BEFORE_CLAIMING = [
     Pass(end_autocast, "Thunder would apply autocast again to whatever is traced from here on"),

@@ -20,6 +20,7 @@ from thunder.transforms.cudagraph import CUDAGraphTransform
 from thunder_contracts._compat import claiming as _claiming
 from thunder_contracts._compat import compilation as _compilation
 from thunder_contracts._compat import dynamo as _dynamo
+from thunder_contracts.cuda_graphs.layers import Layers
 from thunder_contracts.cuda_graphs.pool import Pools
 from thunder_contracts.errors import ContractError
 from thunder_contracts.options import Graphs, Options
@@ -114,6 +115,7 @@ class ContractTransform(Transform):
             executors,
             contract_of,
             self._pools,
+            Layers(),
             symbolic=using_symbolic_values(),
             precedes_thunders_graphs=self._precedes_thunders_graphs(),
             has_last_word=_compilation.has_last_word(),

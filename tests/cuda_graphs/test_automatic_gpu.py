@@ -3,6 +3,7 @@
 import gc
 import threading
 from contextlib import contextmanager
+from copy import deepcopy
 
 import pytest
 import thunder
@@ -10,7 +11,7 @@ import torch
 from support import relative_error
 from torch import nn
 
-from thunder_contracts import ContractTransform, explain
+from thunder_contracts import ContractsBackend, ContractTransform, explain
 from thunder_contracts.cuda_graphs import policy
 
 pytestmark = pytest.mark.gpu
@@ -178,3 +179,25 @@ def test_inference_and_a_side_stream():
         with torch.cuda.stream(torch.cuda.Stream()):
             torch.testing.assert_close(compiled(x), model(x), rtol=1e-4, atol=1e-4)
     assert replays(compiled) == before != []
+
+
+def test_layers_that_share_a_compiled_function_each_replay_their_own_graphs():
+    torch.compiler.reset()
+    model = nn.Sequential(*(Block() for _ in range(12))).cuda()
+    backend, eager = ContractsBackend(), deepcopy(model)
+    for block in model:
+        block.compile(backend=backend)
+    for step in range(8):
+        x, before = torch.randn(32, 64, device="cuda", requires_grad=True), step and sum(replays(backend))
+        found = [torch.autograd.grad(run(x).square().sum(), list(run.parameters())) for run in (model, eager)]
+        assert max(map(relative_error, *found)) < 1e-3
+    assert sum(replays(backend)) - before == 2 * len(model)
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(64, 64)
+
+    def forward(self, x):
+        return x + self.linear(x).tanh()

@@ -52,7 +52,7 @@ def written_at_once(x):
 
 FUNCTIONS = {
     "pointwise": lambda x: torch.sinc(x) * torch.special.i0(x) + F.softplus(x),
-    "no gradient in Thunder": lambda x: x.round() + x.remainder(0.7) + x.trunc(),
+    "no gradient in Thunder": lambda x: x.round() + x.remainder(0.7) + torch.ones(4, device=x.device).trunc(),
     "reduction": lambda x: F.smooth_l1_loss(x, x.flip(0).detach()) + x.logsumexp(0),
     "constructors": lambda x: x * torch.linspace(1, 2, 4, device=x.device) + torch.eye(4, device=x.device),
     "several results": lambda x: (*torch.linalg.slogdet(x), *x.cummax(0), torch.aminmax(x.detach())),

@@ -6,6 +6,7 @@ import inspect
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from copy import copy
 from typing import Any
 
 import thunder
@@ -67,15 +68,19 @@ def require_grad(proxy: TensorProxy) -> None:
     proxy._requires_grad = True
 
 
-def try_gradient(trace: TraceCtx, lines: Sequence[BoundSymbol], result: Any) -> None:
-    """Raise if Thunder's own rules cannot differentiate `lines`, which were recorded in `trace`."""
+def differentiates(trace: TraceCtx, lines: Sequence[BoundSymbol], inputs: Sequence[TensorProxy]) -> bool:
+    """Return whether Thunder's own rules, which may raise, take a gradient through `lines` to any of `inputs`."""
     trial = TraceCtx()
     trial.names, trial.name_ctr = set(trace.names), trace.name_ctr
-    outputs = tuple(leaf for leaf in tree_iter(result) if isinstance(leaf, TensorProxy))
-    trial.bound_symbols = [*lines, prims.python_return.bind({"output": outputs, "flat_args": []}, output=None)]
+    outputs = tuple(leaf for leaf in tree_iter(lines[-1].output) if isinstance(leaf, TensorProxy))
+    args = list(map(copy, inputs))
+    for arg in args:
+        require_grad(arg)
+    trial.bound_symbols = list(lines)
+    as_function(trial, "trial", args, {"output": outputs, "flat_args": args})
     _claiming.use_executors(get_always_executors())
     try:
-        grad_transform_on_trace(trial)
+        return any(each is not None for each in grad_transform_on_trace(trial).bound_symbols[-1].args[0]["output"])
     finally:
         _claiming.restore_executors()
 

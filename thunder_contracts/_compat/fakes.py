@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -62,7 +62,7 @@ class Dispatched(NamedTuple):
             return []
         schema = self.op._schema
         given = {**{argument.name: value for argument, value in zip(schema.arguments, self.args)}, **self.kwargs}
-        info = torch._C._SchemaInfo(schema)  # type: ignore[attr-defined]
+        info = torch._C._SchemaInfo(schema)
         info.add_argument_values({name: value for name, value in given.items() if isinstance(value, bool)})
         return _tensors([value for name, value in given.items() if info.is_mutable(name)]) if info.is_mutable() else []
 
@@ -106,7 +106,7 @@ def faking(examples: Sequence[Any]) -> Iterator[None]:
         compile_lock,
         _disable_current_modes(),
         FakeTensorMode(shape_env=sizes, allow_non_fake_inputs=True) as mode,
-        enable_python_dispatcher(),
+        enable_python_dispatcher() if any(map(is_symbolic, examples)) else nullcontext(),
         sizes.ignore_fresh_unbacked_symbols(),
     ):
         mode.allow_scalar_outputs = True
@@ -135,7 +135,7 @@ def new_input(like: torch.Tensor, requires_grad: bool) -> torch.Tensor:
 
 def with_history(fake: torch.Tensor) -> torch.Tensor:
     """Return another tensor in the same memory, which requires a gradient and is no leaf."""
-    return torch._C._functions.DelayedError("", 1)(fake.detach().requires_grad_())  # type: ignore[attr-defined]
+    return torch._C._functions.DelayedError("", 1)(fake.detach().requires_grad_())
 
 
 def value_of(number: Any) -> Any:

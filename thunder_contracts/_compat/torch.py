@@ -275,7 +275,7 @@ set_attention_backends = attention._sdpa_kernel
 
 def shared_memory(tensors: Sequence[torch.Tensor]) -> tuple[int, ...] | None:
     """Return for each tensor the position of the first in its memory, or None if no two share any."""
-    addresses = list(map(torch._C._data_address, tensors))
+    addresses = list(map(torch._C._data_address, tensors))  # type: ignore[attr-defined]
     return None if len(set(addresses)) == len(addresses) else tuple(map(addresses.index, addresses))
 
 
@@ -295,7 +295,7 @@ def belongs_to_func(function: object) -> bool:
 
 
 def without_overrides(function: Any) -> Callable[..., Any] | None:
-    """If `function` is Python that calls products or attention, or only rearranges, return a twin that a mode can enter."""
+    """If `function` is Python around attention, or only rearranges, return a twin that a mode can see inside."""
     if getattr(function, "__module__", None) == "einops.einops":
         return function
     if function is not torch.nn.functional.multi_head_attention_forward:

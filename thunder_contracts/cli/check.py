@@ -69,7 +69,7 @@ class _InsideBackward(_torch.TorchDispatchMode):
 
 
 def _is_authors(bsym: BoundSymbol) -> bool:
-    if bsym.sym.executor is library.executor:
+    if bsym.sym.executor is history.executor:
         return bsym.sym not in (history.new_history, history.filled, history.backward)
     is_builtin = bsym.sym.executor is None or bsym.sym.executor.name in EXECUTORS
     return not is_builtin and not bsym.sym.is_fusion and _thunder.has_function(bsym)

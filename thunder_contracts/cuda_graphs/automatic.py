@@ -22,6 +22,7 @@ from thunder_contracts._compat import torch as _torch
 from thunder_contracts.analysis.plan import direction_of
 from thunder_contracts.cuda_graphs import policy
 from thunder_contracts.cuda_graphs.capture import with_graphs
+from thunder_contracts.cuda_graphs.layers import Layers
 from thunder_contracts.cuda_graphs.region import Region
 from thunder_contracts.ir.primitives import LIBRARY_CALLS, primitives
 from thunder_contracts.ir.proxies import static_bytes, tensors_in
@@ -74,7 +75,7 @@ def _schedule_for(forward: TraceCtx, backward: TraceCtx | None, state: TraceStat
     returned = [forward.bound_symbols[-1].args[0]["output"], backward and backward.bound_symbols[-1].args]
     sizes = list(map(static_bytes, tensors_in(returned)))
     held = made + sum(sizes) + 2 * max(map(static_bytes, inside), default=0)
-    return Schedule(min(devices), held, sum(size for size in sizes if size < TOO_LARGE_TO_COPY))
+    return Schedule(min(devices), held, sum(size for size in sizes if size < TOO_LARGE_TO_COPY), state.layers)
 
 
 class _Graphed:
@@ -115,16 +116,22 @@ class Schedule:
         device: The index of their GPU.
         held: An estimate of the bytes that their graphs would keep.
         copied: The bytes that those would copy out on each step.
+        layers: How many layers share them. Each would keep and copy that much.
     """
 
-    def __init__(self, device: int, held: int, copied: int) -> None:
+    def __init__(self, device: int, held: int, copied: int, layers: Layers) -> None:
         self.regions: list[Region] = []
-        self.device, self.held, self._copied = device, held, copied
+        self.device, self._held, self._copied, self._layers = device, held, copied, layers
+        self._buffers = 0
         self._has_run = self._is_graphed = False
         self._calls, self._next_review = 0, FIRST_REVIEW
         self._caller, self._host_seconds = 0, 0.0
         self._running: dict[int, _Lap] = {}
         self._laps: deque[_Lap] = deque(maxlen=4 * TIMED_CALLS)
+
+    @property
+    def held(self) -> int:
+        return self._held * self._layers.count + self._buffers
 
     def before_forward(self, graphed: _Graphed, *args: Any) -> Callable[..., Any] | None:
         if not self._has_run:
@@ -156,7 +163,7 @@ class Schedule:
     def allows_capture(self, copied: int) -> bool:
         """Return whether a region may be captured now, with buffers for `copied` bytes of its arguments."""
         is_allowed = policy.is_cheap(copied, self._host_seconds) and not self._risk(_held_on(self.device) + copied)
-        self.held += copied * is_allowed
+        self._buffers += copied * is_allowed
         return is_allowed
 
     def release(self) -> None:
@@ -170,7 +177,7 @@ class Schedule:
         if self._is_graphed:
             self._next_review = self._calls + REVIEW_EVERY
             replays, plain = map(sum, zip((0, 0), *(region.latest_runs() for region in self.regions)))
-            if plain >= replays:
+            if not self.regions or plain >= max(replays, 1):
                 self.release()
             _make_room(self.device, 0)
         elif obstacle := self._obstacle():

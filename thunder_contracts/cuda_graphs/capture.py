@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from thunder.core.prims import PrimIDs
-from thunder.core.proxies import AnyProxy, CollectionProxy, Proxy
+from thunder.core.proxies import AnyProxy, CollectionProxy, Proxy, ProxyTag
 from thunder.core.pytree import tree_map
 from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx, from_trace, tracectx
@@ -80,6 +80,7 @@ def with_graphs(trace: TraceCtx, state: TraceState, allows: Callable[[int], bool
             boundary,
             [record.sites_by_symbol.get(bsym.sym.name, []) for bsym in body],
             state.pools,
+            state.layers,
             allows,
         )
         regions.append(region)
@@ -123,6 +124,7 @@ def _boundary(
     assert group.device is not None
     return Boundary(
         device=group.device,
+        parameter=next((at for at, proxy in enumerate(inputs) if ProxyTag.STATIC_MEMORY_LOCATION in proxy.tags), None),
         written=frozenset(position for position, proxy in enumerate(inputs) if proxy.name in written),
         escaping=frozenset(position for position, proxy in enumerate(outputs) if aliasing.may_escape(proxy)),
         alignment=max(alignment, 16),

@@ -34,6 +34,8 @@ class Boundary:
     """What the trace says about a region's arguments and results, by position."""
 
     device: str
+    parameter: int | None
+    """The first argument that is a parameter. Its address tells apart the layers that share one compiled function."""
     written: frozenset[int]
     escaping: frozenset[int]
     """Results that the user may keep. They are copied out, because no graph could replay over them meanwhile."""

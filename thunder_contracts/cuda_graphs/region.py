@@ -22,6 +22,7 @@ from thunder_contracts._compat import torch as _torch
 from thunder_contracts.analysis.plan import Direction
 from thunder_contracts.cuda_graphs.buffers import distinct, extent, is_resident, memory_of, stand_ins
 from thunder_contracts.cuda_graphs.graph import Boundary, Graph
+from thunder_contracts.cuda_graphs.layers import Layers
 from thunder_contracts.cuda_graphs.pool import Pool, Pools, StreamPools
 from thunder_contracts.cuda_graphs.sharing import GraphOutputs
 from thunder_contracts.errors import ContractError
@@ -31,6 +32,7 @@ from thunder_contracts.runtime.copy import ALLOCATOR_ALIGNMENT, is_ordinary
 from thunder_contracts.runtime.observation import are_close
 
 GRAPHS_PER_REGION = 8
+"""For each layer that shares the function. So are the other bounds."""
 COPIES_PER_GRAPH = 2
 """How many graphs may differ only in where they put their results, for forwards that wait for their backward."""
 REMEMBERED_CASES = 16
@@ -62,6 +64,7 @@ class Region:
         boundary: Boundary,
         sites: Sequence[Sequence[Site]],
         pools: Pools,
+        layers: Layers,
         allows_capture: Callable[[int], bool],
     ) -> None:
         self.counts = GraphCounts(name, direction, len(body))
@@ -71,11 +74,11 @@ class Region:
         self._boundary = boundary
         self._device = torch.device(boundary.device)
         self._sites = sites
-        self._pools, self._allows_capture = pools, allows_capture
+        self._pools, self._layers, self._allows_capture = pools, layers, allows_capture
         self._plain_runs = self._earlier_replays = 0
         self._cases: dict[object, _Case] = {}
         self._graphs: dict[object, list[tuple[_Case, Graph]]] = {}
-        """By the stream on which they replay, and the settings under which they were captured."""
+        """By the stream on which they replay, the settings under which they were captured, and the layer."""
         self._fixups: weakref.WeakKeyDictionary[Graph, list[tuple[Site, Fixup | None]]] = weakref.WeakKeyDictionary()
         """What the report shows after a replay of each graph."""
 
@@ -85,7 +88,9 @@ class Region:
         if torch.cuda.is_current_stream_capturing():
             return self._function([_taken(args)])
         stream = _torch.current_stream(self._device.index)
-        context = stream, _torch.kernel_settings(), self._boundary.reuses_saved and _torch.keeps_saved_tensors()
+        parameter: Any = None if self._boundary.parameter is None else args[self._boundary.parameter]
+        is_kept = self._boundary.reuses_saved and _torch.keeps_saved_tensors()
+        context = stream, _torch.kernel_settings(), is_kept, is_ordinary(parameter) and parameter.data_ptr()
         fitting = 0
         for case, graph in self._graphs.get(context, ()):
             if graph.fits(args):
@@ -95,7 +100,11 @@ class Region:
                             site.tally(fixup)
                         return self._replay(case, graph, args)
                 fitting += not graph.pool.is_retired
-        has_room = fitting < COPIES_PER_GRAPH and self._forget_retired() < GRAPHS_PER_REGION
+        if is_ordinary(parameter) and self._layers.is_new(f"{self.counts.direction} {self.counts.name}", parameter):
+            self._plain_runs -= 1  # Its warm-up is no sign that the calls fit no graph.
+        layers = self._layers.count
+        copies = COPIES_PER_GRAPH * (layers if parameter is None else 1)
+        has_room = fitting < copies and self._forget_retired() < GRAPHS_PER_REGION * layers
         if has_room and not self._failed and (key := _key(context, args)):
             if (known := self._cases.get(key)) is None:
                 first = _Case(self._pools.get(self._device, stream), _identities(args))
@@ -166,7 +175,7 @@ class Region:
         return f"one of {', '.join(dict.fromkeys(bsym.sym.name for bsym in self._body))}"
 
     def _remember(self, key: object, case: _Case) -> None:
-        if len(self._cases) >= REMEMBERED_CASES:
+        if len(self._cases) >= REMEMBERED_CASES * self._layers.count:
             self._cases = {key: case for key, case in list(self._cases.items()) if case.graphs}
         self._cases[key] = case
 

@@ -12,7 +12,7 @@ from thunder.extend import Executor
 
 from thunder_contracts._compat import claiming as _claiming
 from thunder_contracts.analysis.call import Call
-from thunder_contracts.ir import library
+from thunder_contracts.ir import history
 from thunder_contracts.ir.dynamo import feeds_a_reader_of_strides
 from thunder_contracts.ir.proxies import static_shape, tensors_in
 from thunder_contracts.ir.sources import Origin, new_origin
@@ -40,7 +40,7 @@ def keep_original(trace: TraceCtx, state: TraceState) -> TraceCtx:
     custom = [executor for executor in state.executors if executor.name == "custom_op" and executor.implmap]
     for bsym in trace.bound_symbols:
         # A copy would take the write of an operator that has one.
-        by_name = bsym.sym.executor is library.executor and eager_slots(call := state.call(bsym)) and not call.changed
+        by_name = bsym.sym.executor is history.executor and eager_slots(call := state.call(bsym)) and not call.changed
         if by_name or any(_needs_eager_arguments(bsym, executor, state) for executor in custom):
             state.eager_arguments[new_origin(bsym)] = list(tensors_in((bsym.args, bsym.kwargs)))
             for output in bsym.flat_proxy_outs:  # Backward no longer has the inputs that the strides follow from.

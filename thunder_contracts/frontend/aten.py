@@ -100,5 +100,5 @@ SPELLINGS: dict[str, Callable[..., tuple[Callable[..., Any], Any, Any] | None]] 
     "bmm": _as(torch.matmul),
     "addmm": _as(torch.addmm),
 }
-"""For views, casts and products, the call that Thunder knows them by. A function that Thunder lacks is traced by these if
-it dispatches no others, so that the planner can follow its views, and executors get its products."""
+"""For views, casts and products, the call that Thunder knows them by. A function that Thunder lacks is traced by these
+if it dispatches no others, so that the planner can follow its views, and executors get its products."""

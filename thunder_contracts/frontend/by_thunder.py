@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager
 from typing import Any
 
 import thunder.torch as ltorch
@@ -22,10 +23,13 @@ from thunder_contracts._compat import torch as _torch
 from thunder_contracts.frontend.aten import SPELLINGS
 from thunder_contracts.frontend.rehearsal import Rehearsal
 from thunder_contracts.frontend.values import Values, is_read_from_a_tensor, leaves_of, mapped, tensors_of
-from thunder_contracts.ir import library
-from thunder_contracts.ir.proxies import static_shape, static_value
+from thunder_contracts.ir import history, library
+from thunder_contracts.ir.primitives import free_proxies
+from thunder_contracts.ir.proxies import static_shape, static_value, tensors_in
 from thunder_contracts.pipeline import REPLACEMENTS
 from thunder_contracts.registry import library_operators
+
+logger = logging.getLogger("thunder_contracts")
 
 _AUTOCAST = (torch.float16, torch.bfloat16, torch.float32)
 
@@ -44,8 +48,8 @@ class ByThunder:
 
     def __init__(self, trace: TraceCtx, values: Values) -> None:
         self._trace, self._values = trace, values
-        self._differentiable: set[str] = set()
-        """The calls that Thunder has been able to differentiate. Equal layers are tried once."""
+        self._differentiable: dict[str, bool] = {}
+        """Whether Thunder passes a gradient through a call. Equal layers are tried once."""
 
     def by_executor(self, call: Rehearsal) -> bool:
         """Trace `call` if an executor `replaces` its function. That executor's errors are the user's to see."""
@@ -62,7 +66,7 @@ class ByThunder:
         if any(map(is_read_from_a_tensor, leaves_of((call.args, call.kwargs, call.made)))):
             return False
         for dtype in _casts_to_try(call):
-            with suppress(Exception), self._attempt() as lines:
+            with self._attempt(call) as lines:
                 arguments = self._values.proxies((call.args, call.kwargs))
                 args, kwargs = mapped(lambda leaf, dtype=dtype: _cast(leaf, dtype), arguments)  # type: ignore[misc]
                 self._check(call, lines, call.result, result := symbol(*args, **kwargs))
@@ -72,7 +76,7 @@ class ByThunder:
 
     def in_parts(self, call: Rehearsal) -> bool:
         """Trace the operators that `call` dispatched, if they are all views, casts and products."""
-        needed, parts = set(map(id, call.made)), []
+        needed, parts = set(map(id, call.made)), list[_fakes.Dispatched]()
         for part in reversed(call.dispatched):
             if not needed.isdisjoint(map(id, part.outputs)):
                 needed.update(map(id, part.inputs))
@@ -82,18 +86,24 @@ class ByThunder:
         is_plain = _torch.is_torchs(call.function) and not call.written and made >= set(map(id, call.made))
         if not parts or not is_plain or not all(part.is_aten and part.name in SPELLINGS for part in parts):
             return False
-        with suppress(Exception), self._attempt():
+        with self._attempt(call):
             for part in parts:
                 function, args, kwargs = SPELLINGS[part.name](*part.args, **part.kwargs)  # type: ignore[misc]
-                with self._attempt() as lines:
+                with _thunder.tentatively(self._trace) as lines:
                     args, kwargs = self._values.proxies((args, kwargs))
                     self._check(call, lines, part.result, result := _symbol_for(function)(*args, **kwargs))  # type: ignore[misc]
                     self._values.bind(part.result, result)
             return True
         return False
 
-    def _attempt(self) -> Any:
-        return _thunder.tentatively(self._trace)
+    @contextmanager
+    def _attempt(self, call: Rehearsal) -> Iterator[list[BoundSymbol]]:
+        """Thunder has no one kind of error for a call that it cannot take."""
+        try:
+            with _thunder.tentatively(self._trace) as lines:
+                yield lines
+        except Exception as error:
+            logger.debug("Thunder does not take this call of %s: %r", call.name, error)
 
     def _bind(self, expected: Any, result: Any) -> None:
         """An argument that is returned keeps its name, as it does where Thunder's interpreter holds it."""
@@ -105,19 +115,19 @@ class ByThunder:
         """Raise unless `lines` give tensors like eager's, and have the gradient that is wanted."""
         if expected is not None and _described(result) != _described(expected):
             raise ValueError("Thunder's result is not like eager's.")
-        others = [line for line in lines if not _entries.is_implemented(line, with_gradient=bool(call.wanted))]
+        others = [line for line in lines if not _entries.is_implemented(line, with_gradient=call.has_gradient)]
         # For these Thunder only calls torch, and runs forward again for a gradient. But it knows their views.
         if any(OpTags.AUTO_REGISTERED in (line.sym.tags or ()) for line in others) and not call.returns_views:
             raise NotImplementedError("Thunder has no rule of its own.")
-        if (
-            call.wanted
-            and len(others) == len(lines)
-            and all(line.sym.executor is not library.executor for line in lines)
-        ):
+        is_thunders = len(others) == len(lines) and all(line.sym.executor is not history.executor for line in lines)
+        # Thunder applies its rules to every line that reads a float, whether a gradient reaches that or not.
+        inputs = [arg for arg in tensors_in(free_proxies(lines)) if _thunder.is_inexact(arg)]
+        if is_thunders and inputs and torch.is_grad_enabled():
             key = repr([(line.sym.id, mapped(_described_leaf, (line.args, line.kwargs))) for line in lines])
             if key not in self._differentiable:
-                _entries.try_gradient(self._trace, lines, [line.output for line in lines])
-                self._differentiable.add(key)
+                self._differentiable[key] = _entries.differentiates(self._trace, lines, inputs)
+            if call.has_gradient and not self._differentiable[key]:
+                raise NotImplementedError("Thunder passes no gradient where eager does.")
 
 
 def _symbol_for(function: Callable[..., Any]) -> Callable[..., Any] | None:

@@ -116,7 +116,8 @@ class _Arguments:
 
 def _order_of(tensor: torch.Tensor) -> tuple[int, ...] | None:
     """Return the order of the axes of a dense tensor."""
-    layout = Layout(*mapped(_fakes.value_of, (tuple(tensor.shape), tensor.stride())), tensor.itemsize)
+    shape, strides = mapped(_fakes.value_of, (tensor.shape, tensor.stride()))
+    layout = Layout(shape, strides, tensor.itemsize)
     return layout.order if layout.is_dense_in(layout.order) else None
 
 
@@ -134,7 +135,11 @@ def by_torch(
         instead: A function to run in place of the rehearsed one, of which nothing else is known.
     """
     in_backward = before_backward is not None
-    kind = Kind.OPAQUE if instead else max(map(aten.kind_of, call.dispatched), default=Kind.OPAQUE)
+    kind = (
+        Kind.OPAQUE
+        if instead
+        else max(map(aten.kind_of, call.dispatched), default=Kind.CHEAP if call.made else Kind.OPAQUE)
+    )
     exact = bool(instead) or any(map(aten.reads_strides, call.dispatched))
     arguments = _Arguments(call, values, exact)
     written = list(dict.fromkeys(arguments.positions[id(tensor)] for tensor in call.written))
@@ -150,8 +155,7 @@ def by_torch(
     line = TorchCall(function, name, repr(function), max(kind, Kind.CHEAP) if call.returns_views else kind)
     line.outputs = [_output(call, arguments, result) for result in results] or [Output(torch.bool, torch.device("cpu"))]
     line.draws = any(aten.draws(part) or not part.is_aten for part in call.dispatched)
-    has_gradient = any(getattr(result, "requires_grad", False) for result in results)
-    line.wanted = [has_gradient and position in arguments.wanted for position in range(len(arguments.values))]
+    line.wanted = [call.has_gradient and position in arguments.wanted for position in range(len(arguments.values))]
     read = call.leading_to(call.saved)
     line.unread = [p for p, v in enumerate(arguments.values) if _is_inexact(v) and memory_of(v) not in read]
     line.orders = _orders(arguments.values) if exact else {}
@@ -163,7 +167,7 @@ def by_torch(
 
     shapes = values.proxies([tuple(getattr(result, "shape", ())) for result in results]) or [(0,)]
     outputs = in_torch.symbol_for(name)(line, *values.proxies(arguments.values), shapes=shapes)
-    for output in outputs if call.wanted and not has_gradient else ():
+    for output in outputs if call.wanted and not call.has_gradient else ():
         output.tags.add(ProxyTag.DETACHED_AUTOGRAD_GRAPH)
     values.bind(call.made, outputs[: len(call.made)])
     for position, new in zip(copied, outputs[len(call.made) :]):
@@ -175,7 +179,7 @@ def by_torch(
 
 
 def _writes_in_place(call: Rehearsal, values: Values, kind: Kind, before_backward: set[Any] | None) -> bool:
-    """Return whether the call gets the very tensors to write to. Else it writes to copies, which are then its results."""
+    """Return whether the call gets the very tensors to write to. Else it writes to copies, and returns those."""
     targets = set(map(memory_of, call.written))
     others = [tensor for tensor in (*call.tensors, *call.made) if isinstance(tensor, torch.Tensor)]
     is_shared = sum(memory_of(tensor) in targets for tensor in others) > len(targets)

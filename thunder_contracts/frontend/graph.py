@@ -1,4 +1,4 @@
-"""What Dynamo calls in place of one graph. It traces and compiles the graph at the first call, and then only runs it."""
+"""What Dynamo calls in place of one graph. It traces and compiles that at the first call."""
 
 from __future__ import annotations
 
@@ -66,7 +66,7 @@ class CompiledGraph:
         self._lock = threading.RLock()
 
     def trace_for_any_size(self, inputs: Sequence[Any]) -> None:
-        """With `cache="symbolic values"`, trace now, while what a symbolic size must satisfy can still become a guard."""
+        """With `cache="symbolic values"`, trace now, while Dynamo can still add guards on the sizes."""
         if self._varying and self._cache is thunder.CACHE_OPTIONS.SYMBOLIC_VALUES:
             examples = map(example, self._placeholders[: len(inputs)])
             with _entries.compiling(self._jitted, (), symbolic=True):

@@ -32,7 +32,8 @@ def _checkpoint(tracer: Tracer, node: fx.Node, args: Sequence[Any], kwargs: dict
     saves, kept = _dynamo.checkpoint_policy(args[0]), list[torch.Tensor]()
 
     def observe(call: Rehearsal) -> None:
-        if any([saves(part.op, *part.args, **part.kwargs) for part in call.dispatched]):  # A policy may count.
+        answers = [saves(part.op, *part.args, **part.kwargs) for part in call.dispatched]  # A policy may count them.
+        if any(answers):
             kept.extend(tensors_of(call.made))
 
     tracer.observers.append(observe)

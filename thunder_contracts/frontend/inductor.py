@@ -63,7 +63,7 @@ def graph_of(node: fx.Node, args: Sequence[Any], kwargs: dict[str, Any]) -> tupl
             root.add_module(name := f"graph{len(nodes)}", leaf)
             nodes[id(leaf)] = graph.get_attr(name)
     args, kwargs = mapped(lambda leaf: nodes.get(id(leaf), leaf), (args, kwargs))
-    result = fx.Proxy(graph.call_function(node.target, tuple(args), kwargs))  # type: ignore[arg-type]
+    result: Any = fx.Proxy(graph.call_function(node.target, tuple(args), kwargs))  # type: ignore[arg-type]
     graph.output(tuple(result[index].node for index in range(len(example(node)))))
     return fx.GraphModule(root, graph), operands
 

@@ -69,6 +69,10 @@ class Rehearsal:
         return next((given for given in self.tensors if memory_of(given) is memory_of(tensor)), None)
 
     @property
+    def has_gradient(self) -> bool:
+        return bool(self.wanted) and any(tensor.requires_grad for tensor in tensors_of((self.made, self.written)))
+
+    @property
     def returns_views(self) -> bool:
         return any(self.base_of(tensor) is not None for tensor in tensors_of(self.made))
 

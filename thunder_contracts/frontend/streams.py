@@ -34,9 +34,9 @@ def without_streams(module: fx.GraphModule, compile: Callable[[], Callable[..., 
     first = next((at for at, node in enumerate(nodes) if node.op in CALLS and tensors_of(example(node))), len(nodes))
     # Every tensor is recorded on every stream, which leaves nothing to do for `record_stream`.
     steps = [_Step(node, nodes.index(node) > first) for node in removed if "record_stream" not in name_of(node)]
-    ending = module.graph.output_node()
-    returned = {position: result.name for position, result in enumerate(ending.args[0]) if result in removed}  # type: ignore[arg-type]
-    ending.args = (tuple(None if result in removed else result for result in ending.args[0]),)  # type: ignore[union-attr]
+    ending: Any = module.graph.output_node()
+    returned = {position: result.name for position, result in enumerate(ending.args[0]) if result in removed}
+    ending.args = (tuple(None if result in removed else result for result in ending.args[0]),)
     for node in reversed(removed):
         module.graph.erase_node(node)
     for node in nodes_at_any_depth(module):

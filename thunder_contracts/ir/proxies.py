@@ -43,7 +43,7 @@ def widened(a: TensorProxy) -> TensorProxy:
     return ltorch.to(a, float32) if a.dtype.bytes < 4 else a
 
 
-def bound_to(symbol: Symbol, args: Any, kwargs: Any) -> BoundSymbol:
+def bound_to(symbol: Symbol, args: Any, kwargs: Any, with_results: bool = True) -> BoundSymbol:
     """Return a call of `symbol`, in no trace, on proxies for real arguments."""
 
     def proxy(leaf: Any) -> Any:
@@ -53,5 +53,7 @@ def bound_to(symbol: Symbol, args: Any, kwargs: Any) -> BoundSymbol:
 
     with _thunder.recording(TraceCtx()) as recorded:
         args, kwargs = tree_map(proxy, (args, kwargs))
+        if not with_results:
+            return symbol.bind(*args, **kwargs, output=None)
         symbol(*args, **kwargs)
     return recorded[-1]

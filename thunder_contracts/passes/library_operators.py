@@ -47,12 +47,12 @@ def _traced(op: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 def detach_constant_calls(trace: TraceCtx, state: TraceState) -> TraceCtx:
     """Thunder applies a gradient rule even to a call that no gradient reaches, and asks it for every tensor's."""
-    if not any(bsym.sym.executor is library.executor for bsym in trace.bound_symbols):
+    if not any(bsym.sym.executor is history.executor for bsym in trace.bound_symbols):
         return trace
     gradients = Gradients(trace)
 
     def marked(bsym: BoundSymbol) -> BoundSymbol:
-        if bsym.sym.executor is library.executor:
+        if bsym.sym.executor is history.executor:
             wanted = tuple(map(gradients.reach, tensors_in((bsym.args, bsym.kwargs))))
             for output in () if any(wanted) else tensors_in([bsym.output]):
                 output.tags.add(ProxyTag.DETACHED_AUTOGRAD_GRAPH)

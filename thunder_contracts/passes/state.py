@@ -21,6 +21,7 @@ from thunder_contracts.options import Options
 from thunder_contracts.record import Record, Reroute, Workaround
 
 if TYPE_CHECKING:
+    from thunder_contracts.cuda_graphs.layers import Layers
     from thunder_contracts.cuda_graphs.pool import Pools
     from thunder_contracts.eager_strides.original import Original
     from thunder_contracts.passes.producer_layouts import PreferredOrder
@@ -35,6 +36,7 @@ class TraceState:
         executors: Those of the compilation, in order of priority.
         contract_of: The contract that covers a symbol.
         pools: The memory of the transform's CUDA graphs.
+        layers: How many layers share the function, as far as its graphs have seen.
         symbolic: Whether the trace serves many sizes and numbers.
         precedes_thunders_graphs: Whether Thunder's `CUDAGraphTransform` comes later, and so does the capturing.
         has_last_word: Whether no later transform changes the executable traces, so that they may have variants.
@@ -58,6 +60,7 @@ class TraceState:
     executors: Sequence[Executor]
     contract_of: Callable[[Symbol], Contract | None]
     pools: Pools
+    layers: Layers
     symbolic: bool
     precedes_thunders_graphs: bool
     has_last_word: bool

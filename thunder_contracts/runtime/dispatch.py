@@ -52,7 +52,7 @@ class Enforcer:
 
     def _prepare(self, op: Any, args: Any, kwargs: Any) -> tuple[Call, Callable[..., None], JointGuard, list[Site]]:
         symbol = library.symbol_of(op)
-        call = Call(bound_to(symbol, args, kwargs), contract_of(symbol))
+        call = Call(bound_to(symbol, args, kwargs, with_results=False), contract_of(symbol))
         slots = range(len(call.tensors))
         if (sites := self._sites.get((op, *call.labels))) is None:
             sites = [

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from thunder_contracts import ContractError, ContractsBackend, ContractTransform
+from thunder_contracts import ContractsBackend, ContractTransform
 
 pytestmark = pytest.mark.versions
 
@@ -28,8 +28,6 @@ VIEWS = {
     "dropout2d that is off": lambda y: F.dropout2d(y[None, None], 0.5, training=False),
     "a move to the same device": lambda y: y.cuda() if y.is_cuda else y.cpu(),
 }
-CUT_FROM_THEIR_BASE = ("the second argument of broadcast_tensors", "meshgrid")
-"""The backend leaves these to Inductor."""
 ENTRIES = {
     "jit": lambda function: thunder.jit(function, transforms=[ContractTransform()]),
     "backend": lambda function: torch.compile(function, backend=ContractsBackend()),
@@ -65,11 +63,7 @@ def test_writes_reach_the_view_and_its_base(view, entry, device):
     x = torch.randn(3, 4, device=device)
     assert_close(observed(compiled, x), observed(function, x), atol=1e-4, rtol=1e-4)
     x = torch.randn(4, 3, device=device).t().requires_grad_()
-    if entry == "backend" and view in CUT_FROM_THEIR_BASE:
-        with pytest.raises(ContractError, match="a gradient would have to follow it"):
-            observed(compiled, x)
-    else:
-        assert_close(observed(compiled, x), observed(function, x), atol=1e-4, rtol=1e-4)
+    assert_close(observed(compiled, x), observed(function, x), atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("view", ["atleast_3d", "einsum that transposes"])

@@ -1,0 +1,174 @@
+"""Run the samples of torch's installed OpInfo database beside eager.
+
+    python tests/operator_sweep.py [--entries jit backend] [--dtypes float32 ...] [--part 0 2] [NAME ...]
+
+It compares values, gradients, shapes, dtypes, `requires_grad`, which results share memory, and what becomes of the
+arguments. A sample that eager refuses is passed over.
+"""
+
+import argparse
+import random
+import sys
+import warnings
+from collections import Counter
+from itertools import islice
+
+import thunder
+import torch
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+
+from thunder_contracts import ContractsBackend, ContractTransform, inductor_ex
+
+ENTRIES = {
+    "jit": lambda f, **options: thunder.jit(f, transforms=[ContractTransform()], **options),
+    "backend": lambda f, **options: torch.compile(f, backend=ContractsBackend(**options)),
+    "dynamo": lambda f, **options: torch.compile(f, backend="eager"),
+}
+DTYPES = ("float32", "bfloat16", "float16", "complex64", "int64", "bool")
+SPECIAL = (float("nan"), float("inf"), -float("inf"), 0.0, -0.0, 1.0, -1.0, 0.5, -0.5, 3.0, -3.0, 6.0, 100.0, -100.0)
+"""With ties, since they repeat, and the bounds of piecewise functions."""
+UNDEFINED = ("empty", "jiterator", "resize", "_attention_forward")
+"""An operator with one of these in its name has no values to compare."""
+
+
+def operators():
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    return [op for op in op_db if not any(part in op.name for part in UNDEFINED)]
+
+
+def name_of(op):
+    return f"{op.name}.{op.variant_test_name}".rstrip(".")
+
+
+def as_function(function, sample):
+    """Return a function of the sample's tensors alone, and those tensors. Its other arguments are constants."""
+    leaves, tree = tree_flatten(((sample.input, *sample.args), sample.kwargs))
+    places = [index for index, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
+    names = [f"t{index}" if index in places else f"c{index}" for index in range(len(leaves))]
+    args, kwargs = tree_unflatten([type("Name", (), {"__repr__": lambda _, n=name: n})() for name in names], tree)
+    source = f"lambda {', '.join(names[index] for index in places)}: function(*{args!r}, **{kwargs!r})"
+    constants = {f"c{index}": leaf for index, leaf in enumerate(leaves)}
+    return eval(source, {"function": function, "torch": torch, **constants}), [leaves[index] for index in places]
+
+
+def is_inexact(tensor):
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def with_special_values(tensors, generator):
+    def filled(tensor):
+        values = torch.tensor(generator.choices(SPECIAL, k=tensor.numel()), device=tensor.device)
+        return values.view(tensor.shape).to(tensor.dtype)
+
+    return [filled(tensor) if is_inexact(tensor) and tensor.layout is torch.strided else tensor for tensor in tensors]
+
+
+def observed(function, tensors, trains):
+    torch.manual_seed(0)
+    leaves = [tensor.detach().clone().requires_grad_(trains and tensor.requires_grad) for tensor in tensors]
+    given = [leaf.clone() for leaf in leaves]
+    results = tree_leaves(function(*given))
+    dense = [each for each in (*given, *results) if isinstance(each, torch.Tensor) and each.layout is torch.strided]
+    addresses = [tensor.untyped_storage().data_ptr() for tensor in dense if tensor.numel()]
+    facts = {
+        "values": [each.detach().clone() if isinstance(each, torch.Tensor) else each for each in results],
+        "arguments": [tensor.detach().clone() for tensor in given],
+        "requires_grad": [tensor.requires_grad for tensor in dense],
+        "memory": [addresses.index(address) for address in addresses],
+    }
+    if ends := [each for each in results if getattr(each, "requires_grad", False)]:
+        weights = [torch.arange(end.numel(), device=end.device).cos().view(end.shape).to(end.dtype) for end in ends]
+        torch.autograd.backward(ends, weights)
+    return facts | {"gradients": [torch.zeros_like(leaf) if leaf.grad is None else leaf.grad for leaf in leaves]}
+
+
+def are_close(found, expected, is_half):
+    if not isinstance(expected, torch.Tensor) or not isinstance(found, torch.Tensor):
+        return found == expected or (found != found and expected != expected)
+    if (found.shape, found.dtype, found.device) != (expected.shape, expected.dtype, expected.device):
+        return False
+    found, expected = found.to_dense(), expected.to_dense()
+    if not is_inexact(expected) or not expected.numel():
+        return torch.equal(found, expected)
+    found, expected = (t.to(torch.complex128 if t.is_complex() else torch.float64) for t in (found, expected))
+    scale = expected.abs().nan_to_num(0, 0).max().item()
+    relative = 3e-2 if is_half else 2e-4
+    return bool(torch.isclose(found, expected, relative, relative * min(max(scale, 0.1), 10), equal_nan=True).all())
+
+
+def difference(found, expected, is_half, draws):
+    for kind, values in expected.items():
+        if len(found[kind]) != len(values):
+            return kind
+        is_repeatable = kind in ("requires_grad", "memory") or not draws
+        if is_repeatable and not all(are_close(*pair, is_half) for pair in zip(found[kind], values)):
+            return kind
+    return None
+
+
+def outcome(function, tensors, trains, entry, **options):
+    """Return "skipped", "equal", "raises ..." or "differs in ..."."""
+    try:
+        expected = observed(function, tensors, trains)
+    except Exception:
+        return "skipped"
+    draws = not torch.equal(torch.get_rng_state(), torch.manual_seed(0).get_state())
+    is_half = any(tensor.dtype in (torch.float16, torch.bfloat16) for tensor in tensors)
+    torch.compiler.reset()
+    try:
+        found = observed(ENTRIES[entry](function, **options), tensors, trains)
+    except Exception as error:
+        verdict = f"raises {type(error).__name__}: {' '.join(str(error).split())[:160]}"
+    else:
+        kind = difference(found, expected, is_half, draws)
+        verdict = f"differs in {kind}" if kind else "equal"
+    is_dynamos = entry == "backend" and verdict != "equal" and outcome(function, tensors, trains, "dynamo") != "equal"
+    return "skipped" if is_dynamos else verdict
+
+
+def cases(op, dtype, device, count, seed=0):
+    """Yield a description, a function, its tensors and whether to differentiate it."""
+    generator = random.Random(f"{seed}{name_of(op)}{dtype}")
+    can_train = op.supports_autograd and dtype in op.supported_backward_dtypes(device)
+    torch.manual_seed(seed)
+    samples = list(islice(op.sample_inputs(device, dtype, requires_grad=can_train), 200))
+    function = op.op
+    if "wrapper_set_seed" in getattr(function, "__code__", type("", (), {"co_names": ()})).co_names:
+        function = getattr(torch.nn.functional, op.name.rpartition(".")[2], None) or getattr(torch, op.name, function)
+    for index in generator.sample(range(len(samples)), min(count, len(samples))):
+        run, tensors = as_function(function, samples[index])
+        is_special = generator.random() < 0.4 and not op.name.startswith("linalg") and op.name not in FRAGILE
+        trains = can_train and generator.random() < 0.7
+        title = f"{name_of(op)} {dtype} sample {index}{' special' * is_special}{' trained' * trains}"
+        yield title, run, with_special_values(tensors, generator) if is_special else tensors, trains
+
+
+FRAGILE = ("svd", "svd_lowrank", "pca_lowrank", "pinverse", "matrix_exp", "nn.functional.grid_sample", "multinomial")
+"""Eager itself may hang or crash on their special values."""
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*")
+    parser.add_argument("--entries", nargs="+", choices=ENTRIES, default=["jit", "backend"])
+    parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=DTYPES)
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--samples", type=int, default=6, help="for each operator and dtype")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--part", nargs=2, type=int, default=(0, 1), metavar=("PART", "PARTS"))
+    parser.add_argument("--inductor", action="store_true", help="list inductor_ex, which a GPU has by default")
+    given, counts = parser.parse_args(), Counter()
+    warnings.simplefilter("ignore")
+    options = {"executors": [inductor_ex]} if given.inductor else {}
+    for op in [op for op in operators() if op.name in given.names or not given.names][given.part[0] :: given.part[1]]:
+        for dtype in (getattr(torch, name) for name in given.dtypes):
+            if dtype in op.supported_dtypes(given.device):
+                for title, *case in cases(op, dtype, given.device, given.samples, given.seed):
+                    for entry in given.entries:
+                        found = outcome(*case, entry, **options)
+                        counts[entry, found.partition(" ")[0]] += 1
+                        if found not in ("equal", "skipped"):
+                            print(f"{entry}: {title}: {found}", flush=True)
+    print(dict(counts))
+    sys.exit(any(verdict == "differs" for _, verdict in counts))
