@@ -25,10 +25,17 @@ WARM_UP_CALLS = 12
 PATIENCE_SECONDS = 300
 
 
+def _allocate_workspaces() -> None:
+    """cuBLAS keeps one for each thread. Taken later from a large freed block, it would keep all of that reserved."""
+    square = torch.ones(16, 16, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+    torch.addmm(square[0], square @ square, square).sum().backward()
+
+
 class Entry:
     """One contender on one workload. It lives in the child process, and its methods are called in this order."""
 
     def __init__(self, workload: str, contender: str):
+        _allocate_workspaces()
         torch.manual_seed(0)
         self.workload, self.contender = WORKLOADS[workload][1](), contender
         self.runner, self.facts = CONTENDERS[contender](self.workload)

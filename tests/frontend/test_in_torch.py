@@ -132,31 +132,24 @@ def test_the_attention_inside_multi_head_attention_is_claimed():
     assert "cpu_attention" in names(backend)
 
 
-asked = []
-
-
-@torch.library.custom_op("frontend_tests::product", mutates_args=())
-def product(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-    asked.append(a.stride())
-    return (a * b).contiguous()
-
-
-def product_backward(ctx, gradient):
-    asked.append(ctx.needs_input_grad)
-    return gradient * ctx.saved_tensors[1], gradient * ctx.saved_tensors[0]
-
-
-product.register_fake(lambda a, b: a.new_empty(a.shape))
-product.register_autograd(product_backward, setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs))
-
-
 @pytest.mark.parametrize("has_contract", [False, True])
-def test_a_custom_operator_is_asked_only_for_the_gradients_that_are_needed(has_contract, monkeypatch):
-    monkeypatch.setattr("thunder_contracts.registry._library_operators", set())
+def test_a_custom_operator_is_asked_only_for_the_gradients_that_are_needed(has_contract):
+    asked = []
+
+    @torch.library.custom_op(f"frontend_tests::product{int(has_contract)}", mutates_args=())
+    def product(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+        asked.append(a.stride())
+        return (a * b).contiguous()
+
+    def backward(ctx, gradient):
+        asked.append(ctx.needs_input_grad)
+        return gradient * ctx.saved_tensors[1], gradient * ctx.saved_tensors[0]
+
+    product.register_fake(lambda a, b: a.new_empty(a.shape))
+    product.register_autograd(backward, setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs))
     if has_contract:
         contract(product, needs={"a": contiguous})
     compiled = torch.compile(lambda a, b: product(a.sin().t()[::2], b), backend=ContractsBackend(), fullgraph=True)
-    asked.clear()
     compiled(trained(4, 4), torch.randn(2, 4)).sum().backward()
     assert asked == [(4, 1) if has_contract else (2, 4), (True, False)]
     assert bool(explain(compiled).uncontracted) is not has_contract

@@ -114,11 +114,21 @@ def half(*shape, by_columns=False):
         ((half(4096, 50257), half(50257, 768)), False, ((4096, 50264), (50264, 768))),
         ((half(50257, 4096, by_columns=True), half(4096, 768)), False, ((50264, 4096), (4096, 768))),
         ((half(8192, 768), half(30522, 768), half(30522)), True, ((8192, 768), (30528, 768), (30528,))),
+        ((half(1024, 384), half(51865, 384)), True, ((1024, 384), (51872, 384))),
         ((half(4, 768), half(50257, 768)), True, None),
         ((half(8191, 4096), half(4096, 4096)), True, None),
         ((half(4096, 8191, by_columns=True), half(8191, 4096)), False, None),
     ],
-    ids=["logits", "input's gradient", "weight's gradient", "bias", "decoding", "odd tokens", "their gradient"],
+    ids=[
+        "logits",
+        "input's gradient",
+        "weight's gradient",
+        "bias",
+        "narrow",
+        "decoding",
+        "odd tokens",
+        "their gradient",
+    ],
 )
 def test_only_innermost_sizes_are_padded_and_only_in_large_products(operands, transposed, padded):
     found = costs.padding_for(operands, transposed, 8)

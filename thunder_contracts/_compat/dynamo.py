@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import gc
 import inspect
 import operator
 import re
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import islice
 from traceback import walk_stack
 from types import CodeType
@@ -17,6 +19,7 @@ from thunder.core import compile_data
 from thunder.dynamo import utils
 from thunder.dynamo.compiler import ThunderCompiler, ThunderFXCompiledObject
 from torch._dynamo import OptimizedModule
+from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.graph_bytecode_inputs import get_external_object_by_index
 from torch._dynamo.utils import orig_code_map
 from torch.fx._lazy_graph_module import _LazyGraphModule
@@ -121,6 +124,18 @@ def recompile(module: torch.fx.GraphModule) -> None:
         if isinstance(inner, torch.fx.GraphModule):
             inner.recompile()
             _LazyGraphModule.force_recompile(inner)
+
+
+@contextmanager
+def compiling() -> Iterator[None]:
+    """Hold Dynamo's lock, and look for cycles seldom. Among so many objects, that takes a tenth of its time."""
+    with compile_lock:
+        thresholds = gc.get_threshold()
+        gc.set_threshold(thresholds[0] and max(thresholds[0], 100_000))
+        try:
+            yield
+        finally:
+            gc.set_threshold(*thresholds)
 
 
 def new_info(module: torch.fx.GraphModule) -> utils.SubgraphInfo:

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from copy import copy
+from functools import partial
 from typing import Any
 
 import thunder
@@ -18,11 +19,12 @@ from thunder.core.proxies import Proxy, TensorProxy
 from thunder.core.pytree import tree_iter
 from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx, tracectx
-from thunder.executors.torch_autograd import connect_to_autograd
+from thunder.executors.torch_autograd import ThunderFunction
 from thunder.extend import get_always_executors
 from thunder.transforms.autodiff import grad_transform_on_trace
 
 from thunder_contracts._compat import claiming as _claiming
+from thunder_contracts._compat import dynamo as _dynamo
 from thunder_contracts._compat import torch as _torch
 
 DIFFERENTIABLE = "is_differentiable_outputs"
@@ -37,7 +39,7 @@ def compiling(jitted: Any, tensors: Sequence[torch.Tensor], symbolic: bool) -> I
     token = thunder._cache_info_ctx.set({})
     language = langctxs.set_langctx(langctxs.resolve_language(langctxs.Languages.TORCH))
     try:
-        with compile_data.compile_data_and_stats(data, stats):
+        with _dynamo.compiling(), compile_data.compile_data_and_stats(data, stats):
             with _torch.autocast({}):
                 data.populate_cache_info(thunder._get_cache_info(), *tensors)
             _claiming.restore_executors()  # The last compilation may have raised before it could.
@@ -115,6 +117,7 @@ class Entry:
         self._entry, self._differentiable = entry, data.compile_options[DIFFERENTIABLE]
         self.prologue = entry.prologue_fn
         self._computation, self._epilogue = inspect.unwrap(entry.computation_fn), inspect.unwrap(entry.epilogue_fn)
+        self._backward = entry.backward_fn and partial(_as_traced, inspect.unwrap(entry.backward_fn))
 
     def forget(self) -> None:
         self._stats.interpreter_cache[:] = [each for each in self._stats.interpreter_cache if each is not self._entry]
@@ -124,24 +127,26 @@ class Entry:
         stats, entry = self._stats, self._entry
         stats.calls += 1
         stats.last_trace_host_start, stats.last_traces = time.perf_counter_ns(), entry.computation_traces
-        was_enabled = torch.is_grad_enabled()
-        torch._C._set_grad_enabled(False)
-        try:
-            with torch._C._DisableAutocast():
-                results = self._computation(*inputs)
-        finally:
-            torch._C._set_grad_enabled(was_enabled)
-        if entry.backward_fn:
+        results = _as_traced(self._computation, *inputs)
+        if self._backward:
             data, (tensors, others) = results
-            connect_to_autograd(
-                backward_fn=entry.backward_fn,
-                flat_args=data["flat_args"],
-                flat_output=data["flat_output"],
-                saved_tensors=tensors,
-                saved_other=others,
-                return_none_instead_of_grads=False,
-                disable_split_autograd=True,
-                is_differentiable_outputs=self._differentiable,
-            )
+            arguments = False, self._backward, None, tensors, others, self._differentiable, data["flat_output"]
+            with torch.enable_grad():
+                _apply(*arguments, *data["flat_args"])
             results = data["output"]
         return self._epilogue(*for_epilogue, *results)
+
+
+_apply = super(torch.autograd.Function, ThunderFunction).apply
+"""Joins results to autograd. It skips the wrapper that looks at each argument for `torch.func`."""
+
+
+def _as_traced(function: Callable[..., Any], *args: Any) -> Any:
+    """Run a trace without gradients or autocast. Thunder's decorators for that take several times as long."""
+    was_enabled = torch.is_grad_enabled()
+    torch._C._set_grad_enabled(False)
+    try:
+        with torch._C._DisableAutocast():
+            return function(*args)
+    finally:
+        torch._C._set_grad_enabled(was_enabled)

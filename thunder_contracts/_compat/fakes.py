@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch._dispatch.python import enable_python_dispatcher
-from torch._dynamo.convert_frame import compile_lock
 from torch._higher_order_ops import triton_kernel_wrap
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental import symbolic_shapes
@@ -103,7 +102,6 @@ def faking(examples: Sequence[Any]) -> Iterator[None]:
     symbols = (example.node.shape_env for example in examples if isinstance(example, SYMBOLIC))
     sizes = next((mode.shape_env for mode in modes), None) or next(symbols, None) or symbolic_shapes.ShapeEnv()
     with (
-        compile_lock,
         _disable_current_modes(),
         FakeTensorMode(shape_env=sizes, allow_non_fake_inputs=True) as mode,
         enable_python_dispatcher() if any(map(is_symbolic, examples)) else nullcontext(),

@@ -10,7 +10,6 @@ from unittest import mock
 
 import torch
 from torch._dispatch.python import enable_python_dispatcher
-from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.source import LocalSource
 from torch._dynamo.utils import preserve_rng_state
 from torch._inductor import config, inductor_prims
@@ -19,6 +18,8 @@ from torch.fx.experimental import symbolic_shapes
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
 from torch.utils._python_dispatch import _disable_current_modes
+
+from thunder_contracts._compat.dynamo import compiling
 
 ALIGNMENT = 16
 """Inductor's kernels count on this many bytes, for each argument that had them when they were compiled."""
@@ -31,6 +32,8 @@ _SETTINGS = {
     "comprehensive_padding": False,
     "fallback_random": False,
     "triton.cudagraphs": False,
+    # A kernel that two regions have is then the same to Triton, and is compiled once.
+    "triton.unique_kernel_names": False,
     "graph_partition": False,
 }
 
@@ -94,7 +97,7 @@ def compile_graph(
 
     # A hit in AOTAutograd's cache would skip `compile_pass`, and a donated buffer forbids a second backward.
     changes = {"donated_buffer": False, **({"enable_autograd_cache": False} if around else {})}
-    with compile_lock, torch._functorch.config.patch(changes):
+    with compiling(), torch._functorch.config.patch(changes):
         return compile_fx.compile_fx(module, inputs, compile_pass if around else compile_fx.compile_fx_inner)  # type: ignore[return-value]
 
 
@@ -113,7 +116,7 @@ def _with_symbols(run: Callable[[list[Any]], Sequence[Any]], lifted: Sequence[in
 def _compiling(mode: FakeTensorMode) -> Iterator[None]:
     """Leave the caller's modes, which may be those of a backward pass."""
     with (
-        compile_lock,
+        compiling(),
         _disable_current_modes(),
         torch._C.DisableTorchFunction(),
         torch.inference_mode(False),

@@ -158,7 +158,7 @@ def version_of(tensor: torch.Tensor) -> int:
 
 def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
     """Copy tensors of one dtype. The one launch does not take the wider unsigned integers."""
-    if targets[0].dtype in (torch.uint16, torch.uint32, torch.uint64):
+    if len(targets) == 1 or targets[0].dtype in (torch.uint16, torch.uint32, torch.uint64):
         for target, source in zip(targets, sources):
             target.copy_(source)
     else:

@@ -9,8 +9,10 @@ import torch
 from torch import Tensor
 from triton import cdiv
 
+from thunder_contracts._compat import torch as _torch
 from thunder_contracts.attention import block_kernels
 from thunder_contracts.attention.problem import BLOCK, Buffer, Problem, Window
+from thunder_contracts.runtime.guard import remember
 
 ENOUGH_PROGRAMS = 512
 """With fewer for the keys, each head of the query gets its own, and a sum follows."""
@@ -29,6 +31,10 @@ TILINGS = {
     block_kernels.key_backward: (Tiling(64, 64, 4, 3), Tiling(64, 64, 4, 2)),
 }
 """For heads of up to 64 features, and of up to 128."""
+
+
+_launchers: dict[object, Any] = {}
+"""Triton's own lookup of a compiled kernel takes longer than the launch."""
 
 
 class _Geometry(NamedTuple):
@@ -83,8 +89,14 @@ def _launch(kernel: Any, problem: Problem, owned: Tensor, *tensors: Any, **more:
     tiling = TILINGS[kernel][max(width, value_width) > 64]
     programs = owned.shape[0] * owned.shape[1] * cdiv(owned.shape[2], tiling.OWN)
     sizes = {"sizes": (rows, columns, heads, heads // groups), "WIDTH": width, "VALUE_WIDTH": value_width}
-    with torch.cuda.device(problem.device):
-        kernel[programs,](*tensors, scale=problem.softmax_scale(), **sizes, **more, **tiling._asdict())
+    named = {"scale": problem.softmax_scale(), **sizes, **more, **tiling._asdict()}
+    pointers = [each if isinstance(each, tuple) else (each,) for each in tensors]
+    key = kernel, problem, programs, *[(tensor.data_ptr() % 16, *strides) for tensor, *strides in pointers]
+    with _torch.device_guard(problem.device):
+        if launch := _launchers.get(key):
+            launch(*tensors, *map(named.get, kernel.arg_names[len(tensors) :]))
+        elif compiled := kernel[programs,](*tensors, **named):  # Triton's interpreter compiles nothing.
+            remember(_launchers, key, compiled[programs, 1, 1])
 
 
 def _inputs(geometry: _Geometry, operands: tuple[Tensor, ...]) -> list[tuple[Any, ...]]:

@@ -13,6 +13,9 @@ from torch import Tensor
 from thunder_contracts._compat import torch as _torch
 from thunder_contracts.runtime.copy import layout_of
 
+_COPIED_ALONE = 8 << 20
+"""The launch that copies many tensors moves these bytes at half the speed of a plain copy."""
+
 
 def is_resident(value: Any) -> bool:
     """Return whether `value` is a tensor with data on a GPU. Operators leave other things behind tensor proxies too."""
@@ -24,10 +27,11 @@ def memory_of(tensor: Tensor) -> int:
 
 
 class Copier:
-    """Copies into or out of a fixed list of tensors, with one launch for each dtype."""
+    """Copies into or out of a fixed list of tensors, with one launch for the small ones of each dtype."""
 
     def __init__(self, own: list[Tensor]) -> None:
-        masks = ([tensor.dtype is dtype for tensor in own] for dtype in {tensor.dtype for tensor in own})
+        kinds = [position if tensor.nbytes >= _COPIED_ALONE else tensor.dtype for position, tensor in enumerate(own)]
+        masks = ([kind == chosen for kind in kinds] for chosen in set(kinds))
         self._groups = [(mask, list(compress(own, mask))) for mask in masks]
 
     def read(self, sources: list[Tensor]) -> None:
@@ -122,6 +126,12 @@ def distinct(tensor: Tensor) -> Tensor:
 
 def like(tensor: Tensor, buffer: Tensor) -> Tensor:
     return tensor if tensor.shape == buffer.shape else tensor.as_strided(buffer.shape, buffer.stride())
+
+
+def out_of_the_pool(tensor: Any) -> Any:
+    """Return a copy of a row-major tensor that a graph has handed out in place, and any other as it is."""
+    is_pooled = is_resident(tensor) and hasattr(tensor.untyped_storage(), "keeping")
+    return tensor.clone() if is_pooled and tensor.is_contiguous() else tensor
 
 
 def whole_of(tensors: list[Tensor]) -> Tensor:

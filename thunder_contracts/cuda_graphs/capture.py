@@ -13,14 +13,16 @@ from torch.distributed import ProcessGroup
 
 from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts.analysis.aliasing import Aliasing
+from thunder_contracts.cuda_graphs.buffers import out_of_the_pool
 from thunder_contracts.cuda_graphs.graph import Boundary
 from thunder_contracts.cuda_graphs.large import activations, mark_saved_outside
 from thunder_contracts.cuda_graphs.partition import Group, partition
 from thunder_contracts.cuda_graphs.region import Region
 from thunder_contracts.ir.liveness import free_after_last_use
 from thunder_contracts.ir.primitives import free_proxies
-from thunder_contracts.ir.proxies import tensors_in
+from thunder_contracts.ir.proxies import static_bytes, tensors_in
 from thunder_contracts.ir.symbols import bind
+from thunder_contracts.layout.costs import SMALLEST_COPY
 from thunder_contracts.passes.state import TraceState
 from thunder_contracts.record import Cut
 
@@ -58,6 +60,7 @@ def with_graphs(trace: TraceCtx, state: TraceState, allows: Callable[[int], bool
     last_reader = {
         p.name: index for index, body in enumerate([*bodies, [ending]]) for b in body for p in b.flat_proxy_args
     }
+    read = {p.name: p for body in (*bodies, [ending]) for bsym in body for p in bsym.flat_proxy_args}
     alignment = max((edge.demand.need.widest_alignment for t in plan.calls for edge in t.edges), default=1)
     bsyms, regions = [bsym for bsym in lines if _unpacks(bsym)], list[Region]()
     reuses_saved = plan.direction == "backward" and any(c.destroyed or c.bsym.kwargs.get("owns") for c in calls)
@@ -69,8 +72,9 @@ def with_graphs(trace: TraceCtx, state: TraceState, allows: Callable[[int], bool
         outputs = [proxy for proxy in made if last_reader.get(proxy.name, index) > index]
         number = len(regions)
         later = {p.name for lines in bodies[index:] for bsym in lines for p in bsym.flat_proxy_outs}
-        is_last = all(last <= index or name in later for name, last in last_reader.items())
-        boundary = _boundary(group, inputs, outputs, aliasing, alignment, state.options.verify, is_last, reuses_saved)
+        outliving = tensors_in([p for name, p in read.items() if last_reader[name] > index and name not in later])
+        small = [tensor for tensor in outliving if static_bytes(tensor) < SMALLEST_COPY]
+        boundary = _boundary(group, inputs, outputs, aliasing, alignment, state.options.verify, reuses_saved)
         region = Region(
             f"contract_graph{number}",
             plan.direction,
@@ -88,6 +92,9 @@ def with_graphs(trace: TraceCtx, state: TraceState, allows: Callable[[int], bool
         with tracectx(trace):
             box = AnyProxy(None)
         bsyms.append(bind("box", number, _boxed, inputs, box, "The graph alone then holds what it reads last", body[0]))
+        if small and plan.direction == "backward" and not any(each.device for each in groups[index + 1 :]):
+            why = "So that the graph may reuse all that forward saved"
+            bsyms.append(bind("unpooled", number, _unpooled, small, small, why, body[0]))
         why = f"One CUDA graph on {group.device}"
         bsyms.append(_thunder.rebound(bind("graph", number, region, [box], outputs, why, body[0]), subsymbols=body))
 
@@ -99,6 +106,10 @@ def with_graphs(trace: TraceCtx, state: TraceState, allows: Callable[[int], bool
 
 def _boxed(*args: object) -> list[object]:
     return list(args)
+
+
+def _unpooled(*tensors: object) -> list[object]:
+    return list(map(out_of_the_pool, tensors))
 
 
 def _unpacks(bsym: BoundSymbol) -> bool:
@@ -113,7 +124,6 @@ def _boundary(
     aliasing: Aliasing,
     alignment: int,
     verify: bool,
-    is_last: bool,
     reuses_saved: bool,
 ) -> Boundary:
     # Walk back from each write to the inputs that it may reach.
@@ -130,6 +140,5 @@ def _boundary(
         alignment=max(alignment, 16),
         # A further run would issue collectives that other ranks do not.
         verify=verify and not any(isinstance(a, ProcessGroup) for call in group.calls for a in call.bsym.flat_args),
-        is_last=is_last and not verify,  # The comparison reads the arguments again.
         reuses_saved=reuses_saved,
     )

@@ -43,8 +43,6 @@ class Boundary:
     """The widest pointer alignment that any contract asks for."""
     verify: bool
     """Whether to compare each graph's first replay with a plain run."""
-    is_last: bool
-    """Whether the trace reads nothing after the region that was made before it."""
     reuses_saved: bool
     """Whether a call writes over a saved tensor unless autograd keeps that. A graph bakes in which it was."""
 
@@ -84,8 +82,9 @@ class Graph:
         self._placement = self._placement_of(args)
 
         # What backward alone still holds is donated: the graph reuses that memory once it has read it.
+        # A comparison would read the arguments again.
         masks = {outputs: [pooled.get(p) is outputs for p in range(len(args))] for outputs in set(pooled.values())}
-        self._donated = {o: masks[o] for o in pool.usage.in_use() if o in masks and boundary.is_last}
+        self._donated = {o: masks[o] for o in pool.usage.in_use() if o in masks and not boundary.verify}
         given_up = self._given_up(args)
         self._donated = {o: mask for o, mask in self._donated.items() if o.users() == given_up.get(o)}
 

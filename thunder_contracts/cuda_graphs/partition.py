@@ -125,6 +125,8 @@ def _may_launch(call: Call) -> bool:
     """Return whether `call` is worth a graph. Views are not, nor are fix-ups that may return their argument."""
     if kind := kind_of(call.bsym):
         return kind == "store" or any(p.given.has("fresh") and p.output.device.type != "meta" for p in call.promises)
+    if call.bsym.sym.name.removeprefix("torch_").startswith(("empty", "new_empty")):
+        return False
     makes_future = any(isinstance(proxy, FutureTensorProxy) for proxy in call.bsym.flat_proxy_outs)
     return makes_future or bool(call.written) or any(not (p.surely_aliases or p.as_on_meta) for p in call.promises)
 

@@ -156,8 +156,9 @@ def _run_backward(tracer: Tracer, backward: fx.GraphModule, args: Sequence[Any])
     except WritesInBackwardError:
 
         def whole_backward(*args: Any) -> list[Any]:
-            """An argument that is returned may have been copied for the call."""
-            return [None if result is None else result.detach() for result in leaves_of(backward(*args))]
+            """An argument that is returned may be a copy by then. The graph ends by turning gradients on."""
+            with torch.no_grad():
+                return [None if result is None else result.detach() for result in leaves_of(backward(*args))]
 
         tracer.add(call := Rehearsal(whole_backward, args, {}), is_whole=True)
         return call.result

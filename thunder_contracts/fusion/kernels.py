@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
@@ -11,11 +11,13 @@ from weakref import WeakValueDictionary
 import thunder.torch as ltorch
 import torch
 from thunder.core.prims import PrimIDs
+from thunder.core.proxies import TensorProxy, variableify
 from thunder.core.symbol import BoundSymbol
+from thunder.core.trace import TraceCtx, tracectx
 
 from thunder_contracts._compat import inductor as _inductor
 from thunder_contracts._compat import thunder as _thunder
-from thunder_contracts.fusion import operators
+from thunder_contracts.fusion import claims, operators
 from thunder_contracts.ir.proxies import ANY_LAYOUT
 from thunder_contracts.ir.sources import located
 from thunder_contracts.ir.symbols import structure_of
@@ -43,7 +45,26 @@ def _compile(fusion: BoundSymbol, any_layout: Sequence[int], args: Sequence[Any]
 
 
 def _in_torch(fusion: BoundSymbol) -> Callable[..., Any]:
-    return _thunder.unfused(_thunder.rebound(fusion, subsymbols=list(map(_for_any_strides, fusion.subsymbols))))
+    lines = list(map(_for_any_strides, fusion.subsymbols))
+    return _thunder.unfused(_thunder.rebound(fusion, subsymbols=list(_with_rows_for_linear(lines))))
+
+
+def _with_rows_for_linear(lines: Sequence[BoundSymbol]) -> Iterator[BoundSymbol]:
+    """Write row-major what the region computes for a `linear`. On another order, that is a slow batch of products."""
+    wanted: set[str] = set()
+    for line in reversed(lines):
+        is_renamed = line.sym.id is PrimIDs.SHALLOW_COPY and line.output.name in wanted
+        if is_renamed or (PrimIDs.LINEAR in claims.kinds_of(line) and getattr(line.args[0], "ndim", 0) > 2):
+            wanted.add(line.args[0].name)
+    for line in lines:
+        output = line.output
+        if isinstance(output, TensorProxy) and output.name in wanted and not claims.is_view(line):
+            with tracectx(TraceCtx()):
+                unordered = TensorProxy(f"unordered_{output.name}", like=output)
+            yield line.from_bsym_swap_proxies({variableify(output): unordered})
+            yield operators.ordered.bind(unordered, tuple(reversed(range(output.ndim))), output=output)
+        else:
+            yield line
 
 
 def _for_any_strides(line: BoundSymbol) -> BoundSymbol:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +14,7 @@ from thunder.core.symbol import BoundSymbol
 
 from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts._compat import torch as _torch
+from thunder_contracts.ir import in_torch
 from thunder_contracts.ir.primitives import viewed_arguments
 from thunder_contracts.ir.proxies import static_shape, static_value, tensors_in
 
@@ -43,9 +44,7 @@ def select(base: torch.Tensor, shape: Index, start: Index, steps: Sequence[Index
 
 def probed_views(bsym: BoundSymbol) -> Iterator[tuple[int, TensorProxy, Selection]]:
     """For each output that is a view in eager on any strides, yield its position, its base and what it selects."""
-    function = _thunder.torch_functions().get(bsym.sym)
-    # Thunder's `einsum` takes a diagonal by a masked sum.
-    if function is None or not (bsym.sym.name == "einsum" or any(viewed_arguments(bsym).values())):
+    if (function := _function_if_it_may_view(bsym)) is None:
         return
     bases: dict[torch.UntypedStorage, tuple[TensorProxy, torch.Tensor]] = {}
 
@@ -68,6 +67,15 @@ def probed_views(bsym: BoundSymbol) -> Iterator[tuple[int, TensorProxy, Selectio
             if (output.dtype, static_shape(output)) == (base.dtype, result.shape):
                 start, *steps = (_index_at(int(at), tensor) for at in (result.storage_offset(), *result.stride()))
                 yield position, base, Selection(static_shape(output), start, tuple(steps))
+
+
+def _function_if_it_may_view(bsym: BoundSymbol) -> Callable[..., Any] | None:
+    if call := in_torch.call_of(bsym):
+        is_view = any(output.view_of is not None for output in call.outputs) and not call.orders
+        return in_torch.run if is_view else None
+    # Thunder's `einsum` takes a diagonal by a masked sum.
+    may_view = bsym.sym.name == "einsum" or any(viewed_arguments(bsym).values())
+    return _thunder.torch_functions().get(bsym.sym) if may_view else None
 
 
 def _with_gaps(proxy: TensorProxy) -> torch.Tensor:

@@ -13,6 +13,7 @@ from thunder.core.proxies import ProxyTag, TensorProxy
 from thunder.core.symbol import BoundSymbol
 
 from thunder_contracts._compat import thunder as _thunder
+from thunder_contracts.ir import in_torch
 from thunder_contracts.ir.primitives import primitives
 from thunder_contracts.ir.probed_views import Selection, probed_views, select
 from thunder_contracts.ir.proxies import static_shape, tensors_in
@@ -148,7 +149,7 @@ def views_of(bsym: BoundSymbol) -> Iterator[View]:
     """Yield each output of one of Thunder's symbols that is a view in eager, or is one on some strides."""
     if bsym.sym.executor is None and bsym.args and isinstance(bsym.args[0], TensorProxy) and _returns_views(bsym):
         yield from (View(bsym, index) for index, _ in enumerate(tensors_in(bsym.output)))
-    elif bsym.sym.executor is None:
+    elif bsym.sym.executor is None or in_torch.call_of(bsym):
         yield from (ProbedView(bsym, *found) for found in probed_views(bsym))
 
 

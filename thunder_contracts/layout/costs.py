@@ -14,7 +14,9 @@ from thunder_contracts.layout.strides import Layout, Shape, dense_strides, round
 SECONDS_A_COPY = 20e-6
 SECONDS_A_BYTE = 0.5e-12
 SECONDS_SAVED_A_FLOP = 2.7e-15
-"""By aligning a matrix product whose sizes are even. For odd ones it is twice that or more."""
+"""By aligning a matrix product whose sizes are even."""
+ODD_SIZES = 3
+"""How many times that is saved if a size is odd. With 51,865 columns, it was 2 to 3.3."""
 MARGIN = 2
 """Padding must promise this many times its cost, since other cards have other rates."""
 SMALLEST_COPY = 4 << 20
@@ -80,6 +82,7 @@ def padding_for(operands: Sequence[Layout], transposed: bool, multiple: int) -> 
     copies += [padding.result] * padding.cuts_columns
     cost = sum(SECONDS_A_COPY + math.prod(shape) * a.itemsize * SECONDS_A_BYTE for shape in copies)
     saved = 2 * math.prod((*batch, *sizes.values())) * SECONDS_SAVED_A_FLOP
+    saved *= ODD_SIZES if any(sizes[axis] % 2 for axis in innermost) else 1
     return padding if saved > MARGIN * cost else None
 
 

@@ -219,15 +219,17 @@ class _Rewriter:
         is_partial = update.output is source and update.sym.name in _IN_PLACE_METHODS
         if is_partial and self._memory.nodes.get(update.args[0].name) is node and not has_gradient:
             method, args = _IN_PLACE_METHODS[update.sym.name], tree_map(self._read, update.args[1:])
-        tracked &= not any(other.view and other.view.is_detached for other in node.path())
+        is_detached = any(other.view and other.view.is_detached for other in node.path())
         apart = []
         if tracked and node.root.is_foreign:
             others = [root for root in self._memory.foreign_read_after(index) if root is not node.root]
+            # No input is a view of what the function has detached, but an operator's result may be.
+            others = [root for root in others if not is_detached or (has_gradient and not root.is_input)]
             apart = [self._read(root.tensor) for root in others if root.made < index]
             apart = [other for other in apart if has_gradient or self._gradients.reach(other)]
-            if has_gradient and node.root.is_input:
+            if has_gradient and node.root.is_input and not is_detached:
                 self._tracked_inputs.setdefault(node.root, []).append(self._real[node])
-        options = {"tracked": tracked, "apart": apart, "line": line_of(self._at), "after": ()}
+        options = {"tracked": tracked and not is_detached, "apart": apart, "line": line_of(self._at), "after": ()}
         self._emit(operators.store, self._real[node], method, args, **options)
 
     def _end(self, line: BoundSymbol) -> None:

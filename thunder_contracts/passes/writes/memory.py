@@ -202,7 +202,7 @@ class Memory:
             node = self._all[view.tensor.name]
             node.view, node.base = view, self._node(view.base)
             node.base.views.append(node)
-        if line.sym.executor is not None:
+        if line.sym.executor is not None and len(views) < max(len(line.flat_proxy_outs), 1):
             call = state.call(line)
             shared = [call.tensors[slot] for slot in call.written]
             for promise in call.promises:
