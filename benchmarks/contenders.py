@@ -132,7 +132,9 @@ def needs_nvfuser(contender: str) -> bool:
 
 def contenders_for(workload: str) -> list[str]:
     if workload == "falcon-7b":
-        return ["eager", "torch.compile, by layer", "contracts, by layer"]
+        return ["eager", "torch.compile, by layer", "contracts, by layer", "contracts"]
+    if workload == "falcon-8-layers":
+        return ["contracts"]
     if workload.startswith("hf-") or workload in ("nanogpt", "small-blocks", "decoding"):
         flex = ["torch.compile, flex attention"] * (workload in ("hf-padded", "hf-packed", "hf-window"))
         return ["eager", "torch.compile", "torch.compile, reduce-overhead", *flex, "contracts"]

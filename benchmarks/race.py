@@ -122,8 +122,9 @@ def _serve(connection, caches: str, make: Callable, workload: str, contender: st
 class _Child:
     """An entry's process. It answers once when it is ready, and then once for each command."""
 
-    def __init__(self, make: Callable, *names: str):
-        self.caches = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+    def __init__(self, make: Callable, *names: str, beside: "_Child | None" = None):
+        self.caches = beside.caches if beside else tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+        self.owns_caches = beside is None
         self.connection, other_end = multiprocessing.Pipe()
         self.process = processes.start(_serve, other_end, self.caches.name, make, *names)
         other_end.close()
@@ -159,7 +160,8 @@ def _end(children: Sequence[_Child]) -> None:
         child.process.kill()
     for child in children:
         child.process.join()
-        child.caches.cleanup()
+        if child.owns_caches:
+            child.caches.cleanup()
 
 
 def _compile(fields: Mapping[str, Sequence[_Child]]) -> None:
@@ -179,6 +181,14 @@ def _compile(fields: Mapping[str, Sequence[_Child]]) -> None:
         compiling += children
     for child in compiling:
         child.listen()
+
+
+def _compile_again(pairs: Sequence[tuple[_Child, _Child]]) -> None:
+    """Time the first call of a second process, which has the caches that the first has filled."""
+    _compile({str(number): [second] for number, (_, second) in enumerate(pairs)})
+    for first, second in pairs:
+        first.result["second_process_s"] = second.result.get("first_call_s")
+    _end([second for _, second in pairs])
 
 
 def _measure(children: Sequence[_Child], rounds: int) -> None:
@@ -202,14 +212,18 @@ def race(
     fields: Mapping[str, Sequence[str]], rounds: int, make: Callable = Entry
 ) -> Iterator[tuple[str, dict[str, dict]]]:
     """Yield each workload's results by contender. All compile side by side, and then run one at a time."""
-    children = {workload: [] for workload in fields}
+    children, pairs = {workload: [] for workload in fields}, []
     try:
         for workload, contenders in fields.items():
             children[workload].extend(_Child(make, workload, contender) for contender in contenders)
+            for contender, child in zip(contenders, children[workload]):
+                if contender == "contracts" and workload not in FILL_THE_GPU:
+                    pairs.append((child, _Child(make, workload, contender, beside=child)))
         _compile(children)
+        _compile_again(pairs)
         for workload, field in children.items():
             _measure(field, rounds)
             _end(field)
             yield workload, {contender: child.result for contender, child in zip(fields[workload], field)}
     finally:
-        _end([child for field in children.values() for child in field])
+        _end([*(second for _, second in pairs), *(child for field in children.values() for child in field)])

@@ -64,12 +64,13 @@ def _headline(workloads: Iterable[dict]) -> list[str]:
                 f"{ratios[-1]:.2f}" if is_compared else "-",
                 beside((peer, ours), "reserved_mib", 1024, 1),
                 beside((plain, ours), "first_call_s", 1, 0),
+                f"{ours['second_process_s']:.0f}" if ours.get("second_process_s") else "-",
             ]
         )
     if not rows:
         return []
     header = "Model and batch", "Eager", "torch.compile", "Best torch.compile", "Contracts", "Ratio to the best"
-    more = "Reserved GiB, the best / contracts", "First call in s, torch.compile / contracts"
+    more = "Reserved GiB, the best / contracts", "First call in s, torch.compile / contracts", "In a second process"
     parts = ["### Whole models, in ms", _table([*header, *more], rows)]
     if ratios:
         short = f", over only {len(ratios)} of the {len(rows)} rows" * (len(ratios) < len(rows))

@@ -149,7 +149,7 @@ def _gpt2(batch: int = 16, length: int = 1024) -> Workload:
 
 
 class _LanguageModel(nn.Module):
-    """A Hugging Face model's loss. Contenders compile each of `layers`, which then share one compilation."""
+    """A Hugging Face model's loss. Some contenders compile each of `layers`, which then share one compilation."""
 
     def __init__(self, model: nn.Module, layers: nn.ModuleList):
         super().__init__()
@@ -159,11 +159,13 @@ class _LanguageModel(nn.Module):
         return self.model(tokens, labels=tokens).loss
 
 
-def _falcon_7b(batch: int = 1, length: int = 2048) -> Workload:
+def _falcon_7b(batch: int = 1, length: int = 2048, layers: int = 32) -> Workload:
     from transformers import AutoModelForCausalLM, FalconConfig
 
     with torch.device("cuda"):
-        model = AutoModelForCausalLM.from_config(FalconConfig(use_cache=False), dtype=torch.bfloat16)
+        model = AutoModelForCausalLM.from_config(
+            FalconConfig(use_cache=False, num_hidden_layers=layers), dtype=torch.bfloat16
+        )
         tokens = torch.randint(model.config.vocab_size, (batch, length))
     sgd = partial(torch.optim.SGD, lr=1e-4, fused=True)
     wrapped = _LanguageModel(model, model.transformer.h)
@@ -223,6 +225,7 @@ WORKLOADS: dict[str, tuple[str, Callable[[], Workload]]] = {
     "qkv-split": ("Llama-2-7B QKV split with rotary embedding, B8 S4096", _split),
     "gpt2-step": ("GPT-2 (124M) training step with AdamW, B16 S1024", _gpt2),
     "falcon-7b": ("Falcon-7B training step with SGD, all 32 layers, B1 S2048", _falcon_7b),
+    "falcon-8-layers": ("The same with 8 layers", partial(_falcon_7b, layers=8)),
     "small-blocks": ("Training step of 6 attention blocks with AdamW, B1 S128 H8 D64", _small_blocks),
     "decoding": ("One token of cached decoding, 6 layers, H8 D64, no backward", _decoding),
 }
