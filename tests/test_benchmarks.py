@@ -91,6 +91,9 @@ def tiny(name):
     sizes |= {"num_key_value_heads": 2, "image_size": 64}
     if name == "hf-t5":
         sizes = {"d_model": 32, "d_kv": 4, "d_ff": 32, "num_layers": 1}
+    if name == "hf-whisper":
+        sizes = {"d_model": 24, "encoder_layers": 1, "decoder_layers": 1, "max_source_positions": 16}
+        sizes |= {"pad_token_id": 0, "decoder_start_token_id": 1}
     if name == "nanogpt":
         sizes = {"n_embd": 32, "n_head": 2, "n_layer": 1}
     return headline.WORKLOADS[name][1](length=64, device="cpu", vocab_size=128, **sizes)
@@ -104,7 +107,9 @@ def test_a_headline_workload_repeats_itself_but_for_its_dropout(name):
     assert not found["wrong"]
     assert (found["error"] > 1e-5) == ("dropout" in title)
     dtype = torch.float32 if "autocast" in title else torch.bfloat16
-    assert {(p.dtype, p.requires_grad) for p in workload.model.parameters()} == {(dtype, True)}
+    assert {p.dtype for p in workload.model.parameters()} == {dtype}
+    frozen = [key for key, parameter in workload.model.named_parameters() if not parameter.requires_grad]
+    assert frozen == ["model.encoder.embed_positions.weight"] * (name == "hf-whisper")
     assert workload.forward(workload.model)[0].requires_grad == (name != "hf-decoding")
 
 

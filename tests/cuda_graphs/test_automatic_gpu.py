@@ -201,3 +201,16 @@ class Block(nn.Module):
 
     def forward(self, x):
         return x + self.linear(x).tanh()
+
+
+def test_a_function_that_goes_over_to_graphs_after_the_next_one_costs_no_second_pool():
+    first, second = model_of(), model_of()
+    transform = ContractTransform(cuda_graphs=True)
+    early, late = (thunder.jit(model, transforms=[transform]) for model in (second, first))
+    parameters = [*first.parameters(), *second.parameters()]
+    for step in range(10):
+        x = torch.randn(32, 64, device="cuda")
+        losses = early((late if step > 3 else first)(x)).square().sum(), second(first(x)).square().sum()
+        assert max(map(relative_error, *(torch.autograd.grad(loss, parameters) for loss in losses))) < 1e-3
+    assert min(replays(early)) >= 8
+    assert len([pool for pools in transform._pools._pools.values() for pool in pools._pools.values()]) == 1

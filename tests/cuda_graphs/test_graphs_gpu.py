@@ -135,7 +135,7 @@ def test_one_parameter_in_the_place_of_another():
         x = matrix()
         torch.testing.assert_close(compiled(x, w).detach(), mlp(x, w).detach(), **CLOSE)
     assert torch.equal(first, before)
-    assert counts(compiled)[0] == (2, 6)
+    assert counts(compiled)[0] == (2, 5)
 
 
 def test_contracts_hold_of_the_static_buffers_and_graphs_are_bounded(kernels):

@@ -50,6 +50,22 @@ def written_at_once(x):
     return ys
 
 
+class Cube(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.x = x
+        return x**3
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return 3 * ctx.x**2 * gradient
+
+
+@torch.compiler.allow_in_graph
+def cubed(x):
+    return Cube.apply(x) if x.requires_grad else x.sin()
+
+
 FUNCTIONS = {
     "pointwise": lambda x: torch.sinc(x) * torch.special.i0(x) + F.softplus(x),
     "no gradient in Thunder": lambda x: x.round() + x.remainder(0.7) + torch.ones(4, device=x.device).trunc(),
@@ -64,6 +80,7 @@ FUNCTIONS = {
     "broadcast copy": lambda x: x.sin().copy_(x[:1]),
     "sampling": lambda x: x.gather(1, torch.multinomial(x.softmax(1), 1)),
     "assertion": lambda x: (torch._assert_async((x == x).all()), x * 2)[1],
+    "a user's function": lambda x: cubed(x) * 2,
     "relaid": relaid,
     "out": into_an_argument,
     "views": written_through_views,
@@ -153,6 +170,44 @@ def test_a_custom_operator_is_asked_only_for_the_gradients_that_are_needed(has_c
     compiled(trained(4, 4), torch.randn(2, 4)).sum().backward()
     assert asked == [(4, 1) if has_contract else (2, 4), (True, False)]
     assert bool(explain(compiled).uncontracted) is not has_contract
+
+
+def test_a_write_that_autograd_does_not_see():
+    weight, indices = torch.full((3, 2), 2.0), torch.tensor([1])
+    layers = [torch.nn.Embedding(3, 2, max_norm=1.0, _weight=weight.clone()) for _ in range(2)]
+    for run in (torch.compile(layers[0], backend=ContractsBackend()), layers[1]):
+        run(indices).square().sum().backward()
+    torch.testing.assert_close(*((layer.weight, layer.weight.grad) for layer in layers))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, i: x[i] * 2,
+        lambda x, i: x[i : i + 2].sin(),
+        lambda x, i: x[-1] + x[:2] + x[::2].sum(0),
+        lambda x, i: x.chunk(2)[1],
+    ],
+)
+def test_the_gradient_of_a_slice_follows_symbolic_sizes_and_positions(function):
+    torch.compiler.reset()
+    compiled = torch.compile(function, backend=ContractsBackend(cache="symbolic values"), dynamic=True)
+    for rows, index in ((6, 2), (8, 4), (10, 3)):
+        x = trained(rows, 3)
+        torch.testing.assert_close(
+            *((y := run(x, index), torch.autograd.grad(y.sum(), x)) for run in (compiled, function))
+        )
+    assert [compilation.count for compilation in explain(compiled).compilations] == [1]
+
+
+def test_an_index_with_no_axes():
+    def function(x, index):
+        y = x * 2
+        y[index] = 0
+        return x[index].sin() + y
+
+    for index in range(3):
+        assert_as_eager(function, trained(3, 2), torch.tensor(index))
 
 
 def test_a_number_that_is_read_from_a_tensor():

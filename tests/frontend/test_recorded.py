@@ -70,6 +70,12 @@ class Reversed(torch.autograd.Function):
         return -gradient
 
 
+class Same(Reversed):
+    @staticmethod
+    def forward(ctx, x):
+        return x
+
+
 class Masked(torch.autograd.Function):
     """It writes in both passes, and returns gradients that autograd must sum and cast."""
 
@@ -114,8 +120,18 @@ class Attending(torch.autograd.Function):
         return attend(gradient)
 
 
+@torch.library.custom_op("frontend_tests::squared", mutates_args=())
+def squared(x: torch.Tensor) -> torch.Tensor:
+    return (x * x).contiguous()
+
+
+squared.register_fake(lambda x: x.new_empty(x.shape))
+squared.register_autograd(lambda ctx, gradient: gradient * 3)
+
 AUTOGRAD_FUNCTIONS = {
     "view": lambda x: Reversed.apply(x) * x.sin(),
+    "returned argument": lambda x: (Same.apply(x), x.sin()),
+    "a slice for an operator that reads strides": lambda x: squared(Masked.apply(x, x[0], 3)[0][:, :1]),
     "writes": lambda x: Masked.apply(x, x[0] * 2, 3),
     "overwrites": lambda x: Overwriting.apply(x * 2) * x,
     "checkpointed": lambda x: checkpoint(lambda x: Masked.apply(x.sin(), x[0], 3)[0].cos(), x, use_reentrant=False),
@@ -134,6 +150,20 @@ def test_executors_claim_the_calls_in_both_passes_of_an_autograd_function():
     assert {(e.direction, e.op) for e in explain(backend).edges} == {
         (way, "cpu_attention") for way in ("forward", "backward")
     }
+
+
+class Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x * 2
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient @ gradient
+
+
+def test_the_backward_of_an_autograd_function_does_not_have_forwards_autocast():
+    assert_as_eager(torch.autocast("cpu", torch.bfloat16)(lambda x: Product.apply(x)), trained(4, 4))
 
 
 def test_hooks():

@@ -26,6 +26,8 @@ class Dispatched(NamedTuple):
     args: Sequence[Any]
     kwargs: dict[str, Any]
     result: Any
+    is_tracked: bool = False
+    """Whether autograd saw it."""
 
     @property
     def name(self) -> str:
@@ -87,7 +89,8 @@ class Watch(TorchDispatchMode):
             with self:  # In inference mode, a composite operator arrives whole.
                 if (result := op.decompose(*args, **kwargs)) is not NotImplemented:
                     return result
-        self.calls.append(Dispatched(op, args, kwargs, op(*args, **kwargs)))
+        is_tracked = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in _tensors((args, kwargs)))
+        self.calls.append(Dispatched(op, args, kwargs, op(*args, **kwargs), is_tracked))
         return self.calls[-1].result
 
 
@@ -157,5 +160,5 @@ def is_symbolic(example: Any) -> bool:
 
 
 def depends_on_values(example: torch.Tensor) -> bool:
-    """Return whether the sizes or strides of a fake tensor depend on another tensor's values."""
-    return bool(symbolic_shapes.free_unbacked_symbols(example))
+    """Return whether the sizes of a fake tensor depend on another tensor's values."""
+    return bool(symbolic_shapes.free_unbacked_symbols(tuple(example.shape)))

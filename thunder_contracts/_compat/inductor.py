@@ -97,7 +97,10 @@ def compile_graph(
 
     # A hit in AOTAutograd's cache would skip `compile_pass`, and a donated buffer forbids a second backward.
     changes = {"donated_buffer": False, **({"enable_autograd_cache": False} if around else {})}
-    with compiling(), torch._functorch.config.patch(changes):
+    context = torch._guards.TracingContext.try_get() or torch._guards.TracingContext(
+        FakeTensorMode(shape_env=ShapeEnv())
+    )
+    with compiling(), torch._guards.tracing(context), torch._functorch.config.patch(changes):
         return compile_fx.compile_fx(module, inputs, compile_pass if around else compile_fx.compile_fx_inner)  # type: ignore[return-value]
 
 

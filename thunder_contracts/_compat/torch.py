@@ -152,6 +152,10 @@ def layout_checker(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
     return TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check  # type: ignore[arg-type]
 
 
+def is_inexact(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and (value.is_floating_point() or value.is_complex())
+
+
 def version_of(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
@@ -288,10 +292,11 @@ def is_torchs(function: object) -> bool:
 
 
 def belongs_to_func(function: object) -> bool:
-    """Return whether Dynamo records `function` for a transform of `torch.func`, or for forward-mode gradients."""
+    """Return whether Dynamo records `function` for `torch.func`, or for other gradients inside a graph."""
     module, name = (getattr(function, attribute, None) or "" for attribute in ("__module__", "__name__"))
     is_transform = "functorch" in module and not isinstance(function, torch._ops.HigherOrderOperator)
-    return (is_transform and name != "is_batchedtensor") or "dual" in name.split("_") or function is torch.autograd.grad
+    is_for_gradients = "dual" in name.split("_") or name == "_saved_tensors_hooks_disable"
+    return (is_transform and name != "is_batchedtensor") or is_for_gradients or function is torch.autograd.grad
 
 
 def without_overrides(function: Any) -> Callable[..., Any] | None:

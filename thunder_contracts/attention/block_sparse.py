@@ -90,7 +90,7 @@ def _launch(kernel: Any, problem: Problem, owned: Tensor, *tensors: Any, **more:
     programs = owned.shape[0] * owned.shape[1] * cdiv(owned.shape[2], tiling.OWN)
     sizes = {"sizes": (rows, columns, heads, heads // groups), "WIDTH": width, "VALUE_WIDTH": value_width}
     named = {"scale": problem.softmax_scale(), **sizes, **more, **tiling._asdict()}
-    pointers = [each if isinstance(each, tuple) else (each,) for each in tensors]
+    pointers = [each if isinstance(each, tuple) else (each,) for each in tensors if each is not None]
     key = kernel, problem, programs, *[(tensor.data_ptr() % 16, *strides) for tensor, *strides in pointers]
     with _torch.device_guard(problem.device):
         if launch := _launchers.get(key):

@@ -175,7 +175,7 @@ class Schedule:
 
     def _review(self) -> None:
         if self._is_graphed:
-            self._next_review = self._calls + REVIEW_EVERY
+            self._next_review = self._calls + REVIEW_EVERY * self._layers.count
             replays, plain = map(sum, zip((0, 0), *(region.latest_runs() for region in self.regions)))
             if not self.regions or plain >= max(replays, 1):
                 self.release()

@@ -13,9 +13,6 @@ from torch import Tensor
 from thunder_contracts._compat import torch as _torch
 from thunder_contracts.runtime.copy import layout_of
 
-_COPIED_ALONE = 8 << 20
-"""The launch that copies many tensors moves these bytes at half the speed of a plain copy."""
-
 
 def is_resident(value: Any) -> bool:
     """Return whether `value` is a tensor with data on a GPU. Operators leave other things behind tensor proxies too."""
@@ -27,11 +24,10 @@ def memory_of(tensor: Tensor) -> int:
 
 
 class Copier:
-    """Copies into or out of a fixed list of tensors, with one launch for the small ones of each dtype."""
+    """Copies into or out of a fixed list of tensors, with one launch for each dtype."""
 
     def __init__(self, own: list[Tensor]) -> None:
-        kinds = [position if tensor.nbytes >= _COPIED_ALONE else tensor.dtype for position, tensor in enumerate(own)]
-        masks = ([kind == chosen for kind in kinds] for chosen in set(kinds))
+        masks = ([tensor.dtype is dtype for tensor in own] for dtype in {tensor.dtype for tensor in own})
         self._groups = [(mask, list(compress(own, mask))) for mask in masks]
 
     def read(self, sources: list[Tensor]) -> None:

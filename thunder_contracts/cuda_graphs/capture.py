@@ -60,7 +60,7 @@ def with_graphs(trace: TraceCtx, state: TraceState, allows: Callable[[int], bool
     last_reader = {
         p.name: index for index, body in enumerate([*bodies, [ending]]) for b in body for p in b.flat_proxy_args
     }
-    read = {p.name: p for body in (*bodies, [ending]) for bsym in body for p in bsym.flat_proxy_args}
+    saved = list(tensors_in(trace.args[0])) if plan.direction == "backward" else []
     alignment = max((edge.demand.need.widest_alignment for t in plan.calls for edge in t.edges), default=1)
     bsyms, regions = [bsym for bsym in lines if _unpacks(bsym)], list[Region]()
     reuses_saved = plan.direction == "backward" and any(c.destroyed or c.bsym.kwargs.get("owns") for c in calls)
@@ -71,9 +71,7 @@ def with_graphs(trace: TraceCtx, state: TraceState, allows: Callable[[int], bool
         inputs, made = free_proxies(body), {p.name: p for bsym in body for p in bsym.flat_proxy_outs}.values()
         outputs = [proxy for proxy in made if last_reader.get(proxy.name, index) > index]
         number = len(regions)
-        later = {p.name for lines in bodies[index:] for bsym in lines for p in bsym.flat_proxy_outs}
-        outliving = tensors_in([p for name, p in read.items() if last_reader[name] > index and name not in later])
-        small = [tensor for tensor in outliving if static_bytes(tensor) < SMALLEST_COPY]
+        small = [t for t in saved if last_reader.get(t.name, -1) > index and static_bytes(t) < SMALLEST_COPY]
         boundary = _boundary(group, inputs, outputs, aliasing, alignment, state.options.verify, reuses_saved)
         region = Region(
             f"contract_graph{number}",
@@ -92,7 +90,7 @@ def with_graphs(trace: TraceCtx, state: TraceState, allows: Callable[[int], bool
         with tracectx(trace):
             box = AnyProxy(None)
         bsyms.append(bind("box", number, _boxed, inputs, box, "The graph alone then holds what it reads last", body[0]))
-        if small and plan.direction == "backward" and not any(each.device for each in groups[index + 1 :]):
+        if small and not any(each.device for each in groups[index + 1 :]):
             why = "So that the graph may reuse all that forward saved"
             bsyms.append(bind("unpooled", number, _unpooled, small, small, why, body[0]))
         why = f"One CUDA graph on {group.device}"

@@ -70,7 +70,7 @@ class Graph:
         pool: Pool,
     ) -> None:
         self.pool = pool
-        self.pooled = set(pooled)
+        self.pooled, self._read = set(pooled), set(pooled.values())
         self._written = [position for position in boundary.written if is_resident(args[position])]
         self._alignment = boundary.alignment
         self._is_tensor = [isinstance(arg, Tensor) for arg in args]
@@ -133,6 +133,15 @@ class Graph:
         """Return whether a replay now would overwrite nothing that is still wanted."""
         self.pool.retire_if_wasteful()
         return not self.pool.is_retired and self.pool.usage.allows(self._spared, self._given_up(args))
+
+    def give_way(self) -> bool:
+        """If another capture would do better than this graph, which may not replay, mark it as replaced."""
+        self._results.outputs.is_replaced = self.pool.usage.outdates(self._results.outputs, self._spared | self._read)
+        return self._results.outputs.is_replaced
+
+    @property
+    def is_obsolete(self) -> bool:
+        return self.pool.is_retired or any(outputs.is_replaced for outputs in (self._results.outputs, *self._read))
 
     def fits(self, args: Sequence[Any]) -> bool:
         """Return whether a replay on `args` does what a plain run would."""

@@ -35,6 +35,8 @@ GRAPHS_PER_REGION = 8
 """For each layer that shares the function. So are the other bounds."""
 COPIES_PER_GRAPH = 2
 """How many graphs may differ only in where they put their results, for forwards that wait for their backward."""
+REPLACEMENTS = 4
+"""How often a graph is captured again to spare later ones. Functions that take turns in two orders would never stop."""
 REMEMBERED_CASES = 16
 
 _PLAIN_VALUES = (bool, int, float, complex, type(None))
@@ -49,6 +51,7 @@ class _Case:
     """The memory and address of each argument, at the latest call that no graph fitted."""
     graphs: weakref.WeakSet[Graph] = field(default_factory=weakref.WeakSet)
     missed_last: bool = False
+    replacements: int = 0
 
 
 class Region:
@@ -99,12 +102,13 @@ class Region:
                         for site, fixup in self._fixups[graph]:
                             site.tally(fixup)
                         return self._replay(case, graph, args)
-                fitting += not graph.pool.is_retired
+                    case.replacements += case.replacements < REPLACEMENTS and graph.give_way()
+                fitting += not graph.is_obsolete
         if is_ordinary(parameter) and self._layers.is_new(f"{self.counts.direction} {self.counts.name}", parameter):
             self._plain_runs -= 1  # Its warm-up is no sign that the calls fit no graph.
         layers = self._layers.count
         copies = COPIES_PER_GRAPH * (layers if parameter is None else 1)
-        has_room = fitting < copies and self._forget_retired() < GRAPHS_PER_REGION * layers
+        has_room = self._forget_obsolete() < GRAPHS_PER_REGION * layers and fitting < copies
         if has_room and not self._failed and (key := _key(context, args)):
             if (known := self._cases.get(key)) is None:
                 first = _Case(self._pools.get(self._device, stream), _identities(args))
@@ -136,11 +140,11 @@ class Region:
         results = self._function([_taken(args)])
         return [r.to(self._device, non_blocking=True) if getattr(r, "is_cpu", False) else r for r in results]
 
-    def _forget_retired(self) -> int:
+    def _forget_obsolete(self) -> int:
         """Return how many graphs are left."""
         for context, entries in list(self._graphs.items()):
-            if any(graph.pool.is_retired for _, graph in entries):
-                self._graphs[context] = [(case, graph) for case, graph in entries if not graph.pool.is_retired]
+            if any(graph.is_obsolete for _, graph in entries):
+                self._graphs[context] = [(case, graph) for case, graph in entries if not graph.is_obsolete]
         return sum(map(len, list(self._graphs.values())))
 
     def _replay(self, case: _Case, graph: Graph, args: Sequence[Any]) -> list[Any]:

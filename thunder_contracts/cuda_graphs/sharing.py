@@ -7,6 +7,7 @@ handed out without a copy. So a graph may replay only while every result in use 
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Set
+from itertools import count
 
 import torch
 
@@ -14,6 +15,8 @@ from thunder_contracts._compat import torch as _torch
 
 _SLACK = 32 << 20
 """Less waste than this is not worth capturing again."""
+
+_captures = count()
 
 
 class GraphOutputs:
@@ -26,6 +29,8 @@ class GraphOutputs:
 
     def __init__(self, storages: Iterable[torch.UntypedStorage], owners: dict[int, torch.UntypedStorage]) -> None:
         self.storages = list(storages)
+        self.number = next(_captures)
+        self.is_replaced = False
         self.owners: dict[int, torch.UntypedStorage] | None = owners
         self._count = _torch.user_counter(self.storages)
         self._own_users = self._count()
@@ -63,6 +68,14 @@ class Usage:
             outputs.owners = None
         self._owning &= in_use
         return in_use
+
+    def outdates(self, own: GraphOutputs, spared: Set[GraphOutputs]) -> bool:
+        """Return whether a graph is held up only by graphs that were captured after it, and so could not be spared.
+
+        That happens when the functions of one step go over to graphs one after another.
+        """
+        in_the_way = self.in_use() - spared
+        return bool(in_the_way) and all(outputs.number > own.number for outputs in in_the_way)
 
     def allows(self, spared: Set[GraphOutputs], given_up: Mapping[GraphOutputs, int]) -> bool:
         """Return whether a graph may replay. `given_up` counts the tensors that no one will read after it."""

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from itertools import repeat
 from typing import Any
 
 import thunder.torch as ltorch
 import torch
+from thunder.core.compile_data import using_symbolic_values
 from thunder.core.devices import to_device
-from thunder.core.prims import OpTags
-from thunder.core.proxies import TensorProxy
+from thunder.core.prims import OpTags, PrimIDs
+from thunder.core.proxies import NumberProxy, TensorProxy
 from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx
 
+from thunder_contracts._compat import autodiff as _autodiff
 from thunder_contracts._compat import compilation as _compilation
 from thunder_contracts._compat import entries as _entries
 from thunder_contracts._compat import fakes as _fakes
@@ -43,6 +46,10 @@ def _addmm(bias: TensorProxy, first: TensorProxy, second: TensorProxy) -> Tensor
 _OWN = {**REPLACEMENTS, torch.addmm: _addmm}
 
 
+class _UnlikeEagerError(Exception):
+    """A result has another shape, dtype or device than eager's."""
+
+
 class ByThunder:
     """Adds lines to `trace`, and binds their results in `values`."""
 
@@ -55,9 +62,19 @@ class ByThunder:
         """Trace `call` if an executor `replaces` its function. That executor's errors are the user's to see."""
         if (replacement := _compilation.executor_lookasides().get(call.function)) is None:
             return False
-        args, kwargs = self._values.proxies((call.args, call.kwargs))
-        self._bind(call.result, replacement(*args, **kwargs))
+        *others, last = _casts_to_try(call)
+        for dtype in (*others, last):
+            with suppress(_UnlikeEagerError), _thunder.tentatively(self._trace):
+                result = self._called(replacement, call, dtype)
+                if dtype is not last and _described(result) != _described(call.result):
+                    raise _UnlikeEagerError
+                self._bind(call.result, result)
+                break
         return True
+
+    def _called(self, symbol: Callable[..., Any], call: Rehearsal, dtype: torch.dtype | None) -> Any:
+        args, kwargs = mapped(lambda leaf: _cast(leaf, dtype), self._values.proxies((call.args, call.kwargs)))
+        return symbol(*args, **kwargs)
 
     def whole(self, call: Rehearsal) -> bool:
         """Trace `call` by Thunder's symbol for its function, if that fits."""
@@ -67,9 +84,7 @@ class ByThunder:
             return False
         for dtype in _casts_to_try(call):
             with self._attempt(call) as lines:
-                arguments = self._values.proxies((call.args, call.kwargs))
-                args, kwargs = mapped(lambda leaf, dtype=dtype: _cast(leaf, dtype), arguments)  # type: ignore[misc]
-                self._check(call, lines, call.result, result := symbol(*args, **kwargs))
+                self._check(call, lines, call.result, result := self._called(symbol, call, dtype))
                 self._bind(call.result, result)
                 return True
         return False
@@ -114,7 +129,7 @@ class ByThunder:
     def _check(self, call: Rehearsal, lines: Sequence[BoundSymbol], expected: Any, result: Any) -> None:
         """Raise unless `lines` give tensors like eager's, and have the gradient that is wanted."""
         if expected is not None and _described(result) != _described(expected):
-            raise ValueError("Thunder's result is not like eager's.")
+            raise _UnlikeEagerError
         others = [line for line in lines if not _entries.is_implemented(line, with_gradient=call.has_gradient)]
         # For these Thunder only calls torch, and runs forward again for a gradient. But it knows their views.
         if any(OpTags.AUTO_REGISTERED in (line.sym.tags or ()) for line in others) and not call.returns_views:
@@ -122,12 +137,25 @@ class ByThunder:
         is_thunders = len(others) == len(lines) and all(line.sym.executor is not history.executor for line in lines)
         # Thunder applies its rules to every line that reads a float, whether a gradient reaches that or not.
         inputs = [arg for arg in tensors_in(free_proxies(lines)) if _thunder.is_inexact(arg)]
+        if call.has_gradient and is_thunders and using_symbolic_values() and any(map(_slices_a_varying_axis, lines)):
+            raise NotImplementedError("Thunder's gradient keeps the sizes and positions of the first call.")
         if is_thunders and inputs and torch.is_grad_enabled():
             key = repr([(line.sym.id, mapped(_described_leaf, (line.args, line.kwargs))) for line in lines])
             if key not in self._differentiable:
                 self._differentiable[key] = _entries.differentiates(self._trace, lines, inputs)
             if call.has_gradient and not self._differentiable[key]:
                 raise NotImplementedError("Thunder passes no gradient where eager does.")
+
+
+def _slices_a_varying_axis(line: BoundSymbol) -> bool:
+    if line.sym.id is not PrimIDs.SLICE:
+        return not _autodiff.is_differentiated_whole(line) and any(map(_slices_a_varying_axis, line.subsymbols))
+    axes = zip(_thunder.shape_of(line.args[0]), line.args[1], line.args[2], line.args[3] or repeat(1))
+    return any(
+        any(isinstance(each, NumberProxy) for each in (size, start, end, step))
+        and (type(start), start, getattr(end, "name", end), step) != (int, 0, getattr(size, "name", None), 1)
+        for size, start, end, step in axes
+    )
 
 
 def _symbol_for(function: Callable[..., Any]) -> Callable[..., Any] | None:
@@ -148,7 +176,7 @@ def _casts_to_try(call: Rehearsal) -> Iterator[torch.dtype | None]:
     if (
         result is None
         or call.written
-        or not torch.is_autocast_enabled(result.device.type)
+        or result.device.type not in _compilation.callers_autocast()
         or result.dtype not in _AUTOCAST
         or all(t.dtype is result.dtype for t in call.tensors if t.dtype in _AUTOCAST)
     ):

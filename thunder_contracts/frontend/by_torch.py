@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any
 
-import thunder.torch as ltorch
 import torch
+from thunder.core import prims
 from thunder.core.proxies import ProxyTag, TensorProxy
 
 from thunder_contracts._compat import fakes as _fakes
@@ -47,7 +47,7 @@ class _Function:
         self._function, self._template, self._state = function, template, state
         self._copied, self._picked = copied, picked
 
-    def __call__(self, *given: Any) -> list[Any]:
+    def __call__(self, *given: Any) -> Any:
         values = [value.clone() if position in self._copied else value for position, value in enumerate(given)]
 
         def filled(leaf: Any) -> Any:
@@ -62,7 +62,7 @@ class _Function:
         with settings.applied(self._state) if self._state else nullcontext():
             leaves = leaves_of(self._function(*args, **kwargs))
         results = [*(leaves[position] for position in self._picked), *(values[position] for position in self._copied)]
-        return results or [torch.empty(0, dtype=torch.bool, device="cpu")]
+        return in_torch.packed(results or [torch.empty(0, dtype=torch.bool, device="cpu")])
 
     def __repr__(self) -> str:
         return repr((id(self._function), self._template, self._state, self._copied, self._picked))
@@ -99,14 +99,18 @@ class _Arguments:
             return _Reference(self._position(leaf))
         if not isinstance(leaf, torch.Tensor):
             return leaf
-        # Eager's strides of a view are had by giving its base those, and taking the view again.
-        base = next(iter(self._known.sharing(leaf)), leaf) if self._exact and _order_of(leaf) is None else leaf
-        base = base if base.dtype is leaf.dtype else leaf
+        base = self._dense_base_of(leaf) if self._exact else leaf
         self.positions[id(leaf)] = position = self._position(base)
         if id(leaf) in self._call.wanted:
             self.wanted.add(position)
-        geometry = tuple(leaf.shape), leaf.stride(), leaf.storage_offset()
+        geometry = tuple(leaf.shape), leaf.stride(), leaf.storage_offset() - base.storage_offset()
         return _Reference(position, None if base is leaf else mapped(self._reference, geometry))
+
+    def _dense_base_of(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A view with gaps gets eager's strides by being taken again, once a contract has had its base laid out so."""
+        bases = [_torch.base_of(tensor), *([] if tensor.requires_grad else self._known.sharing(tensor)[:1])]
+        known = (base for base in bases if base is not None and self._known.knows(base) and base.dtype is tensor.dtype)
+        return next((each for each in (tensor, *known) if _order_of(each) is not None), tensor)
 
     def _position(self, value: Any) -> int:
         if not any(value is other for other in self.values):
@@ -135,16 +139,12 @@ def by_torch(
         instead: A function to run in place of the rehearsed one, of which nothing else is known.
     """
     in_backward = before_backward is not None
-    kind = (
-        Kind.OPAQUE
-        if instead
-        else max(map(aten.kind_of, call.dispatched), default=Kind.CHEAP if call.made else Kind.OPAQUE)
-    )
+    kind = Kind.OPAQUE if instead else _kind_of(call)
     exact = bool(instead) or any(map(aten.reads_strides, call.dispatched))
     arguments = _Arguments(call, values, exact)
     written = list(dict.fromkeys(arguments.positions[id(tensor)] for tensor in call.written))
-    is_real = bool(written) and _writes_in_place(call, values, kind, before_backward)
-    copied = [] if is_real else written
+    is_in_place = bool(written) and _writes_in_place(call, values, kind, before_backward)
+    copied = [] if is_in_place else written
     results = [*call.made, *(arguments.values[position] for position in copied)]
     places = {id(leaf): position for position, leaf in enumerate(leaves_of(call.result))}
     picked = [places[id(leaf)] for leaf in call.made]
@@ -152,21 +152,21 @@ def by_torch(
 
     custom = [part.op for part in call.dispatched if _torch.is_custom_operator(part.op)]
     name = library.name_of(call.function) if _torch.is_custom_operator(call.function) else call.name.strip("_")
-    line = TorchCall(function, name, repr(function), max(kind, Kind.CHEAP) if call.returns_views else kind)
+    line = TorchCall(function, name, repr(function), kind)
     line.outputs = [_output(call, arguments, result) for result in results] or [Output(torch.bool, torch.device("cpu"))]
     line.draws = any(aten.draws(part) or not part.is_aten for part in call.dispatched)
     line.wanted = [call.has_gradient and position in arguments.wanted for position in range(len(arguments.values))]
     read = call.leading_to(call.saved)
-    line.unread = [p for p, v in enumerate(arguments.values) if _is_inexact(v) and memory_of(v) not in read]
+    line.unread = [p for p, v in enumerate(arguments.values) if _torch.is_inexact(v) and memory_of(v) not in read]
     line.orders = _orders(arguments.values) if exact else {}
     line.custom, line.is_checked = custom, all(op in library_operators() or needs_by_tags(op) for op in custom)
-    if is_real:
+    if is_in_place:
         is_kept = [not in_backward or memory_of(arguments.values[position]) in values.inputs for position in written]
         line.writes = [position for position, kept in zip(written, is_kept) if kept]
         line.destroys = [position for position, kept in zip(written, is_kept) if not kept]
 
     shapes = values.proxies([tuple(getattr(result, "shape", ())) for result in results]) or [(0,)]
-    outputs = in_torch.symbol_for(name)(line, *values.proxies(arguments.values), shapes=shapes)
+    outputs = leaves_of(in_torch.symbol_for(name)(line, *values.proxies(arguments.values), shapes=shapes))
     for output in outputs if call.wanted and not call.has_gradient else ():
         output.tags.add(ProxyTag.DETACHED_AUTOGRAD_GRAPH)
     values.bind(call.made, outputs[: len(call.made)])
@@ -174,8 +174,16 @@ def by_torch(
         if in_backward:
             values.bind(arguments.values[position], new)
         else:
-            ltorch.copy_(values.proxies(arguments.values[position]), new)
+            prims.copy_(new, values.proxies(arguments.values[position]), grad_enabled=call.tracks_its_writes)
     return outputs if not results and not written else []
+
+
+def _kind_of(call: Rehearsal) -> Kind:
+    if call.is_guessed or not (call.dispatched or call.made):
+        return Kind.OPAQUE
+    # A user's Python may look at the gradient mode, or keep tensors where autograd does not see them. So it runs once.
+    least = Kind.POINTWISE if _torch.is_torchs(call.function) else Kind.CAPTURABLE
+    return max([least, *map(aten.kind_of, call.dispatched), *[Kind.CHEAP] * call.returns_views])
 
 
 def _writes_in_place(call: Rehearsal, values: Values, kind: Kind, before_backward: set[Any] | None) -> bool:
@@ -207,7 +215,3 @@ def _output(call: Rehearsal, arguments: _Arguments, result: Any) -> Output:
 def _orders(arguments: Sequence[Any]) -> dict[int, tuple[int, ...]]:
     tensors = ((position, arg) for position, arg in enumerate(arguments) if isinstance(arg, torch.Tensor))
     return {position: order for position, tensor in tensors if (order := _order_of(tensor))}
-
-
-def _is_inexact(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and (value.is_floating_point() or value.is_complex())

@@ -16,11 +16,14 @@ from thunder_contracts._compat import dynamo as _dynamo
 from thunder_contracts._compat import entries as _entries
 from thunder_contracts._compat import fakes as _fakes
 from thunder_contracts._compat import thunder as _thunder
+from thunder_contracts._compat import torch as _torch
+from thunder_contracts.frontend import settings
 from thunder_contracts.frontend.inductor import ForEachLayout, graph_of
 from thunder_contracts.frontend.rehearsal import Rehearsal
-from thunder_contracts.frontend.tracer import Rule, Tracer, WritesInBackwardError
+from thunder_contracts.frontend.tracer import OutOfOrderError, Rule, Tracer
 from thunder_contracts.frontend.values import leaves_of, mapped, memory_of, tensors_of
 from thunder_contracts.ir.primitives import free_proxies
+from thunder_contracts.passes.writes.operators import with_gradient
 
 
 def _inlined(tracer: Tracer, node: fx.Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -120,7 +123,7 @@ def _autograd_function(tracer: Tracer, node: fx.Node, args: Sequence[Any], kwarg
     chosen = [
         position
         for position, leaf in enumerate(leaves)
-        if _is_inexact(leaf) and position not in kwargs["non_differentiable_idx"]
+        if _torch.is_inexact(leaf) and position not in kwargs["non_differentiable_idx"]
     ]
     with torch.no_grad(), _thunder.recording(tracer.trace) as lines:
         incoming = [_new_gradient(tracer, leaves[position]) for position in chosen]
@@ -139,6 +142,11 @@ def _autograd_function(tracer: Tracer, node: fx.Node, args: Sequence[Any], kwarg
     free = [proxy for proxy in free_proxies([*lines, ending]) if proxy.name not in {p.name for p in parameters}]
     _entries.follow_grad_mode()
     outputs, tensors = tracer.values.proxies(([leaves[position] for position in chosen], [t for t, _ in pairs]))
+    given_memory = set(map(memory_of, tensors_of(operands)))
+    for index, position in enumerate(chosen):
+        if memory_of(leaves[position]) in given_memory:  # Autograd must not get the argument itself as a result.
+            outputs[index] = with_gradient(outputs[index], None)
+            outputs[index].tags.add(ProxyTag.DETACHED_AUTOGRAD_GRAPH)
     proxies = _with_backward(outputs, tensors, free, _Backward(lines, [*parameters, *free], gradients))
     for position, proxy in zip(chosen, proxies):
         leaves[position] = _fakes.with_history(leaves[position])
@@ -148,22 +156,25 @@ def _autograd_function(tracer: Tracer, node: fx.Node, args: Sequence[Any], kwarg
 
 def _run_backward(tracer: Tracer, backward: fx.GraphModule, args: Sequence[Any]) -> list[Any]:
     """If it writes to shared memory or launches a Triton kernel, torch runs it as one call."""
-    outer, tracer.before_backward = tracer.before_backward, set(map(memory_of, tensors_of(args)))
-    observers, tracer.observers, effects = tracer.observers, [], list(tracer.effects)
+
+    def whole_backward(*args: Any) -> list[Any]:
+        """An argument that is returned may be a copy by then. The graph ends by turning gradients on."""
+        with torch.no_grad():
+            return [None if result is None else result.detach() for result in leaves_of(backward(*args))]
+
+    outer = tracer.before_backward, tracer.forwards_autocast, tracer.observers
+    tracer.before_backward, tracer.observers = set(map(memory_of, tensors_of(args))), []
+    tracer.forwards_autocast = settings.autocast()
     try:
-        with _thunder.tentatively(tracer.trace):
-            return leaves_of(tracer.run(backward, args))
-    except WritesInBackwardError:
-
-        def whole_backward(*args: Any) -> list[Any]:
-            """An argument that is returned may be a copy by then. The graph ends by turning gradients on."""
-            with torch.no_grad():
-                return [None if result is None else result.detach() for result in leaves_of(backward(*args))]
-
-        tracer.add(call := Rehearsal(whole_backward, args, {}), is_whole=True)
-        return call.result
+        with settings.applied(settings.NO_AUTOCAST):
+            try:
+                with _thunder.tentatively(tracer.trace):
+                    return leaves_of(tracer.run(backward, args))
+            except OutOfOrderError:
+                tracer.add(call := Rehearsal(whole_backward, args, {}), is_whole=True)
+                return call.result
     finally:
-        tracer.before_backward, tracer.observers, tracer.effects = outer, observers, effects
+        tracer.before_backward, tracer.forwards_autocast, tracer.observers = outer
 
 
 def _new_gradient(tracer: Tracer, result: torch.Tensor) -> torch.Tensor:
@@ -180,10 +191,6 @@ def _as_autograd(tracer: Tracer, gradient: torch.Tensor, tensor: torch.Tensor) -
     """Autograd sums and casts what a backward returns, to fit its tensor."""
     summed = tracer.call(torch.Tensor.sum_to_size, (gradient, tensor.shape), {})
     return tracer.call(torch.Tensor.to, (summed, tensor.device, tensor.dtype), {})
-
-
-def _is_inexact(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and (value.is_floating_point() or value.is_complex())
 
 
 RULES: dict[str, Rule] = {

@@ -27,7 +27,7 @@ def reason_to_leave(module: fx.GraphModule, inputs: Sequence[Any]) -> tuple[str,
             return _subclass(tensor), None
     for node in nodes_at_any_depth(module):
         if _torch.belongs_to_func(node.target):
-            return "it uses torch.func or forward-mode gradients; apply those in a function of their own", node
+            return "it uses torch.func, or takes gradients itself; do that in a function of its own", node
         for tensor in tensors_of(example(node)):
             if not _fakes.is_fake(tensor) and type(tensor) not in (torch.Tensor, torch.nn.Parameter):
                 return _subclass(tensor), node

@@ -3,13 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import nullcontext
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
 
 from thunder_contracts._compat import fakes as _fakes
-from thunder_contracts.frontend.values import UntraceableError, is_read_from_a_tensor, leaves_of, memory_of, tensors_of
+from thunder_contracts.frontend.values import (
+    NUMBER_TYPES,
+    UntraceableError,
+    is_read_from_a_tensor,
+    leaves_of,
+    mapped,
+    memory_of,
+    tensors_of,
+)
 
 
 class Rehearsal:
@@ -20,6 +29,7 @@ class Rehearsal:
         name: Its name, fit for a line of a trace.
         tensors: The tensors among the arguments.
         wanted: The ids of those that need a gradient.
+        is_guessed: Whether it ran only with guesses for the values of some arguments.
         result: What it returned.
         dispatched: The operators that it ran. The operators of a higher-order one cannot be seen.
         saved: The memory that autograd kept for its backward.
@@ -33,18 +43,11 @@ class Rehearsal:
         self.tensors = tensors_of((args, kwargs))
         self.wanted = {id(tensor) for tensor in self.tensors if tensor.requires_grad and torch.is_grad_enabled()}
         self.saved: set[torch.UntypedStorage] = set()
-        watch = _fakes.Watch()
-        is_hidden = _fakes.is_higher_order(function) and function is not _fakes.TRITON_LAUNCH
+        self.is_guessed = False
         try:
-            with (
-                torch.autograd.graph.saved_tensors_hooks(self._save, lambda t: t),
-                nullcontext() if is_hidden else watch,
-            ):
-                self.result = function(*args, **kwargs)
+            self.result, self.dispatched = self._run(args, kwargs)
         except Exception as error:
-            cause = str(error).strip().partition("\n")[0]
-            raise UntraceableError(f"`{self.name}` cannot run without the values of its tensors ({cause})") from error
-        self.dispatched = [_fakes.Dispatched(function, args, kwargs, self.result)] if is_hidden else watch.calls
+            self.result, self.dispatched = self._run_on_guesses(error)
         self.written = self._written()
         given = {id(leaf) for leaf in leaves_of((args, kwargs))}
         results = {id(leaf): leaf for leaf in leaves_of(self.result) if id(leaf) not in given}.values()
@@ -52,6 +55,27 @@ class Rehearsal:
         self.made = [*(leaf for leaf in results if isinstance(leaf, torch.Tensor)), *numbers]
         if any(map(_fakes.depends_on_values, tensors_of(self.made))):
             raise UntraceableError(DATA_DEPENDENT)
+
+    def _run(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, list[_fakes.Dispatched]]:
+        with torch.autograd.graph.saved_tensors_hooks(self._save, lambda tensor: tensor):
+            if _fakes.is_higher_order(self.function) and self.function is not _fakes.TRITON_LAUNCH:
+                result = self.function(*args, **kwargs)
+                return result, [_fakes.Dispatched(self.function, args, kwargs, result)]
+            with _fakes.Watch() as watch:
+                return self.function(*args, **kwargs), watch.calls
+
+    def _run_on_guesses(self, error: Exception) -> tuple[Any, list[_fakes.Dispatched]]:
+        """torch reads some arguments on the host, such as an index with no axes. Their values must change no size."""
+        runs, self.is_guessed = [], True
+        for guess in (0, 1):
+            with suppress(Exception):
+                runs.append(self._run(*mapped(partial(_guessed, guess), (self.args, self.kwargs))))
+        if not runs:
+            cause = str(error).strip().partition("\n")[0]
+            raise UntraceableError(f"`{self.name}` does not run on fake tensors ({cause})") from error
+        if len({str([tensor.shape for tensor in tensors_of(result)]) for result, _ in runs}) > 1:
+            raise UntraceableError(DATA_DEPENDENT) from error
+        return runs[0]
 
     def _save(self, tensor: torch.Tensor) -> torch.Tensor:
         self.saved.add(memory_of(tensor))
@@ -73,6 +97,10 @@ class Rehearsal:
         return bool(self.wanted) and any(tensor.requires_grad for tensor in tensors_of((self.made, self.written)))
 
     @property
+    def tracks_its_writes(self) -> bool:
+        return any(part.is_tracked and part.written() for part in self.dispatched)
+
+    @property
     def returns_views(self) -> bool:
         return any(self.base_of(tensor) is not None for tensor in tensors_of(self.made))
 
@@ -83,6 +111,12 @@ class Rehearsal:
             if any(memory_of(tensor) in found for tensor in call.outputs):
                 found.update(map(memory_of, call.inputs))
         return found
+
+
+def _guessed(guess: int, leaf: Any) -> Any:
+    if isinstance(leaf, torch.Tensor):
+        return guess if leaf.ndim == 0 and leaf.dtype in (torch.int32, torch.int64) else leaf
+    return NUMBER_TYPES[type(leaf)](guess) if is_read_from_a_tensor(leaf) else leaf
 
 
 DATA_DEPENDENT = (

@@ -46,13 +46,19 @@ def changed_since(earlier: Settings) -> Settings:
 
 def for_a_call(at_start: Settings) -> Settings:
     """Return what a call that is traced now must set. A trace runs with autocast off, and else as it was called."""
-    wanted = {name: value for name, value in changed_since(at_start).items() if name in _OUTLAST_THE_TRACE}
+    changes = changed_since(at_start).items()
+    return {name: value for name, value in changes if name in ("attention", "deterministic", "gpu")} | autocast()
+
+
+def autocast() -> Settings:
+    """Return what turns autocast on as it is now."""
+    wanted: Settings = {}
     for device in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
         wanted |= {f"{device} autocast": True, f"{device} dtype": torch.get_autocast_dtype(device)}
     return wanted
 
 
-_OUTLAST_THE_TRACE = ("attention", "deterministic", "gpu")
+NO_AUTOCAST = {"cpu autocast": False, "cuda autocast": False}
 
 
 def apply(settings: Settings) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dis import Positions
 from typing import Any
 
@@ -20,7 +21,14 @@ from thunder_contracts.frontend import settings
 from thunder_contracts.frontend.by_thunder import ByThunder
 from thunder_contracts.frontend.by_torch import by_torch
 from thunder_contracts.frontend.rehearsal import Rehearsal
-from thunder_contracts.frontend.values import UntraceableError, Values, is_read_from_a_tensor, leaves_of, memory_of
+from thunder_contracts.frontend.values import (
+    UntraceableError,
+    Values,
+    is_read_from_a_tensor,
+    leaves_of,
+    memory_of,
+    tensors_of,
+)
 from thunder_contracts.ir.dynamo import line_of_node
 from thunder_contracts.ir.fx import inputs_of
 
@@ -32,8 +40,8 @@ _CHECKS = ("_assert", "_check", "_log_api_usage_once", "sym_constrain_range")
 Rule = Callable[["Tracer", fx.Node, Sequence[Any], dict[str, Any]], Any]
 
 
-class WritesInBackwardError(Exception):
-    """A line of a gradient rule would have to change memory that another tensor shares."""
+class OutOfOrderError(Exception):
+    """A line of a gradient rule would write to shared memory, or have another effect, which nothing keeps in order."""
 
 
 class Tracer:
@@ -51,6 +59,7 @@ class Tracer:
         gives_inputs_a_history: Whether autograd would have recorded such a change.
         observers: Each is shown every call that has been traced.
         before_backward: While the backward of an `autograd.Function` is traced, the memory that it did not make.
+        forwards_autocast: Meanwhile, the autocast that its forward had.
     """
 
     def __init__(self, trace: TraceCtx, rules: dict[str, Rule], compile_inner: Callable[..., Any]) -> None:
@@ -60,6 +69,7 @@ class Tracer:
         self.writes_inputs = self.gives_inputs_a_history = False
         self.observers: list[Callable[[Rehearsal], None]] = []
         self.before_backward: set[torch.UntypedStorage] | None = None
+        self.forwards_autocast: settings.Settings = {}
         self._rules, self._by_thunder = rules, ByThunder(trace, self.values)
         self._at_start = settings.current()
 
@@ -101,6 +111,12 @@ class Tracer:
             self._refuse_for_input(args[0], name)
             self.values.bind(args[0], self.values.proxies(view))
             return function(*args, **kwargs)
+        # Backward has autocast only if its caller does. A call on mixed dtypes counts on that.
+        is_mixed = len({tensor.dtype for tensor in tensors_of((args, kwargs)) if tensor.is_floating_point()}) > 1
+        with settings.applied(self.forwards_autocast) if self.forwards_autocast and is_mixed else nullcontext():
+            return self._rehearse_and_add(function, args, kwargs)
+
+    def _rehearse_and_add(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         call = Rehearsal(function, args, kwargs)
         if not call.made and not call.written and _asks_for_a_layout(call):
             # Eager's tensor has that layout, but the trace's may not.
@@ -128,9 +144,9 @@ class Tracer:
             self.gives_inputs_a_history |= bool(call.wanted)
         in_backward = self.before_backward is not None
         if in_backward and not is_whole:
-            self._refuse_shared(call)
+            self._refuse_effects(call)
         state, thunder = settings.for_a_call(self._at_start), self._by_thunder
-        is_for_torch = instead or "deterministic" in state or (in_backward and call.written)
+        is_for_torch = instead or "deterministic" in state or (in_backward and call.written) or call.is_guessed
         with _fakes.not_faking():
             if not in_backward:
                 _entries.follow_grad_mode()
@@ -143,12 +159,14 @@ class Tracer:
         if memory_of(tensor) in self.values.inputs and self.values.sharing(tensor)[0] is tensor:
             raise UntraceableError(f"`{name}` changes an input in place; call `{name.removesuffix('_')}`")
 
-    def _refuse_shared(self, call: Rehearsal) -> None:
+    def _refuse_effects(self, call: Rehearsal) -> None:
         assert self.before_backward is not None
+        if not call.made and not call.written:
+            raise OutOfOrderError
         launches = any(part.op is _fakes.TRITON_LAUNCH for part in call.dispatched)
         for tensor in call.written:
             if launches or memory_of(tensor) in self.before_backward or len(self.values.sharing(tensor)) > 1:
-                raise WritesInBackwardError
+                raise OutOfOrderError
 
 
 def _asks_for_a_layout(call: Rehearsal) -> bool:

@@ -47,16 +47,12 @@ def run(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     # Edges, unlike tensors, keep no more alive than the operator has saved.
     edge = torch.autograd.graph.get_gradient_edge
     inputs = [(edge(t), t.shape, t.dtype, t.device) for t in leaves]
-    history[1:] = inputs, [edge(t) if t.requires_grad else None for t in tree_iter([result]) if _is_inexact(t)]
+    history[1:] = inputs, [edge(t) if t.requires_grad else None for t in tree_iter([result]) if _torch.is_inexact(t)]
     return tree_map(_detached, result)
 
 
 def _detached(value: Any) -> Any:
     return value.detach() if isinstance(value, torch.Tensor) else value
-
-
-def _is_inexact(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and (value.is_floating_point() or value.is_complex())
 
 
 def run_backward(

@@ -14,11 +14,13 @@ from thunder.core import prims
 from thunder.core.devices import to_device
 from thunder.core.dtypes import to_dtype
 from thunder.core.proxies import TensorProxy, numberproxy
+from thunder.core.pytree import tree_iter
 from thunder.core.symbol import BoundSymbol, Symbol
 from thunder.core.transforms import get_grad, put_grad, register_grad
 from thunder.extend import OperatorExecutor
 
 from thunder_contracts._compat import thunder as _thunder
+from thunder_contracts._compat import torch as _torch
 from thunder_contracts.ir import history
 from thunder_contracts.ir.proxies import tensors_in
 
@@ -52,7 +54,7 @@ class Output(NamedTuple):
 
 
 class TorchCall:
-    """A function of tensors and numbers that returns a list of them, and what is known of it. Positions are its own.
+    """A function of tensors and numbers that returns one or a list of them, and what is known of it.
 
     Attributes:
         function: Runs it.
@@ -70,7 +72,7 @@ class TorchCall:
         is_checked: Whether all that it asks of a layout is known.
     """
 
-    def __init__(self, function: Callable[..., list[Any]], name: str, identity: str, kind: Kind) -> None:
+    def __init__(self, function: Callable[..., Any], name: str, identity: str, kind: Kind) -> None:
         self.function, self.name, self.identity, self.kind = function, name, identity, kind
         self.outputs: Sequence[Output] = ()
         self.draws = False
@@ -108,13 +110,19 @@ def _gradient_symbol(name: str) -> Symbol:
     return executor.register_operator(f"gradient_of_{name}", meta=_gradient_meta, fn=_run_gradient)
 
 
-def _meta(call: TorchCall, *args: Any, shapes: Any, autograd_history: Any = None) -> list[Any]:
-    return [
+def _meta(call: TorchCall, *args: Any, shapes: Any, autograd_history: Any = None) -> Any:
+    results = [
         TensorProxy(shape=shape, device=to_device(output.device), dtype=to_dtype(output.dtype))
         if output.device
         else numberproxy(output.dtype, None)
         for output, shape in zip(call.outputs, shapes)
     ]
+    return packed(results)
+
+
+def packed(results: list[Any]) -> Any:
+    """Other transforms take a line with one result to return that alone."""
+    return results[0] if len(results) == 1 else results
 
 
 def run(
@@ -123,20 +131,20 @@ def run(
     shapes: Any,
     around: Callable[[], AbstractContextManager[Any]] = nullcontext,
     **kwargs: Any,
-) -> list[Any]:
+) -> Any:
     """Run `call`; inside `around`, if it has custom operators."""
     with around() if call.custom else nullcontext():
         return history.run(call.function, *args, **kwargs)
 
 
-def _gradient(call: TorchCall, *args: Any, shapes: Any, autograd_history: None = None) -> list[Any]:
+def _gradient(call: TorchCall, *args: Any, shapes: Any, autograd_history: None = None) -> Any:
     symbol = symbol_for(call.name)
     if any(call.wanted) and call.kind > Kind.CHEAP:
         wanted = [flag for flag, arg in zip(call.wanted, args) if isinstance(arg, TensorProxy)]
         return history.differentiate(symbol, wanted, (call, *args), {"shapes": shapes})
     results = symbol(call, *args, shapes=shapes)
     if any(call.wanted):
-        given = [get_grad(result) for result in tensors_in(results) if _thunder.is_inexact(result)]
+        given = [get_grad(result) for result in tensors_in([results]) if _thunder.is_inexact(result)]
         read = [_zeros_like(arg) if position in call.unread else arg for position, arg in enumerate(args)]
         for arg, gradient in zip(compress(args, call.wanted), _gradient_symbol(call.name)(call, *read, given=given)):
             put_grad(arg, gradient)
@@ -154,7 +162,7 @@ def _gradient_meta(call: TorchCall, *args: Any, given: Any) -> list[TensorProxy]
 def _run_gradient(call: TorchCall, *args: Any, given: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     leaves = list(map(_leaf, args, call.wanted))
     with torch.enable_grad():
-        results = [result for result in call.function(*leaves) if result.is_floating_point() or result.is_complex()]
+        results = list(filter(_torch.is_inexact, tree_iter([call.function(*leaves)])))
     has_history, inputs = [result.requires_grad for result in results], list(compress(leaves, call.wanted))
     found = torch.autograd.grad(
         list(compress(results, has_history)), inputs, list(compress(given, has_history)), allow_unused=True
