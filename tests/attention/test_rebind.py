@@ -9,8 +9,8 @@ from torch.nn.functional import linear
 from torch.nn.functional import scaled_dot_product_attention as attention
 
 from thunder_contracts import ContractError, ContractTransform
+from thunder_contracts._compat.compilation import FROM_BACKEND
 from thunder_contracts.attention.problem import Problem
-from thunder_contracts.ir.dynamo import FROM_BACKEND
 
 pytestmark = pytest.mark.versions
 

@@ -127,3 +127,15 @@ def test_each_switch_of_a_kernel_library_is_among_the_settings(owner, name, monk
     before = _torch.kernel_settings()
     monkeypatch.setattr(owner, name, not getattr(owner, name))
     assert hash(_torch.kernel_settings()) != hash(before)
+
+
+def test_only_later_graphs_outdate_one_that_they_hold_up():
+    usage = Usage()
+    first, own = replayed(usage)
+    second, later = replayed(usage)
+    assert not usage.outdates(first, set())  # Its own results are in use, so a second capture must lie apart.
+    assert not usage.outdates(second, {second})
+    del own
+    assert usage.outdates(first, set())
+    assert not usage.outdates(first, {second})
+    assert later.numel()
