@@ -9,7 +9,6 @@ from torch.nn.functional import linear
 from torch.nn.functional import scaled_dot_product_attention as attention
 
 from thunder_contracts import ContractError, ContractTransform
-from thunder_contracts._compat.compilation import FROM_BACKEND
 from thunder_contracts.attention.problem import Problem
 
 pytestmark = pytest.mark.versions
@@ -190,6 +189,6 @@ def test_a_rebound_loss_is_not_taken_for_a_write_to_repeated_heads(monkeypatch):
         repeated = kv.repeat_interleave(2, 1)
         return torch.nn.functional.cross_entropy(attention(q, repeated, repeated).reshape(-1, 16), labels)
 
-    monkeypatch.setattr("thunder_contracts._compat.compilation.options", lambda: {FROM_BACKEND: True})
+    monkeypatch.setattr("thunder_contracts._compat.compilation.is_for_the_backend", lambda: True)
     symbols = build(function, randn(2, 4, 8, 16), randn(2, 2, 8, 16), torch.zeros(64, dtype=torch.int64))
     assert ([t.shape[1] for t in symbols["sdpa_fwd"][0].args[:3]], "contract_loss" in symbols) == ([4, 2, 2], True)
