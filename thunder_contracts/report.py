@@ -7,7 +7,6 @@ from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from rich.text import Text
 from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx, TraceTag, from_trace
 
@@ -110,7 +109,9 @@ class Report:
 
     __repr__ = __str__
 
-    def __rich__(self) -> Text:
+    def __rich__(self) -> Any:
+        from rich.text import Text  # Importing rich draws from `random`.
+
         return Text(str(self))
 
     def _repr_html_(self) -> str:

@@ -74,30 +74,6 @@ def test_autograd_learns_of_a_fused_write(cuda_graphs):
     assert "nvFusion" in operators(compiled, inside_graphs=True)
 
 
-@pytest.mark.nvfuser
-@pytest.mark.parametrize("cuda_graphs", [False, True])
-def test_a_compiled_backward_keeps_the_values_that_a_fused_write_replaces(cuda_graphs):
-    read, write = (jit(f, cuda_graphs=cuda_graphs) for f in (lambda x, w: x * w, lambda x: x.add_(1)))
-    x, w = randn(8, 32), randn(8, 32).requires_grad_()
-    for _ in range(4):
-        before, product = x.clone(), read(x, w)
-        write(x)
-        assert torch.equal(x, before + 1)
-        assert torch.equal(torch.autograd.grad(product, w, torch.ones_like(x))[0], before)
-        assert [(f.kind, f.bytes) for f in explain(write).fixups] == [("snapshot", x.nbytes)]
-
-
-@pytest.mark.nvfuser
-@pytest.mark.parametrize("compile_", [thunder.jit, torch.compile])
-def test_a_fused_write_spares_a_backward_that_was_compiled_without_the_transform(compile_):
-    x, w, v = randn(8, 32), randn(8, 16).requires_grad_(), randn(8).requires_grad_()
-    before, (first, second) = x[:, 16:].clone(), compile_(lambda x, w, v: (x * w, v * 2))(x[:, 16:], w, v)
-    (write := jit(lambda x: x.add_(1)))(x)
-    assert [f.kind for f in explain(write).fixups] == ["snapshot"]
-    gradients = torch.autograd.grad(first.sum() + second.sum(), [w, v])
-    torch.testing.assert_close(gradients, (before, torch.full_like(v, 2)))
-
-
 def test_a_fused_batch_norm_may_run_between_eagers_forward_and_backward():
     norm, x = torch.nn.BatchNorm1d(32).cuda(), randn(8, 32, dtype=torch.float32).requires_grad_()
     outputs = norm(x), jit(norm)(x)

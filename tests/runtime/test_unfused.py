@@ -1,8 +1,6 @@
 """A fusion that its executor cannot compile, or compiles wrongly, runs in torch."""
 
 import dataclasses
-import subprocess
-import sys
 import warnings
 
 import pytest
@@ -89,10 +87,6 @@ def test_autograd_learns_of_a_write_to_raw_memory_by_a_fusion(failing):
         product.sum().backward()
 
 
-def two_products(x, w, v):
-    return x[1:] * w, v * 2
-
-
 COMPILERS = {
     "jit": lambda function: thunder.jit(function, executors=[], transforms=[ContractTransform()]),
     "thunderfx": lambda function: thunderfx(function, executors=[], transforms=[ContractTransform()]),
@@ -102,57 +96,12 @@ COMPILERS = {
 
 
 @pytest.mark.parametrize("compiler", COMPILERS)
-def test_a_compiled_backward_keeps_the_values_that_a_fusion_overwrites(failing, compiler):
-    x, w, v = torch.arange(3.0), torch.ones(2, requires_grad=True), torch.ones(3, requires_grad=True)
-    first, second = COMPILERS[compiler](two_products)(x, w, v)
-    write = failing(lambda x: x.add_(1), increment)
-    write(x)
-    saved = x if compiler == "aot" else x[1:]
-    assert [(f.kind, f.bytes) for f in explain(write).fixups] == [("snapshot", saved.nbytes)]
-    write(x)
-    assert explain(write).fixups == []
-    assert torch.autograd.grad(second.sum(), v, retain_graph=True)[0].tolist() == [2, 2, 2]
-    assert torch.autograd.grad(first.sum(), w)[0].tolist() == [1, 2]
-
-
-def test_a_snapshot_has_the_strides_that_a_backward_was_compiled_for(failing):
-    x, w = torch.arange(12.0).view(4, 3), torch.ones(4, 2, requires_grad=True)
-    expected, product = x[:, 1:].clone(), torch.compile(lambda x, w: x * w, backend="aot_eager")(x[:, 1:], w)
+def test_a_compiled_backward_learns_of_it_too(failing, compiler):
+    x, w = torch.arange(3.0), torch.ones(2, requires_grad=True)
+    product = COMPILERS[compiler](lambda x, w: x[1:] * w)(x, w)
     failing(lambda x: x.add_(1), increment)(x)
-    assert [saved.stride() for saved in product.grad_fn.saved_tensors] == [(3, 1)]
-    assert torch.equal(torch.autograd.grad(product.sum(), w)[0], expected)
-
-
-def test_a_backward_from_before_the_import_is_known_too():
-    program = """
-import thunder, torch
-y = thunder.jit(lambda x, w: x * w, executors=[])(torch.ones(3), torch.ones(3, requires_grad=True))
-from thunder_contracts.runtime import pending
-assert [tensor.tolist() for _, _, tensor in pending._saved_tensors()] == [[1, 1, 1]]
-"""
-    subprocess.run([sys.executable, "-c", program], check=True)
-
-
-def test_a_fusions_write_unpacks_nothing_that_the_users_hooks_have_packed(failing):
-    compiled, unpacked = thunder.jit(two_products, executors=[], transforms=[ContractTransform()]), []
-    x, w, v = torch.arange(3.0), torch.ones(2, requires_grad=True), torch.ones(3, requires_grad=True)
-    with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda t: unpacked.append(t) or t):
-        first, _ = compiled(x, w, v)
-    failing(lambda x: x.add_(1), increment)(x)
-    assert unpacked == []
-    assert torch.autograd.grad(first.sum(), w)[0].tolist() == [1, 2]
-
-
-def test_a_fusions_write_hides_no_earlier_write_and_copies_nothing_for_a_backward_that_has_run(failing):
-    compiled = thunder.jit(two_products, executors=[], transforms=[ContractTransform()])
-    x, w, v = torch.arange(3.0), torch.ones(2, requires_grad=True), torch.ones(3, requires_grad=True)
-    spoiled = compiled(x, w, v)[0].sum()
-    x.mul_(2)
-    (done := compiled(x, w, v)[0].sum()).backward()
-    (write := failing(lambda x: x.add_(1), increment))(x)
-    assert (explain(write).totals, done.item()) == ([], 6)
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        spoiled.backward()
+    with pytest.raises(RuntimeError, match=r"modified (by an )?inplace"):
+        product.sum().backward()
 
 
 @pytest.mark.parametrize("error", [RuntimeError("CUDA error: an illegal memory access"), torch.OutOfMemoryError("no")])

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import gc
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from itertools import compress
 from types import FunctionType
@@ -15,7 +14,6 @@ import torch
 from torch._C._dynamo.guards import TensorGuards
 from torch._library.custom_ops import OPDEFS, CustomOpDef
 from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
-from torch.autograd.function import BackwardCFunction, FunctionCtx
 from torch.nn import attention
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
@@ -72,45 +70,9 @@ def unowned(storage: torch.UntypedStorage, keeping: object = None) -> torch.Unty
     return twin  # type: ignore[return-value]
 
 
-def _packs_saved_tensors() -> bool:
-    """Return whether `saved_tensors_hooks` are in force."""
-    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
-
-
-def on_compiled_backward(callback: Callable[[Any], None]) -> None:
-    """Have `callback` get the autograd node of each call that Thunder or AOTAutograd has compiled, from now or before.
-
-    Nodes whose saved tensors hooks have packed are left out.
-    """
-
-    def save_for_backward(node: Any, *tensors: torch.Tensor) -> None:
-        FunctionCtx.save_for_backward(node, *tensors)
-        if not _packs_saved_tensors():
-            callback(node)
-
-    def follow(cls: Any) -> bool:
-        module = getattr(cls, "_forward_cls", cls).__module__
-        if is_compiled := module.startswith(("thunder.", "torch._functorch._aot_autograd.")):
-            cls.save_for_backward = save_for_backward
-        return is_compiled
-
-    BackwardCFunction.__init_subclass__ = classmethod(follow)  # type: ignore[assignment, method-assign]
-    classes = list(filter(follow, BackwardCFunction.__subclasses__()))
-    for node in (found for found in gc.get_referrers(*classes) if type(found) in classes):
-        with suppress(RuntimeError):  # It has run.
-            if not any(saved.unpack_hook for saved in node._raw_saved_tensors):
-                callback(node)
-
-
 def has_modes_or_saved_tensor_hooks() -> bool:
     """Return whether the caller watches each operator, or decides what becomes of saved tensors."""
-    return bool(torch._C._len_torch_dispatch_stack() or _packs_saved_tensors())
-
-
-def replace_saved(node: Any, position: int, tensor: torch.Tensor) -> None:
-    """Have the backward of an `autograd.Function` get `tensor` for one that it has saved without hooks."""
-    box = [tensor]  # Autograd keeps the hooks for longer than what they have packed.
-    node._raw_saved_tensors[position].register_hooks(lambda _: box.pop(), lambda packed: packed)
+    return bool(torch._C._len_torch_dispatch_stack() or torch._C._autograd._top_saved_tensors_default_hooks(True))
 
 
 keeps_saved_tensors = torch._C._autograd._get_current_graph_task_keep_graph
