@@ -5,7 +5,7 @@ CONSTRAINTS ?= constraints.txt
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed-$(EXTRAS)
 
-.PHONY: demo test test-fast test-oldest test-newest test-thunder test-install lint bench
+.PHONY: demo test test-fast test-oldest test-newest test-operators test-thunder test-install lint bench
 
 demo: $(READY)
 	$(BIN)/python -m thunder_contracts.examples.train_gpt
@@ -18,6 +18,9 @@ test-fast:
 
 test-oldest test-newest: test-%:
 	$(MAKE) test VENV=.venv-$* CONSTRAINTS=constraints-$*.txt SELECT="-m versions"
+
+test-operators: $(READY)
+	OMP_NUM_THREADS=1 $(BIN)/python tests/operator_sweep.py $(SELECT)
 
 test-thunder: $(READY)
 	$(BIN)/python tests/upstream/run.py

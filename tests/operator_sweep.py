@@ -11,7 +11,7 @@ import random
 import sys
 import warnings
 from collections import Counter
-from itertools import islice
+from itertools import islice, repeat
 
 import thunder
 import torch
@@ -56,10 +56,13 @@ def is_inexact(tensor):
     return tensor.is_floating_point() or tensor.is_complex()
 
 
-def with_special_values(tensors, generator):
+def with_special_values(tensors, generator, has_infinities):
+    """A NaN or an infinity in a reduction would hide what it does at a zero or a tie."""
+
     def filled(tensor):
-        values = torch.tensor(generator.choices(SPECIAL, k=tensor.numel()), device=tensor.device)
-        return values.view(tensor.shape).to(tensor.dtype)
+        pool = SPECIAL * (1 + tensor.numel() // len(SPECIAL)) if has_infinities else SPECIAL[3:] * (1 + tensor.numel())
+        values = torch.tensor(generator.sample(pool, tensor.numel()), device=tensor.device)
+        return values.view(tensor.shape).to(tensor.dtype).requires_grad_(tensor.requires_grad)
 
     return [filled(tensor) if is_inexact(tensor) and tensor.layout is torch.strided else tensor for tensor in tensors]
 
@@ -83,7 +86,8 @@ def observed(function, tensors, trains):
     return facts | {"gradients": [torch.zeros_like(leaf) if leaf.grad is None else leaf.grad for leaf in leaves]}
 
 
-def are_close(found, expected, is_half):
+def are_close(found, expected, precise, is_half):
+    """With eager's result in float64 as `precise`, allow a few times the error that eager's own rounding makes."""
     if not isinstance(expected, torch.Tensor) or not isinstance(found, torch.Tensor):
         return found == expected or (found != found and expected != expected)
     if (found.shape, found.dtype, found.device) != (expected.shape, expected.dtype, expected.device):
@@ -94,17 +98,28 @@ def are_close(found, expected, is_half):
     found, expected = (t.to(torch.complex128 if t.is_complex() else torch.float64) for t in (found, expected))
     scale = expected.abs().nan_to_num(0, 0).max().item()
     relative = 3e-2 if is_half else 2e-4
-    return bool(torch.isclose(found, expected, relative, relative * min(max(scale, 0.1), 10), equal_nan=True).all())
+    absolute = relative * min(max(scale, 0.1), 10)
+    if precise is not None:
+        absolute += 4 * (expected - precise.to_dense()).abs().nan_to_num(0, 0).max().item()
+    return bool(torch.isclose(found, expected, relative, absolute, equal_nan=True).all())
 
 
-def difference(found, expected, is_half, draws):
+def difference(found, expected, precise, is_half, draws):
     for kind, values in expected.items():
         if len(found[kind]) != len(values):
             return kind
         is_repeatable = kind in ("requires_grad", "memory") or not draws
-        if is_repeatable and not all(are_close(*pair, is_half) for pair in zip(found[kind], values)):
+        triples = zip(found[kind], values, precise.get(kind) or repeat(None))
+        if is_repeatable and not all(are_close(*triple, is_half) for triple in triples):
             return kind
     return None
+
+
+def in_float64(function, tensors, trains):
+    try:
+        return observed(function, [t.double() if t.is_floating_point() else t for t in tensors], trains)
+    except Exception:
+        return {}
 
 
 def outcome(function, tensors, trains, entry, **options):
@@ -121,7 +136,8 @@ def outcome(function, tensors, trains, entry, **options):
     except Exception as error:
         verdict = f"raises {type(error).__name__}: {' '.join(str(error).split())[:160]}"
     else:
-        kind = difference(found, expected, is_half, draws)
+        if kind := difference(found, expected, {}, is_half, draws):
+            kind = difference(found, expected, in_float64(function, tensors, trains), is_half, draws)
         verdict = f"differs in {kind}" if kind else "equal"
     is_dynamos = entry == "backend" and verdict != "equal" and outcome(function, tensors, trains, "dynamo") != "equal"
     return "skipped" if is_dynamos else verdict
@@ -136,12 +152,24 @@ def cases(op, dtype, device, count, seed=0):
     function = op.op
     if "wrapper_set_seed" in getattr(function, "__code__", type("", (), {"co_names": ()})).co_names:
         function = getattr(torch.nn.functional, op.name.rpartition(".")[2], None) or getattr(torch, op.name, function)
-    for index in generator.sample(range(len(samples)), min(count, len(samples))):
-        run, tensors = as_function(function, samples[index])
-        is_special = generator.random() < 0.4 and not op.name.startswith("linalg") and op.name not in FRAGILE
-        trains = can_train and generator.random() < 0.7
-        title = f"{name_of(op)} {dtype} sample {index}{' special' * is_special}{' trained' * trains}"
-        yield title, run, with_special_values(tensors, generator) if is_special else tensors, trains
+    calls = [(index, *as_function(function, sample)) for index, sample in enumerate(samples)]
+    generator.shuffle(calls)
+    # The first is one with room for every special value.
+    large = next((call for call in calls if any(tensor.numel() >= len(SPECIAL) for tensor in call[2])), None)
+    calls.sort(key=lambda call: call is not large)
+    is_fragile = op.name.startswith("linalg") or op.name in FRAGILE
+    for index, run, tensors in calls[:count]:
+        yield from variants(f"{name_of(op)} {dtype} sample {index}", run, tensors, can_train, is_fragile)
+
+
+def variants(title, run, tensors, can_train, is_fragile=False):
+    generator = random.Random(title)
+    yield f"{title} untrained", run, tensors, False
+    if can_train:
+        yield title, run, tensors, True
+    if any(map(is_inexact, tensors)) and not is_fragile:
+        yield f"{title} at bounds", run, with_special_values(tensors, generator, False), can_train
+        yield f"{title} not finite", run, with_special_values(tensors, generator, True), can_train
 
 
 FRAGILE = ("svd", "svd_lowrank", "pca_lowrank", "pinverse", "matrix_exp", "nn.functional.grid_sample", "multinomial")

@@ -30,6 +30,7 @@ from thunder_contracts.ir.sources import line_of
 from thunder_contracts.passes.claims import meet_claims
 from thunder_contracts.passes.fused_views import relax_fused_views
 from thunder_contracts.passes.insert_fixups import insert_fixups
+from thunder_contracts.passes.leave_to_torch import certain_faults, leave_to_torch
 from thunder_contracts.passes.library_operators import (
     detach_constant_calls,
     enforce_inside_calls,
@@ -61,7 +62,7 @@ from thunder_contracts.passes.workarounds.device_rng import draw_on_the_device
 from thunder_contracts.passes.workarounds.differentiable_outputs import recount_outputs
 from thunder_contracts.passes.workarounds.double_backward import refuse_second_derivatives
 from thunder_contracts.passes.workarounds.dropout import draw_masks_as_with_gradients
-from thunder_contracts.passes.workarounds.formulas import certain_faults, restate_formulas
+from thunder_contracts.passes.workarounds.formulas import restate_formulas
 from thunder_contracts.passes.workarounds.fused_clones import keep_returned_copies
 from thunder_contracts.passes.workarounds.half_precision import widen_parts
 from thunder_contracts.passes.workarounds.host_lines import keep_host_lines_uncaptured
@@ -191,12 +192,13 @@ BEFORE_CLAIMING = [
     Pass(update_running_statistics, "Thunder's instance norm updates a copy", due=norms_with_statistics),
     Pass(keep_original, "Eager's strides follow from the program as it was written", when=always),
     Pass(compile_for_each_size, "Thunder's interpolate keeps the sizes of its first call, though they are symbolic"),
-    Pass(restate_formulas, "Thunder's formula gives another value or gradient than torch's", due=certain_faults),
+    Pass(leave_to_torch, "Thunder's formula gives another value or gradient than torch's", due=certain_faults),
+    Pass(restate_formulas, "Thunder's formula is wrong, and a fusion should take the call"),
     Pass(widen_parts, "Thunder rounds to half precision inside an operator"),
     Pass(rebind_losses, "A loss needs no float32 copy of its logits", when=rebinding),
     Pass(detach_before_the_cut, "Autograd passes zeros back from a detach in a later subgraph"),
     Pass(restate_writes, "Thunder loses writes through views, and their gradients", due=writes_seen_through_views),
-    Pass(keep_returned_copies, "A fusion may answer a copy with the tensor itself"),
+    Pass(keep_returned_copies, "Thunder or a fusion may answer a copy with the tensor itself"),
     Pass(stop_gradients_at_detach, "Thunder passes zeros through a detach"),
     Pass(differentiate_listed_tensors, "Thunder drops the gradients of a list", due=calls_with_listed_tensors),
     Pass(broadcast_scalars, "Thunder does not sum the gradient of a CPU scalar", due=lines_with_scalars),

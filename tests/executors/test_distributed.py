@@ -65,6 +65,41 @@ def test_collectives_agree_when_ranks_hold_different_layouts(tmp_path):
     on_two_ranks(collectives_on_different_layouts, tmp_path)
 
 
+def collectives_on_views(rank):
+    group = dist.group.WORLD
+
+    def reduce_a_half(first, second):
+        dist.all_reduce(first, group=group)
+        return first + 10 * second
+
+    def reduce_a_view(first, second):
+        total = first * 2
+        dist.all_reduce(total[1:], group=group)
+        return total + second
+
+    def gather(first, second):
+        dist.all_gather_into_tensor(first, second[:2] + 1, group=group)
+        return first * second
+
+    def scatter(first, second):
+        dist.reduce_scatter_tensor(first[:2], second, group=group)
+        return first * second
+
+    def results(function):
+        bucket = torch.arange(8.0) + rank
+        return function(bucket[:4], bucket[4:]), bucket
+
+    for function in (reduce_a_half, reduce_a_view, gather, scatter):
+        jitted = thunder.jit(function, transforms=[ContractTransform()])
+        for compiled in (jitted, torch.compile(function, backend="thunder_contracts")):
+            torch.testing.assert_close(results(compiled), results(function), msg=f"{function.__name__}, {compiled}")
+            assert torch._C._distributed_c10d._get_work_registry_size() == 0
+
+
+def test_collectives_write_through_views_and_are_waited_for(tmp_path):
+    on_two_ranks(collectives_on_views, tmp_path)
+
+
 class Collectives(TorchDispatchMode):
     def __init__(self):
         super().__init__()

@@ -26,6 +26,8 @@ from thunder.executors.passes import _transform_for_operator_executor_execution,
 from thunder.extend import Executor
 from thunder.torch.experimental.dtensor_proxy import DTensorProxy
 
+from thunder_contracts._compat.torch import is_torchs
+
 
 def signature_of(symbol: Symbol) -> inspect.Signature:
     """Return the signature of a symbol's unwrapped meta function. A fusion takes its arguments by position."""
@@ -289,6 +291,21 @@ def symbol_for(function: Callable[..., Any]) -> Callable[..., Any] | None:
 def torch_functions() -> dict[Symbol, Callable[..., Any]]:
     """Return one of the torch functions that each of Thunder's symbols stands for."""
     return {symbol: function for function, symbol in ltorch._torch_to_thunder_function_map.items()}
+
+
+@cache
+def functions_of(symbol: Symbol) -> list[Callable[..., Any]]:
+    """Return torch's own functions for which Thunder traces `symbol`, or else its methods, whose order may differ."""
+
+    def stands_for(traced: Any) -> bool:
+        """For an operator that also takes DTensors, Thunder has a closure over two symbols."""
+        return traced is symbol or any(
+            cell.cell_contents is symbol for cell in getattr(traced, "__closure__", None) or ()
+        )
+
+    functions = [function for function, traced in ltorch._torch_to_thunder_function_map.items() if stands_for(traced)]
+    own = list(filter(is_torchs, functions))
+    return [function for function in own if getattr(torch.Tensor, function.__name__, None) is not function] or own
 
 
 def replaced_by(operator: Symbol) -> list[Callable[..., Any]]:

@@ -23,10 +23,10 @@ from thunder_contracts._compat import entries as _entries
 from thunder_contracts._compat import fakes as _fakes
 from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts._compat import torch as _torch
-from thunder_contracts.frontend.aten import SPELLINGS
 from thunder_contracts.frontend.rehearsal import Rehearsal
 from thunder_contracts.frontend.values import Values, is_read_from_a_tensor, leaves_of, mapped, tensors_of
-from thunder_contracts.ir import history, library
+from thunder_contracts.ir import history, library, trust
+from thunder_contracts.ir.aten import SPELLINGS
 from thunder_contracts.ir.primitives import free_proxies
 from thunder_contracts.ir.proxies import static_shape, static_value, tensors_in
 from thunder_contracts.pipeline import REPLACEMENTS
@@ -82,12 +82,20 @@ class ByThunder:
             return False
         if any(map(is_read_from_a_tensor, leaves_of((call.args, call.kwargs, call.made)))):
             return False
+        if call.name == "wait_tensor" and not self._is_thunders_collective(call.args[0]):
+            return False
         for dtype in _casts_to_try(call):
             with self._attempt(call) as lines:
                 self._check(call, lines, call.result, result := self._called(symbol, call, dtype))
                 self._bind(call.result, result)
                 return True
         return False
+
+    def _is_thunders_collective(self, tensor: torch.Tensor) -> bool:
+        """Thunder's collectives have finished when they return, so its `wait_tensor` does nothing."""
+        name = self._values.proxies(tensor).name
+        lines = (line for line in self._trace.peek_scope() if line.sym is ltorch.all_reduce)
+        return any(line.output.name == name for line in lines)
 
     def in_parts(self, call: Rehearsal) -> bool:
         """Trace the operators that `call` dispatched, if they are all views, casts and products."""
@@ -130,6 +138,8 @@ class ByThunder:
         """Raise unless `lines` give tensors like eager's, and have the gradient that is wanted."""
         if expected is not None and _described(result) != _described(expected):
             raise _UnlikeEagerError
+        if not all(trust.is_trusted(line, call.has_gradient) for line in lines):
+            raise NotImplementedError("No test shows that Thunder's formula is right.")
         others = [line for line in lines if not _entries.is_implemented(line, with_gradient=call.has_gradient)]
         # For these Thunder only calls torch, and runs forward again for a gradient. But it knows their views.
         if any(OpTags.AUTO_REGISTERED in (line.sym.tags or ()) for line in others) and not call.returns_views:

@@ -12,17 +12,14 @@ from thunder.core.proxies import ProxyTag, TensorProxy
 
 from thunder_contracts._compat import fakes as _fakes
 from thunder_contracts._compat import torch as _torch
-from thunder_contracts.frontend import aten, settings
+from thunder_contracts.frontend import settings
 from thunder_contracts.frontend.rehearsal import Rehearsal
 from thunder_contracts.frontend.values import NUMBER_TYPES, Values, leaves_of, mapped, memory_of
-from thunder_contracts.ir import in_torch, library
+from thunder_contracts.ir import aten, in_torch, library
 from thunder_contracts.ir.in_torch import Kind, Output, TorchCall
 from thunder_contracts.layout.strides import Layout
 from thunder_contracts.registry import library_operators
 from thunder_contracts.schemas import needs_by_tags
-
-_LAYOUT_DEPENDENT = ("_unsafe_view", "clone")
-"""A composite operator dispatches these where the strides do not allow it a view."""
 
 
 class _Function:
@@ -204,12 +201,8 @@ def _output(call: Rehearsal, arguments: _Arguments, result: Any) -> Output:
         return Output(NUMBER_TYPES[type(result)])
     if any(result is made for made in call.made) and (base := call.base_of(result)) is not None:
         return Output(result.dtype, result.device, view_of=arguments.positions[id(base)])
-    makers = (part for part in call.dispatched if any(memory_of(t) is memory_of(result) for t in part.outputs))
-    first = next(makers, None)
-    may_alias = (
-        first is None or first.name in _LAYOUT_DEPENDENT or not (first.is_aten or _torch.is_torch_operator(first.op))
-    )
-    return Output(result.dtype, result.device, may_alias=may_alias and any(result is made for made in call.made))
+    may_alias = any(result is made for made in call.made) and aten.may_alias(result, call.dispatched)
+    return Output(result.dtype, result.device, may_alias=may_alias)
 
 
 def _orders(arguments: Sequence[Any]) -> dict[int, tuple[int, ...]]:

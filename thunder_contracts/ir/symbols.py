@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from inspect import Signature
 from typing import Any
 
-from thunder.core.prims import OpTags
+from thunder.core.prims import OpTags, PrimIDs
 from thunder.core.proxies import NumberProxy, Proxy, ProxyTag, TensorProxy, variableify
 from thunder.core.pytree import tree_map
 from thunder.core.symbol import BoundSymbol, Symbol
@@ -79,6 +79,33 @@ def substituted(
             lines = [bsym if same else _thunder.rebound(bsym, subsymbols=parts)]
         result += lines
     return result
+
+
+def with_pure_calls(trace: TraceCtx, lines_for: Callable[[BoundSymbol], list[BoundSymbol]]) -> TraceCtx:
+    """Return `trace` with other lines for each call. `lines_for` gets an in-place one as a pure one and a copy."""
+
+    def lines(bsym: BoundSymbol) -> list[BoundSymbol]:
+        if not (parts := _pure_call_and_copy(bsym)):
+            return lines_for(bsym)
+        new = [line for part in parts for line in lines(part)]
+        return [bsym if list(map(id, new)) == list(map(id, parts)) else _thunder.rebound(bsym, subsymbols=new)]
+
+    return with_lines(trace, (line for bsym in trace.bound_symbols for line in lines(bsym)))
+
+
+def _pure_call_and_copy(bsym: BoundSymbol) -> Sequence[BoundSymbol]:
+    if bsym.sym.name.endswith("_") and _thunder.is_in_place(bsym):
+        return bsym.subsymbols
+    if not bsym.subsymbols or (copy := bsym.subsymbols[-1]).sym.id is not PrimIDs.COPY_:
+        return ()
+    given = _thunder.signature_of(bsym.sym).bind(*bsym.args, **bsym.kwargs)
+    if not given.arguments.get("inplace"):
+        return ()
+    given.arguments["inplace"] = False
+    return [
+        bsym.from_bsym(args=given.args, kwargs=given.kwargs, output=copy.args[0], subsymbols=bsym.subsymbols[:-1]),
+        copy,
+    ]
 
 
 def inherit(lines: Sequence[BoundSymbol], bsym: BoundSymbol) -> None:

@@ -65,6 +65,13 @@ def a_reentrant_checkpoint(jit, device):
     assert_close(x.grad, out)
 
 
+def a_reentrant_checkpoint_around_more_than_the_function(jit, device):
+    x, drop = torch.ones(256, device=device, requires_grad=True), jit(lambda x: F.dropout(x, 0.5))
+    out = checkpoint(lambda x: drop(x * 1), x, use_reentrant=True)
+    out.sum().backward()
+    assert_close(x.grad, out)
+
+
 def a_checkpoint_that_drops(jit, device):
     def function(x):
         return checkpoint(lambda x: F.dropout(x, 0.5) * x, x, use_reentrant=False)
@@ -293,6 +300,7 @@ CHECKS = [
             a_call_after_autocast,
             a_loss_under_autocast,
             a_reentrant_checkpoint,
+            a_reentrant_checkpoint_around_more_than_the_function,
             a_checkpoint_that_drops,
             a_second_derivative,
             a_row_with_no_key,
@@ -322,6 +330,7 @@ CHECKS = [
             a_loss_under_autocast,
             a_checkpoint_that_drops,
             a_reentrant_checkpoint,
+            a_reentrant_checkpoint_around_more_than_the_function,
             a_second_derivative,
             a_write_between_cuts,
             a_detach_after_a_cut,

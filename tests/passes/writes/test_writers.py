@@ -149,7 +149,9 @@ def test_a_writer_may_read_a_tensor_with_a_gradient_if_no_result_depends_on_the_
 
 
 @pytest.mark.parametrize(
-    "read", [lambda x, y: x, lambda x, y: x.reshape(-1), lambda x, y: x.repeat(1), lambda x, y: y], ids=range(4)
+    "read",
+    [lambda x, y: x, lambda x, y: x.reshape(-1), lambda x, y: x.repeat_interleave(1), lambda x, y: y],
+    ids=range(4),
 )
 def test_backward_gets_the_values_from_before_a_write(kernels, write, read):
     def function(x, y, w):

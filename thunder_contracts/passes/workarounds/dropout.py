@@ -20,9 +20,8 @@ from thunder_contracts.passes.state import TraceState
 
 
 def draw_masks_as_with_gradients(trace: TraceCtx, state: TraceState) -> TraceCtx:
-    """Under `no_grad`, take apart what draws a mask, if the same call could be made with gradients."""
-    if not _compilation.inputs_with_grad(trace):
-        return trace
+    """Take apart each call that draws a mask and is not differentiated. Another call's inputs may need a gradient."""
+    differentiates = _compilation.differentiates()
 
     def parts(bsyms: Sequence[BoundSymbol]) -> Iterator[BoundSymbol]:
         for bsym in bsyms:
@@ -31,7 +30,7 @@ def draw_masks_as_with_gradients(trace: TraceCtx, state: TraceState) -> TraceCtx
             )
             if (
                 drops
-                and _autodiff.is_constant(bsym)
+                and (not differentiates or _autodiff.is_constant(bsym))
                 and _thunder.is_composite(bsym)
                 and not _autodiff.has_grad_rule(bsym)
             ):

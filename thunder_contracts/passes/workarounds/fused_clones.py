@@ -1,4 +1,7 @@
-"""nvFuser answers a `clone`, or a `cat` of one tensor, with that tensor. A later write to either then reaches both."""
+"""Give a result memory of its own where it has that in eager. Else a later write to it would reach an argument.
+
+nvFuser answers a `clone`, or a `cat` of one tensor, with that tensor. Thunder makes `repeat_interleave` of views alone.
+"""
 
 from __future__ import annotations
 
@@ -12,11 +15,12 @@ from thunder.core.trace import TraceCtx
 from thunder.core.transforms import get_grad, put_grad, register_grad
 from thunder.extend import FusionExecutor
 
-from thunder_contracts.ir.primitives import primitives
+from thunder_contracts.ir.primitives import primitives, viewed_arguments
 from thunder_contracts.ir.proxies import tensors_in
 from thunder_contracts.ir.symbols import executor, inherit, with_lines, with_tensors
 from thunder_contracts.ir.views import views_of
 from thunder_contracts.passes.state import TraceState
+from thunder_contracts.passes.writes.memory import has_write
 from thunder_contracts.runtime.stores import shares_memory
 
 
@@ -37,19 +41,27 @@ def _gradient(result: TensorProxy, source: TensorProxy) -> TensorProxy:
 register_grad(apart, _gradient)
 
 
+def _is_made_of_views(bsym: BoundSymbol) -> bool:
+    is_composite = bool(bsym.subsymbols) and bsym.sym.executor is None and not has_write(bsym)
+    return is_composite and bool(viewed_arguments(bsym).get(bsym.output.name)) and not any(views_of(bsym))
+
+
+def _may_be_elided(bsym: BoundSymbol) -> bool:
+    copies = (part.sym.id in (PrimIDs.CLONE, PrimIDs.CAT, PrimIDs.PAD) for part in primitives(bsym))
+    return bsym.output.device.type == "cuda" and any(copies)
+
+
 def keep_returned_copies(trace: TraceCtx, state: TraceState) -> TraceCtx:
     """Inside the trace, `restate_writes` sees to this. What is returned may be written by anyone."""
-    if not any(isinstance(other, FusionExecutor) for other in state.executors):
-        return trace
+    has_fuser = any(isinstance(other, FusionExecutor) for other in state.executors)
     returned = {tensor.name for tensor in tensors_in([trace.bound_symbols[-1].args[0]["output"]])}
     for view in (view for bsym in reversed(trace.bound_symbols) for view in views_of(bsym)):
         returned |= {view.base.name} if view.tensor.name in returned else set()
 
     def lines(bsym: BoundSymbol) -> Iterator[BoundSymbol]:
         sources = list(tensors_in((bsym.args, bsym.kwargs)))
-        copies = (part.sym.id in (PrimIDs.CLONE, PrimIDs.CAT, PrimIDs.PAD) for part in primitives(bsym))
-        is_copy = len(sources) == 1 and isinstance(bsym.output, TensorProxy) and any(copies)
-        if not (is_copy and bsym.output.name in returned and bsym.output.device.type == "cuda"):
+        is_returned = len(sources) == 1 and isinstance(bsym.output, TensorProxy) and bsym.output.name in returned
+        if not (is_returned and (_is_made_of_views(bsym) or (has_fuser and _may_be_elided(bsym)))):
             yield bsym
             return
         made = TensorProxy(like=bsym.output)

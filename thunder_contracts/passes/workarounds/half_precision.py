@@ -48,7 +48,6 @@ IN_FLOAT32: dict[Any, Callable[..., TensorProxy]] = {
     ltorch.group_norm.id: partial(_widely, ltorch.group_norm),
     ltorch.layer_norm.id: partial(_widely, ltorch.layer_norm),
     ltorch.gelu.id: partial(_widely, ltorch.gelu),
-    ltorch.hardswish.id: partial(_activation, ltorch.hardswish),
     ltorch.silu.id: partial(_activation, ltorch.silu),
 }
 

@@ -11,11 +11,10 @@ from typing import Any
 
 from thunder.core import prims
 from thunder.core.prims import PrimIDs
-from thunder.core.proxies import FutureTensorProxy, ProxyTag, TensorProxy, variableify
+from thunder.core.proxies import ProxyTag, TensorProxy, variableify
 from thunder.core.pytree import tree_map
 from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx, from_trace, tracectx
-from torch.distributed import ProcessGroup
 
 from thunder_contracts._compat import compilation as _compilation
 from thunder_contracts._compat import thunder as _thunder
@@ -37,7 +36,10 @@ _IN_PLACE_METHODS = {"setitem": "__setitem__", "index_copy": "index_copy_", "ind
 
 
 def undo_alias_updates(trace: TraceCtx, state: TraceState) -> TraceCtx:
-    return trace if _is_left_to_thunder(trace) else _compilation.before_alias_updates(trace)
+    if _is_left_to_thunder(trace):
+        return trace
+    written = _compilation.before_alias_updates(trace)
+    return with_lines(written, map(_with_one_write, written.bound_symbols))
 
 
 def restate_writes(trace: TraceCtx, state: TraceState) -> TraceCtx:
@@ -71,13 +73,17 @@ def writes_seen_through_views(trace: TraceCtx, state: TraceState) -> Iterator[Bo
 
 
 def _is_left_to_thunder(trace: TraceCtx) -> bool:
-    """Return whether a collective writes in place, or a DTensor is written. Thunder has its own ways with those."""
-
-    def is_distributed(leaf: object) -> bool:
-        return isinstance(leaf, (ProcessGroup, FutureTensorProxy)) or _thunder.is_distributed(leaf)
-
+    """Return whether a DTensor is written. Thunder has its own way with those."""
     writers = (bsym for bsym in trace.bound_symbols if _thunder.is_in_place(bsym) or has_write(bsym))
-    return any(is_distributed(leaf) for bsym in writers for part in primitives(bsym) for leaf in part.flat_args)
+    return any(any(map(_thunder.is_distributed, part.flat_args)) for bsym in writers for part in primitives(bsym))
+
+
+def _with_one_write(bsym: BoundSymbol) -> BoundSymbol:
+    """Thunder's in-place `all_reduce` sums into its argument, and then copies that onto itself. Only the copy stays."""
+    if bsym.sym.id != "all_reduce_":
+        return bsym
+    total, copy = bsym.subsymbols
+    return _thunder.rebound(bsym, subsymbols=[total.sym.bind(*total.args[:4], False, output=total.output), copy])
 
 
 class _Rewriter:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from thunder_contracts._compat import torch as _torch
 from thunder_contracts._compat.fakes import TRITON_LAUNCH, Dispatched
 from thunder_contracts.ir.in_torch import Kind
 
@@ -71,6 +72,17 @@ def draws(call: Dispatched) -> bool:
 def reads_strides(call: Dispatched) -> bool:
     """Return whether the result may depend on how the arguments lie. Inductor assumes that of custom operators too."""
     return call.name.startswith("as_strided") if call.is_aten else "flexible_layout" not in call.tags
+
+
+def may_alias(result: Tensor, calls: Sequence[Dispatched]) -> bool:
+    """Return whether a new result of `calls` could share an argument's memory on other strides.
+
+    A composite operator dispatches `clone` or `_unsafe_view` where the strides do not allow it a view.
+    """
+    makers = (call for call in calls if any(t.untyped_storage() is result.untyped_storage() for t in call.outputs))
+    if (first := next(makers, None)) is None:
+        return True
+    return first.name in ("_unsafe_view", "clone") or not (first.is_aten or _torch.is_torch_operator(first.op))
 
 
 def _sliced(a: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1) -> Any:

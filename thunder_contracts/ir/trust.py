@@ -1,0 +1,138 @@
+"""The calls for which Thunder's own formula is used. torch runs any other call, with torch's gradient.
+
+A name is that of a symbol in `thunder.torch`. `tests/operator_sweep.py` compares each with eager, after the passes that
+mend its formula.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from thunder.core import dtypes
+from thunder.core.compile_data import using_symbolic_values
+from thunder.core.prims import OpTags
+from thunder.core.proxies import NumberProxy, TensorProxy
+from thunder.core.symbol import BoundSymbol
+
+from thunder_contracts._compat import entries as _entries
+from thunder_contracts._compat import thunder as _thunder
+from thunder_contracts.ir.proxies import static_shape, static_value, tensors_in
+
+
+def _names(names: str) -> frozenset[str]:
+    return frozenset(names.split())
+
+
+ANY_DTYPE = _names(
+    """
+    atleast_1d atleast_2d atleast_3d cat clone contiguous expand expand_as flatten full_like movedim ones_like permute
+    reshape squeeze stack t transpose unflatten unfold unsqueeze view view_as zeros_like
+    """
+)
+"""These only move or make elements."""
+
+REAL = _names(
+    """
+    _softmax _softmin abs acos acosh adaptive_avg_pool2d add addcmul all_tensor amax amin any_tensor argmax argmin
+    argsort asin asinh atan atanh avg_pool1d avg_pool2d avg_pool3d baddbmm batch_norm bitwise_and bitwise_left_shift
+    bitwise_not bitwise_or bitwise_right_shift bitwise_xor bmm chunk conv1d conv2d conv3d cos cosh cross_entropy cumsum
+    digamma div dropout einsum embedding eq erf erfc erfinv exp exp2 expm1 flip floor_divide gather ge gelu getitem
+    group_norm gt index_add index_copy index_select instance_norm interpolate isfinite isinf isnan layer_norm le
+    leaky_relu lgamma linear local_response_norm log log10 log1p log2 log_softmax logical_and logical_not logical_or
+    logical_xor logsigmoid long lt masked_fill matmul max_pool2d maximum mean mse_loss mul multinomial nan_to_num ne neg
+    nll_loss one_hot outer pad pow rand_like randn_like reciprocal relu repeat_interleave rms_norm rrelu rsqrt
+    scaled_dot_product_attention scatter scatter_add select sigmoid sign signbit silu sin sinh softplus softshrink
+    softsign sort split sqrt square std sub sum take_along_dim tan tanh tanhshrink tensor_split threshold to topk tril
+    triu true_divide unbind var where
+    """
+)
+"""Thunder leaves the conjugates out of complex gradients, and cannot differentiate a complex slice."""
+
+WITHOUT_GRADIENT = _names(
+    """
+    addcdiv atan2 bernoulli ceil celu clamp copysign diagonal elu floor fmod glu hardshrink hardsigmoid hardswish
+    hardtanh index_put ldexp lerp logsumexp minimum mish normalize prelu prod relu6 remainder round selu torch_max trunc
+    var_mean
+    """
+)
+"""For real dtypes too. The gradient is missing, or differs at a bound, a tie, a zero, an overflow or a NaN."""
+
+NO_FORMULA = _names(
+    """
+    all_reduce autograd_function_apply checkpoint cuda empty_like torch_type type_as wait
+    """
+)
+"""These hold other calls, are another spelling of `to`, or have no values to compare."""
+
+
+def _is_fixed(number: Any) -> bool:
+    """Return whether `number` is the same in every call."""
+    if isinstance(number, NumberProxy):
+        return number.value is not None and not using_symbolic_values()
+    return not isinstance(number, TensorProxy)
+
+
+def _is_inexact(value: Any) -> bool:
+    return _thunder.is_inexact(value) if isinstance(value, TensorProxy) else isinstance(static_value(value), float)
+
+
+def _has_known_alpha(a: Any, b: Any, alpha: Any = 1) -> bool:
+    """Thunder takes 1 for one that is read from a tensor. Dynamo passes any float that varies so."""
+    return not isinstance(alpha, NumberProxy) or alpha.value is not None
+
+
+def _rounds_no_float(a: Any, b: Any, rounding_mode: str | None = None, out: None = None) -> bool:
+    """Thunder rounds the quotient to the operands' dtype first."""
+    return rounding_mode is None or not (_is_inexact(a) or _is_inexact(b))
+
+
+def _names_axes(a: TensorProxy, dim: Any = None, **options: Any) -> bool:
+    """A flag in that place is torch's `unbiased`."""
+    return not isinstance(static_value(dim), bool)
+
+
+FORMS: dict[str, Callable[..., bool]] = {
+    "add": _has_known_alpha,
+    "sub": _has_known_alpha,
+    "std": _names_axes,
+    "var": _names_axes,
+    "var_mean": _names_axes,
+    "div": _rounds_no_float,
+    # Thunder returns new zeros, which have no history and hide a NaN.
+    "dropout": lambda a, p, training, in_place: not training or static_value(p) != 1,
+}
+"""Which calls of a listed operator are meant. Each takes the symbol's arguments."""
+
+FORMS_WITH_GRADIENT: dict[str, Callable[..., bool]] = {
+    "embedding": lambda a, weight, padding, *options: _is_fixed(padding) and static_value(padding or 0) >= 0,
+    "group_norm": lambda a, *options: 0 not in static_shape(a),
+    "layer_norm": lambda a, shape, *options: math.prod(map(static_value, shape)) > 1,
+    "pow": lambda a, exponent: _is_fixed(exponent) and static_value(exponent) != 0,
+}
+"""The same, for calls that are differentiated."""
+
+
+def is_trusted(bsym: BoundSymbol, has_gradient: bool) -> bool:
+    """Return whether `bsym`, a line that no executor has claimed yet, may stay as it is."""
+    name = bsym.sym.name
+    if name in ANY_DTYPE or not _has_a_formula(bsym):
+        return True
+    is_listed = name in REAL or (name in WITHOUT_GRADIENT and not has_gradient)
+    is_real = not any(dtypes.is_complex_dtype(t.dtype) for t in tensors_in((bsym.args, bsym.kwargs, bsym.output)))
+    forms = [table[name] for table in (FORMS, FORMS_WITH_GRADIENT if has_gradient else {}) if name in table]
+    if is_listed and is_real and all(form(*bsym.args, **bsym.kwargs) for form in forms):
+        return True
+    return _entries.is_implemented(bsym, with_gradient=has_gradient)
+
+
+def _has_a_formula(bsym: BoundSymbol) -> bool:
+    """Return whether Thunder computes new plain tensors from others, where torch has a function to do so."""
+    if bsym.sym.executor is not None or OpTags.AUTO_REGISTERED in (bsym.sym.tags or ()):
+        return False
+    if bsym.sym.name in NO_FORMULA or bsym.sym.name.endswith("_") or not _thunder.functions_of(bsym.sym):
+        return False
+    inputs, outputs = list(tensors_in((bsym.args, bsym.kwargs))), list(tensors_in([bsym.output]))
+    is_new = not {tensor.name for tensor in outputs} <= {tensor.name for tensor in inputs}
+    return bool(inputs) and is_new and all(type(tensor) is TensorProxy for tensor in (*inputs, *outputs))
