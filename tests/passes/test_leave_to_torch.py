@@ -33,17 +33,24 @@ STILL_DIFFERENT = ("conv1d", "conv2d", "conv3d", "scaled_dot_product_attention")
 operators = cache(sweep.operators)
 
 
-def cases_for(row):
+def cases_for(row, dtypes):
     if row in OWN_CASES:
         yield from sweep.variants(row, OWN_CASES[row], [torch.randn(4, 4, requires_grad=True)], True)
     names = IN_THE_DATABASE.get(row), row, f"nn.functional.{row}"
     for op in (op for op in operators() if op.name in names):
-        dtype = torch.float32 if torch.float32 in op.supported_dtypes("cpu") else torch.int64
+        dtype = next(dtype for dtype in dtypes if dtype in op.supported_dtypes("cpu"))
         yield from sweep.cases(op, dtype, "cpu", count=12)
 
 
-@pytest.mark.parametrize("row", sorted(trust.ANY_DTYPE | trust.REAL | trust.WITHOUT_GRADIENT))
-def test_each_trusted_row_has_cases_that_equal_eagers(row, monkeypatch):
+ROWS = [
+    *((row, (torch.complex64, torch.float32)) for row in sorted(trust.ANY_DTYPE)),
+    *((row, (torch.float32, torch.int64)) for row in sorted(trust.REAL | trust.WITHOUT_GRADIENT)),
+]
+"""Each with the dtypes to try. The first that the operator takes is used."""
+
+
+@pytest.mark.parametrize(("row", "dtypes"), ROWS, ids=[row for row, _ in ROWS])
+def test_each_trusted_row_has_cases_that_equal_eagers(row, dtypes, monkeypatch):
     trusted, is_trusted, proven = set(), trust.is_trusted, 0
 
     def noting(bsym, has_gradient):
@@ -51,7 +58,7 @@ def test_each_trusted_row_has_cases_that_equal_eagers(row, monkeypatch):
         return verdict
 
     monkeypatch.setattr(trust, "is_trusted", noting)
-    for title, *case in cases_for(row):
+    for title, *case in cases_for(row, dtypes):
         if title.endswith("untrained") and proven:
             break
         trusted.clear()

@@ -6,7 +6,6 @@ mend its formula.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -28,7 +27,7 @@ def _names(names: str) -> frozenset[str]:
 ANY_DTYPE = _names(
     """
     atleast_1d atleast_2d atleast_3d cat clone contiguous expand expand_as flatten full_like movedim ones_like permute
-    reshape squeeze stack t transpose unflatten unfold unsqueeze view view_as zeros_like
+    reshape squeeze stack t transpose unflatten unfold unsqueeze view view_as view_as_complex view_as_real zeros_like
     """
 )
 """These only move or make elements."""
@@ -88,6 +87,11 @@ def _rounds_no_float(a: Any, b: Any, rounding_mode: str | None = None, out: None
     return rounding_mode is None or not (_is_inexact(a) or _is_inexact(b))
 
 
+def _pads_from_the_front(a: TensorProxy, weight: TensorProxy, padding: Any, *options: Any) -> bool:
+    """Thunder takes a negative `padding_idx` for none."""
+    return _is_fixed(padding) and static_value(padding or 0) >= 0
+
+
 def _names_axes(a: TensorProxy, dim: Any = None, **options: Any) -> bool:
     """A flag in that place is torch's `unbiased`."""
     return not isinstance(static_value(dim), bool)
@@ -106,9 +110,9 @@ FORMS: dict[str, Callable[..., bool]] = {
 """Which calls of a listed operator are meant. Each takes the symbol's arguments."""
 
 FORMS_WITH_GRADIENT: dict[str, Callable[..., bool]] = {
-    "embedding": lambda a, weight, padding, *options: _is_fixed(padding) and static_value(padding or 0) >= 0,
-    "group_norm": lambda a, *options: 0 not in static_shape(a),
-    "layer_norm": lambda a, shape, *options: math.prod(map(static_value, shape)) > 1,
+    "embedding": _pads_from_the_front,
+    "group_norm": lambda *args: 0 not in static_shape(args[0]),
+    "layer_norm": lambda *args: any(static_value(size) != 1 for size in args[1]),
     "pow": lambda a, exponent: _is_fixed(exponent) and static_value(exponent) != 0,
 }
 """The same, for calls that are differentiated."""
