@@ -92,6 +92,11 @@ def _pads_from_the_front(a: TensorProxy, weight: TensorProxy, padding: Any, *opt
     return _is_fixed(padding) and static_value(padding or 0) >= 0
 
 
+def _has_a_fixed_exponent(a: Any, exponent: Any) -> bool:
+    """Where base and exponent are zero, Thunder's gradient is NaN."""
+    return _is_fixed(exponent) and static_value(exponent) != 0
+
+
 def _names_axes(a: TensorProxy, dim: Any = None, **options: Any) -> bool:
     """A flag in that place is torch's `unbiased`."""
     return not isinstance(static_value(dim), bool)
@@ -113,7 +118,7 @@ FORMS_WITH_GRADIENT: dict[str, Callable[..., bool]] = {
     "embedding": _pads_from_the_front,
     "group_norm": lambda *args: 0 not in static_shape(args[0]),
     "layer_norm": lambda *args: any(static_value(size) != 1 for size in args[1]),
-    "pow": lambda a, exponent: _is_fixed(exponent) and static_value(exponent) != 0,
+    "pow": _has_a_fixed_exponent,
 }
 """The same, for calls that are differentiated."""
 
