@@ -114,6 +114,14 @@ def test_special_values_hold_for_symbolic_numbers_and_sizes(function):
     assert thunder.cache_misses(compiled) == 1
 
 
+@pytest.mark.parametrize("entry", ["jit", "backend"])
+def test_a_tensor_that_only_gives_a_dtype_gets_no_gradient(entry):
+    x, pattern = (torch.randn(3, dtype=dtype, requires_grad=True) for dtype in (torch.float32, torch.complex64))
+    sweep.ENTRIES[entry](lambda x, pattern: x.to(pattern))(x, pattern).abs().sum().backward()
+    assert_close(x.grad, x.sign())
+    assert pattern.grad is None
+
+
 def test_a_call_that_thunder_traces_with_other_results_than_torchs_is_refused():
     with pytest.raises(ContractError, match=r"this call of var_mean.*backend"):
         thunder.jit(lambda x: torch.var_mean(x, True), transforms=[ContractTransform()])(torch.randn(3, 4))

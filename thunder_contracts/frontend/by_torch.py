@@ -98,7 +98,7 @@ class _Arguments:
             return leaf
         base = self._dense_base_of(leaf) if self._exact else leaf
         self.positions[id(leaf)] = position = self._position(base)
-        if id(leaf) in self._call.wanted:
+        if id(leaf) in self._call.wanted and not _is_only_a_pattern(leaf, self._call):
             self.wanted.add(position)
         geometry = tuple(leaf.shape), leaf.stride(), leaf.storage_offset() - base.storage_offset()
         return _Reference(position, None if base is leaf else mapped(self._reference, geometry))
@@ -113,6 +113,11 @@ class _Arguments:
         if not any(value is other for other in self.values):
             self.values.append(value)
         return next(position for position, other in enumerate(self.values) if other is value)
+
+
+def _is_only_a_pattern(tensor: torch.Tensor, call: Rehearsal) -> bool:
+    """A user's function may give a gradient to an argument that it does not read."""
+    return _torch.is_torchs(call.function) and bool(call.dispatched) and not aten.is_read(tensor, call.dispatched)
 
 
 def _order_of(tensor: torch.Tensor) -> tuple[int, ...] | None:

@@ -74,6 +74,11 @@ def reads_strides(call: Dispatched) -> bool:
     return call.name.startswith("as_strided") if call.is_aten else "flexible_layout" not in call.tags
 
 
+def is_read(argument: Tensor, calls: Sequence[Dispatched]) -> bool:
+    """Return whether any of `calls` gets `argument`. One that only gives a dtype or a shape has no gradient."""
+    return any(tensor.untyped_storage() is argument.untyped_storage() for call in calls for tensor in call.inputs)
+
+
 def may_alias(result: Tensor, calls: Sequence[Dispatched]) -> bool:
     """Return whether a new result of `calls` could share an argument's memory on other strides.
 

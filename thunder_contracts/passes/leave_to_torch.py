@@ -141,7 +141,8 @@ def _rehearsed(bsym: BoundSymbol, function: _Function, gradients: Gradients) -> 
     call = TorchCall(function, bsym.sym.name, repr(function), max([least, *map(aten.kind_of, watch.calls)]))
     call.outputs, call.draws = outputs, any(map(aten.draws, watch.calls))
     has_gradient = any(result.requires_grad for result in results)
-    call.wanted = [has_gradient and getattr(value, "requires_grad", False) for value in values]
+    wanted = (has_gradient and getattr(value, "requires_grad", False) for value in values)
+    call.wanted = [flag and aten.is_read(value, watch.calls) for flag, value in zip(wanted, values)]
     return call
 
 
