@@ -72,6 +72,16 @@ class Kernels:
         return self.jit(function, executors, transforms=[])
 
 
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return -gradient
+
+
 def raw(x):
     """Return what a kernel that takes `x` for row-major sees."""
     return x.as_strided(x.shape, torch.empty(x.shape, device="meta").stride())

@@ -17,7 +17,7 @@ PARTS = 8
 
 @pytest.mark.parametrize("part", range(PARTS))
 def test_torchs_own_samples_fail_no_capture(part):
-    command = [sys.executable, Path(__file__).with_name("host_reads.py"), str(part), str(PARTS)]
+    command = [sys.executable, Path(__file__).parents[1] / "host_reads.py", str(part), str(PARTS)]
     done = subprocess.run(command, capture_output=True, text=True, check=False, timeout=900)
     print(done.stdout)
     assert done.returncode == 0, done.stdout + done.stderr[-2000:]

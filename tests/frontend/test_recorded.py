@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from programs_through_dynamo import assert_as_eager, trained
+from support import Reversed
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
@@ -58,16 +59,6 @@ def test_a_gradient_mode_lasts_over_a_graph_break_and_no_longer():
 
     assert_as_eager(function, trained(3), fullgraph=False, outside=["graph break"])
     assert not any(seen)
-
-
-class Reversed(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        return x.view_as(x)
-
-    @staticmethod
-    def backward(ctx, gradient):
-        return -gradient
 
 
 class Same(Reversed):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import relative_error
+from support import Reversed, relative_error
 from torch.utils.checkpoint import checkpoint
 
 from thunder_contracts import ContractsBackend, explain
@@ -16,16 +16,6 @@ CLASSES = 13
 
 def loss_of(logits, labels, **options):
     return F.cross_entropy(logits.reshape(-1, logits.shape[-1]), labels.reshape(-1), **options)
-
-
-class Reversed(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        return x.view_as(x)
-
-    @staticmethod
-    def backward(ctx, gradient):
-        return -gradient
 
 
 def written_before(logits, labels):

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from thunder.core.devices import Device
 from thunder.core.proxies import TensorProxy
 from thunder.core.pytree import tree_iter, tree_map
 from thunder.core.symbol import BoundSymbol
@@ -16,7 +15,7 @@ from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts._compat import torch as _torch
 from thunder_contracts.ir import in_torch
 from thunder_contracts.ir.primitives import viewed_arguments
-from thunder_contracts.ir.proxies import static_shape, static_value, tensors_in
+from thunder_contracts.ir.proxies import for_torch, static_shape, tensors_in
 
 Index = tuple[int, ...]
 
@@ -50,7 +49,7 @@ def probed_views(bsym: BoundSymbol) -> Iterator[tuple[int, TensorProxy, Selectio
 
     def fake(leaf: Any) -> Any:
         if not isinstance(leaf, TensorProxy):
-            return leaf.device_str() if isinstance(leaf, Device) else _thunder.to_torch(static_value(leaf))
+            return for_torch(leaf)
         tensor = _with_gaps(leaf)
         bases[tensor.untyped_storage()] = leaf, tensor
         return tensor

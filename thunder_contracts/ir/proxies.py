@@ -8,7 +8,7 @@ from typing import Any
 
 import thunder.torch as ltorch
 import torch
-from thunder.core.devices import to_device
+from thunder.core.devices import Device, to_device
 from thunder.core.dtypes import float32, to_dtype
 from thunder.core.proxies import NumberProxy, TensorProxy
 from thunder.core.pytree import tree_iter, tree_map
@@ -36,6 +36,11 @@ def static_bytes(proxy: TensorProxy) -> int:
 
 def static_value(value: Any) -> Any:
     return value.value if isinstance(value, NumberProxy) else value
+
+
+def for_torch(value: Any) -> Any:
+    """Return an argument that is no tensor as torch takes it. A symbolic number gets the value that was traced."""
+    return value.device_str() if isinstance(value, Device) else _thunder.to_torch(static_value(value))
 
 
 def widened(a: TensorProxy) -> TensorProxy:

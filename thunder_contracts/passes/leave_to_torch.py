@@ -10,7 +10,6 @@ from typing import Any
 
 import thunder.torch as ltorch
 import torch
-from thunder.core.devices import Device
 from thunder.core.proxies import NumberProxy, Proxy, TensorProxy
 from thunder.core.pytree import tree_flatten, tree_iter, tree_unflatten
 from thunder.core.symbol import BoundSymbol
@@ -23,7 +22,7 @@ from thunder_contracts.errors import ContractError
 from thunder_contracts.ir import aten, in_torch, trust
 from thunder_contracts.ir.gradients import Gradients
 from thunder_contracts.ir.in_torch import Kind, Output, TorchCall
-from thunder_contracts.ir.proxies import static_shape, static_value, tensors_in
+from thunder_contracts.ir.proxies import for_torch, static_shape, static_value, tensors_in
 from thunder_contracts.ir.sources import line_of
 from thunder_contracts.ir.symbols import replaced, with_pure_calls
 from thunder_contracts.passes.state import TraceState
@@ -56,7 +55,7 @@ class _Function:
         self._function = function
         leaves, self._tree = tree_flatten((args, kwargs))
         self.proxies = [leaf for leaf in leaves if isinstance(leaf, Proxy)]
-        self._leaves = [Proxy if isinstance(leaf, Proxy) else _for_torch(leaf) for leaf in leaves]
+        self._leaves = [Proxy if isinstance(leaf, Proxy) else for_torch(leaf) for leaf in leaves]
 
     def __call__(self, *values: Any) -> Any:
         given = iter(values)
@@ -79,10 +78,6 @@ class _ShapesOf:
 
     def __repr__(self) -> str:
         return repr(self._shapes)
-
-
-def _for_torch(leaf: Any) -> Any:
-    return leaf.device_str() if isinstance(leaf, Device) else _thunder.to_torch(leaf)
 
 
 def _in_torch(bsym: BoundSymbol, gradients: Gradients, /, *args: Any, **kwargs: Any) -> Any:

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 import thunder.torch as ltorch
-from thunder.core.prims import OpTags
 from thunder.core.proxies import ProxyTag
 from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx
 
 from thunder_contracts._compat import compilation as _compilation
+from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts.ir.primitives import at_any_depth, draws, primitives
 from thunder_contracts.ir.symbols import with_lines
 from thunder_contracts.passes.state import TraceState
@@ -34,7 +34,7 @@ def _inlined(bsyms: Sequence[BoundSymbol]) -> Iterator[BoundSymbol]:
             for output in part.flat_proxy_outs:
                 if output.name not in outer:
                     output.tags.add(ProxyTag.RECOMPUTE_IN_BACKWARD)
-            if OpTags.CTX_MANAGER_ENTER_EXIT_OP not in (part.sym.tags or ()):
+            if not _thunder.switches_a_mode(part):
                 yield part
 
 

@@ -15,6 +15,7 @@ from thunder.core.trace import TraceCtx
 from thunder.core.transforms import get_grad, put_grad, register_grad
 from thunder.extend import FusionExecutor
 
+from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts.ir.primitives import primitives, viewed_arguments
 from thunder_contracts.ir.proxies import tensors_in
 from thunder_contracts.ir.symbols import executor, inherit, with_lines, with_tensors
@@ -42,8 +43,8 @@ register_grad(apart, _gradient)
 
 
 def _is_made_of_views(bsym: BoundSymbol) -> bool:
-    is_composite = bool(bsym.subsymbols) and bsym.sym.executor is None and not has_write(bsym)
-    return is_composite and bool(viewed_arguments(bsym).get(bsym.output.name)) and not any(views_of(bsym))
+    is_pure = _thunder.is_composite(bsym) and not has_write(bsym)
+    return is_pure and bool(viewed_arguments(bsym).get(bsym.output.name)) and not any(views_of(bsym))
 
 
 def _may_be_elided(bsym: BoundSymbol) -> bool:

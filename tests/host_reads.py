@@ -1,6 +1,6 @@
 """Find torch's operators that wait for the GPU although their contract lets a graph capture them.
 
-    python tests/cuda_graphs/host_reads.py [PART PARTS]
+    python tests/host_reads.py [PART PARTS]
 
 Each of torch's OpInfo samples runs in eager under `torch.cuda.set_sync_debug_mode`. One that waits is then jitted with
 graphs, and called until it would be captured. Samples that Thunder cannot trace are counted and passed over. An
@@ -14,8 +14,9 @@ from itertools import islice
 
 import thunder
 import torch
+from operator_sweep import as_function
 from thunder.core.symbol import BoundSymbol, Symbol
-from torch.utils._pytree import tree_flatten, tree_unflatten
+from torch.utils._pytree import tree_flatten
 
 from thunder_contracts import ContractTransform, explain
 from thunder_contracts.ir.torch_kinds import HOST_USES
@@ -41,16 +42,6 @@ def waits(function, tensors):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     return False
-
-
-def as_function(op, sample):
-    """Return a function of the sample's tensors alone, and those tensors."""
-    leaves, tree = tree_flatten(((sample.input, *sample.args), sample.kwargs))
-    places = [index for index, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
-    names = [f"t{index}" if index in places else f"leaves[{index}]" for index in range(len(leaves))]
-    args, kwargs = tree_unflatten([type("Name", (), {"__repr__": lambda _, n=name: n})() for name in names], tree)
-    source = f"lambda {', '.join(names[index] for index in places)}: op(*{args!r}, **{kwargs!r})"
-    return eval(source, {"op": op, "leaves": leaves, "torch": torch}), [leaves[index] for index in places]
 
 
 def with_backward(function):
