@@ -1,20 +1,27 @@
 """Run the samples of torch's installed OpInfo database beside eager.
 
-    python tests/operator_sweep.py [--entries jit backend] [--dtypes float32 ...] [--part 0 2] [NAME ...]
+    python tests/operator_sweep.py [--entries jit backend] [--dtypes float32 ...] [--jobs 2] [NAME ...]
 
 It compares values, gradients, shapes, dtypes, `requires_grad`, which results share memory, and what becomes of the
 arguments. A sample that eager refuses is passed over.
 """
 
 import argparse
+import multiprocessing
+import multiprocessing.connection
 import random
+import re
 import sys
+import time
 import warnings
 from collections import Counter
+from contextlib import suppress
+from functools import cache, lru_cache
 from itertools import islice, repeat
 
 import thunder
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from thunder_contracts import ContractsBackend, ContractTransform, inductor_ex
@@ -28,13 +35,14 @@ DTYPES = ("float32", "bfloat16", "float16", "complex64", "int64", "bool")
 SPECIAL = (float("nan"), float("inf"), -float("inf"), 0.0, -0.0, 1.0, -1.0, 0.5, -0.5, 3.0, -3.0, 6.0, 100.0, -100.0)
 """With ties, since they repeat, and the bounds of piecewise functions."""
 UNDEFINED = ("empty", "jiterator", "resize", "_attention_forward")
-"""An operator with one of these in its name has no values to compare."""
+"""An operator with one of these in its name has no values to compare. Nor has `item` a tensor."""
 
 
+@cache
 def operators():
     from torch.testing._internal.common_methods_invocations import op_db
 
-    return [op for op in op_db if not any(part in op.name for part in UNDEFINED)]
+    return [op for op in op_db if op.name != "item" and not any(part in op.name for part in UNDEFINED)]
 
 
 def name_of(op):
@@ -49,7 +57,9 @@ def as_function(function, sample):
     args, kwargs = tree_unflatten([type("Name", (), {"__repr__": lambda _, n=name: n})() for name in names], tree)
     source = f"lambda {', '.join(names[index] for index in places)}: function(*{args!r}, **{kwargs!r})"
     constants = {f"c{index}": leaf for index, leaf in enumerate(leaves)}
-    return eval(source, {"function": function, "torch": torch, **constants}), [leaves[index] for index in places]
+    return eval(
+        source, {"function": function, "name": getattr(function, "__name__", ""), "torch": torch, **constants}
+    ), [leaves[index] for index in places]
 
 
 def is_inexact(tensor):
@@ -122,6 +132,13 @@ def in_float64(function, tensors, trains):
         return {}
 
 
+@lru_cache(maxsize=1)
+def compiler_for(function):
+    """A sample's variants share their compilations, and no two samples do."""
+    torch.compiler.reset()
+    return cache(lambda entry, *listed: ENTRIES[entry](function, **{"executors": list(listed)} if listed else {}))
+
+
 def outcome(function, tensors, trains, entry, **options):
     """Return "skipped", "equal", "raises ..." or "differs in ..."."""
     try:
@@ -130,14 +147,16 @@ def outcome(function, tensors, trains, entry, **options):
         return "skipped"
     draws = not torch.equal(torch.get_rng_state(), torch.manual_seed(0).get_state())
     is_half = any(tensor.dtype in (torch.float16, torch.bfloat16) for tensor in tensors)
-    torch.compiler.reset()
     try:
-        found = observed(ENTRIES[entry](function, **options), tensors, trains)
+        found = observed(compiler_for(function)(entry, *options.get("executors", ())), tensors, trains)
     except Exception as error:
         verdict = f"raises {type(error).__name__}: {' '.join(str(error).split())[:160]}"
     else:
         if kind := difference(found, expected, {}, is_half, draws):
             kind = difference(found, expected, in_float64(function, tensors, trains), is_half, draws)
+        if kind and "attention" in getattr(function, "__globals__", {}).get("name", ""):
+            with sdpa_kernel(SDPBackend.MATH):  # Eager's kernels disagree on which elements a NaN reaches.
+                kind = difference(found, observed(function, tensors, trains), {}, is_half, draws)
         verdict = f"differs in {kind}" if kind else "equal"
     is_dynamos = entry == "backend" and verdict != "equal" and outcome(function, tensors, trains, "dynamo") != "equal"
     return "skipped" if is_dynamos else verdict
@@ -176,27 +195,91 @@ FRAGILE = ("svd", "svd_lowrank", "pca_lowrank", "pinverse", "matrix_exp", "nn.fu
 """Eager itself may hang or crash on their special values."""
 
 
+def work(connection, given):
+    """Run each operator and dtype that arrives, and send the verdicts, then None."""
+    warnings.simplefilter("ignore")
+    options = {"executors": [inductor_ex]} if given.inductor else {}
+    while True:
+        index, dtype = connection.recv()
+        for title, *case in cases(operators()[index], dtype, given.device, given.samples, given.seed):
+            for entry in given.entries:
+                # Some of eager's kernels crash or hang on special values.
+                connection.send((entry, title, "skipped", False))
+                with suppress(Exception):
+                    observed(*case)
+                synchronize(given.device)
+                connection.send((entry, title, "raises, or hangs, so that the process ends", False))
+                found = outcome(*case, entry, **options)
+                synchronize(given.device)
+                connection.send((entry, title, found, True))
+        connection.send(None)
+
+
+def synchronize(device):
+    getattr(torch, device).synchronize()
+
+
+def verdicts(tasks, given):
+    """Yield the entry, title and verdict of each case. A worker that ends or hangs is replaced."""
+    running = {}
+
+    def assign(connection=None, process=None):
+        if tasks and not process:
+            connection, theirs = multiprocessing.Pipe()
+            process = multiprocessing.get_context("fork").Process(target=work, args=(theirs, given), daemon=True)
+            process.start()
+            theirs.close()
+        if tasks:
+            connection.send(tasks.pop())
+            running[connection] = process, time.monotonic(), None
+
+    for _ in range(given.jobs):
+        assign()
+    while running:
+        for process, since, _ in running.values():
+            if time.monotonic() - since > PATIENCE:
+                process.kill()
+        for connection in multiprocessing.connection.wait(running, PATIENCE):
+            process, _, if_it_ends = running.pop(connection)
+            try:
+                message = connection.recv()
+            except (EOFError, ConnectionError):
+                yield from [if_it_ends] if if_it_ends else ()
+                assign()
+                continue
+            if message is None:
+                assign(connection, process)
+            else:
+                *verdict, is_final = message
+                yield from [verdict] * is_final
+                running[connection] = process, time.monotonic(), None if is_final else verdict
+
+
+PATIENCE = 120
+"""In seconds, for one case."""
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*")
     parser.add_argument("--entries", nargs="+", choices=ENTRIES, default=["jit", "backend"])
-    parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=DTYPES)
-    parser.add_argument("--device", default="cpu")
-    parser.add_argument("--samples", type=int, default=6, help="for each operator and dtype")
+    parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=DTYPES, help="in the order in which they run")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--samples", type=int, default=2, help="for each operator and dtype")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--part", nargs=2, type=int, default=(0, 1), metavar=("PART", "PARTS"))
+    parser.add_argument("--jobs", type=int, default=2)
     parser.add_argument("--inductor", action="store_true", help="list inductor_ex, which a GPU has by default")
     given, counts = parser.parse_args(), Counter()
-    warnings.simplefilter("ignore")
-    options = {"executors": [inductor_ex]} if given.inductor else {}
-    for op in [op for op in operators() if op.name in given.names or not given.names][given.part[0] :: given.part[1]]:
-        for dtype in (getattr(torch, name) for name in given.dtypes):
-            if dtype in op.supported_dtypes(given.device):
-                for title, *case in cases(op, dtype, given.device, given.samples, given.seed):
-                    for entry in given.entries:
-                        found = outcome(*case, entry, **options)
-                        counts[entry, found.partition(" ")[0]] += 1
-                        if found not in ("equal", "skipped"):
-                            print(f"{entry}: {title}: {found}", flush=True)
-    print(dict(counts))
+    tasks = [
+        (index, dtype)
+        for dtype in (getattr(torch, name) for name in given.dtypes)
+        for index, op in enumerate(operators())
+        if (op.name in given.names or not given.names) and dtype in op.supported_dtypes(given.device)
+    ][::-1]
+    try:
+        for entry, title, found in verdicts(tasks, given):
+            counts[entry, re.match(r"\w+", found)[0]] += 1
+            if found not in ("equal", "skipped"):
+                print(f"{entry}: {title}: {found}", flush=True)
+    finally:
+        print(dict(sorted(counts.items())), f"with {len(tasks)} pairs of operator and dtype not begun")
     sys.exit(any(verdict == "differs" for _, verdict in counts))

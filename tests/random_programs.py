@@ -1,11 +1,12 @@
 """Seeded random programs of views, mutations and contracted operators.
 
-To run many: python tests/random_programs.py 10000
+To run many: python tests/random_programs.py 10000 [--inductor]
 """
 
 import random
 import sys
 
+import thunder
 import torch
 from random_views import random_step
 from support import Kernels, double, embed, increment, raw
@@ -18,6 +19,7 @@ from thunder_contracts import (
     dense,
     dense_like,
     fresh,
+    inductor_ex,
     unit_stride,
 )
 
@@ -49,7 +51,17 @@ KERNELS = [
     (increment, lambda x: x.add_(1), {"needs": {"x": contiguous}, "writes": "x", "meta": lambda x: None}),
     (fill, lambda out, x: out.copy_(x + 3), {"needs": {"*": contiguous}, "writes": "out", "meta": lambda out, x: None}),
 ]
-MEANINGS = {kernel.__name__: meaning for kernel, meaning, _ in KERNELS}
+MEANINGS = {kernel.__name__: meaning for kernel, meaning, _ in KERNELS} | {"torch": torch}
+COPIES = [
+    *("{0}.clone()", "{0}.repeat([1] * {0}.ndim or [1])", "{0} * 1", "{0} + 0", "{0}.to(copy=True)", "{0}.flip(())"),
+    *("torch.zeros_like({0})", "torch.empty_like({0}).copy_({0})", "torch.stack([{0}])", "{0}[None].sum(0)"),
+]
+"""These make new memory in eager, though a compiler can answer with what it has."""
+
+
+def owners(tensors):
+    addresses = [tensor.untyped_storage().data_ptr() for tensor in tensors]
+    return [addresses.index(address) for address in addresses]
 
 
 def inputs_of(seed):
@@ -62,6 +74,7 @@ def inputs_of(seed):
 
 def source_of(seed):
     rng, tensors, lines = random.Random(seed), dict(zip("ab", inputs_of(seed))), []
+    made = []
     for number in range(rng.randint(3, 9)):
         name = rng.choice([*tensors, *list(tensors)[-2:]])
         x = tensors[name]
@@ -71,6 +84,7 @@ def source_of(seed):
         view = f"{name} + 1" if "new_ones" in view else name + view[1:]
         pure = [f"{name} * {other}", f"double({name})", f"same({name})", f"in_step({name}, {other})"]
         pure += [f"rows({name})"] * bool(x.ndim)
+        pure += rng.sample([*(copy.format(name) for copy in COPIES), *made], 2)
         writes = [
             f"{name}.add_(2)",
             f"increment({name})",
@@ -80,6 +94,7 @@ def source_of(seed):
         result = eval(line, {**MEANINGS, **tensors})
         if line not in writes:
             tensors[f"t{number}"] = result
+            made += [line] * 4  # Equal lines are merged, and then must not share memory.
             line = f"t{number} = {line}"
         lines.append(line)
     results = rng.sample(list(tensors), min(len(tensors), 3))
@@ -87,28 +102,39 @@ def source_of(seed):
 
 
 class Runner:
-    def __init__(self):
+    def __init__(self, *executors):
+        self.executors = executors
         self.kernels = Kernels()
         self.operators = {kernel.__name__: self.kernels.add(kernel, **terms) for kernel, _, terms in KERNELS}
 
     def outcome(self, seed, fixed=True):
-        """Return "equal", "refused" or "different", for a program's results and inputs against eager's."""
-        source, spaces = source_of(seed), [dict(self.operators), dict(MEANINGS)]
+        """Return "equal", "refused" or "different", for a program's results and inputs against eager's.
+
+        What has memory of its own in eager must have that too.
+        """
+        source, spaces = source_of(seed), [{**self.operators, "torch": torch}, dict(MEANINGS)]
         for names in spaces:
             exec(source, names)
         ours, eagers = inputs_of(seed), inputs_of(seed)
         self.kernels.seen.clear()
         try:
-            actual = self.kernels.jit(spaces[0]["program"], transforms=[ContractTransform()] * fixed)(*ours)
+            actual = thunder.jit(
+                spaces[0]["program"],
+                executors=[self.kernels.executor, *self.executors],
+                transforms=[ContractTransform()] * fixed,
+            )(*ours)
         except ContractError:
             return "refused"
-        pairs = zip([*actual, *ours], [*spaces[1]["program"](*eagers), *eagers])
-        return "equal" if all(torch.equal(*pair) for pair in pairs) else "different"
+        found, expected = [*ours, *actual], [*eagers, *spaces[1]["program"](*eagers)]
+        is_apart = all(
+            mine == at or theirs != at for at, (mine, theirs) in enumerate(zip(*map(owners, (found, expected))))
+        )
+        return "equal" if is_apart and all(map(torch.equal, found, expected)) else "different"
 
 
 if __name__ == "__main__":
-    runner, counts = Runner(), {}
-    for seed in range(*map(int, sys.argv[1:])):
+    runner, counts = Runner(*[inductor_ex] * ("--inductor" in sys.argv)), {}
+    for seed in range(*map(int, filter(str.isdigit, sys.argv[1:]))):
         try:
             found = runner.outcome(seed)
         except Exception as error:

@@ -12,9 +12,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from thunder.core.symbol import BoundSymbol
-from thunder.core.trace import TraceCtx, TraceProvenance, TraceTag
+from thunder.core.trace import TraceCtx, TraceProvenance
 
-from thunder_contracts._compat import compilation as _compilation
 from thunder_contracts.attention.masks import report_biases
 from thunder_contracts.attention.output_orders import set_output_orders
 from thunder_contracts.attention.rebind import rebind_attention
@@ -23,6 +22,7 @@ from thunder_contracts.cuda_graphs.automatic import capture_where_it_pays
 from thunder_contracts.cuda_graphs.capture import capture_graphs
 from thunder_contracts.eager_strides.follow import follow_eager
 from thunder_contracts.eager_strides.original import keep_original, prepare_original
+from thunder_contracts.eager_strides.queries import answer_layout_queries
 from thunder_contracts.fusion.default import fuse_by_default
 from thunder_contracts.fusion.memory import hand_over_arguments
 from thunder_contracts.fusion.saving import mark_casts
@@ -45,8 +45,7 @@ from thunder_contracts.passes.prologue import connect_in_one_step, join_checks
 from thunder_contracts.passes.rebind_loss import rebind_losses, reuse_logits
 from thunder_contracts.passes.reroute import decline_operators, decline_symbols
 from thunder_contracts.passes.state import TraceState
-from thunder_contracts.passes.unused_results import leave_gradients_missing, take_missing_gradients
-from thunder_contracts.passes.workarounds import atleast, empty_cat, interpolation, math_attention
+from thunder_contracts.passes.unused_results import Variants
 from thunder_contracts.passes.workarounds.autocast import (
     cast_as_torch,
     end_autocast,
@@ -57,28 +56,20 @@ from thunder_contracts.passes.workarounds.autograd_functions import note_single_
 from thunder_contracts.passes.workarounds.backward_arguments import complete_backward_arguments
 from thunder_contracts.passes.workarounds.checkpoint_rng import inline_checkpoints, recomputed_draws, save_random_draws
 from thunder_contracts.passes.workarounds.conditions import trace_conditions_as_python
-from thunder_contracts.passes.workarounds.detach import detach_before_the_cut, stop_gradients_at_detach
+from thunder_contracts.passes.workarounds.decompositions import decompose, wrongly_decomposed
+from thunder_contracts.passes.workarounds.detach import stop_gradients_at_detach
 from thunder_contracts.passes.workarounds.device_rng import draw_on_the_device
-from thunder_contracts.passes.workarounds.differentiable_outputs import recount_outputs
-from thunder_contracts.passes.workarounds.double_backward import refuse_second_derivatives
 from thunder_contracts.passes.workarounds.dropout import draw_masks_as_with_gradients
-from thunder_contracts.passes.workarounds.formulas import restate_formulas
 from thunder_contracts.passes.workarounds.fused_clones import keep_returned_copies
-from thunder_contracts.passes.workarounds.half_precision import widen_parts
+from thunder_contracts.passes.workarounds.history import connect_only_gradients, watch_backward
 from thunder_contracts.passes.workarounds.host_lines import keep_host_lines_uncaptured
-from thunder_contracts.passes.workarounds.indexing import differentiated_takes, sum_repeated_indices_as_torch
-from thunder_contracts.passes.workarounds.instance_norm import norms_with_statistics, update_running_statistics
-from thunder_contracts.passes.workarounds.interpolation import compile_for_each_size
 from thunder_contracts.passes.workarounds.leaked_autocast import keep_autocast_off, leaks_before_products
-from thunder_contracts.passes.workarounds.listed_tensors import calls_with_listed_tensors, differentiate_listed_tensors
-from thunder_contracts.passes.workarounds.math_attention import use_eagers_formula
 from thunder_contracts.passes.workarounds.python_objects import trace_objects_as_python
-from thunder_contracts.passes.workarounds.scalar_tensors import broadcast_scalars, lines_with_scalars
 from thunder_contracts.passes.workarounds.source_lines import note_lines_of_replacements, tag_origins
-from thunder_contracts.passes.workarounds.starred_arguments import unpack_any_iterable
+from thunder_contracts.passes.workarounds.split_graphs import compile_other_parts_for_each_size
 from thunder_contracts.passes.workarounds.summed_loss import supply_total_weight
 from thunder_contracts.passes.workarounds.symbolic_checkers import keep_checkers_out_of_the_trace
-from thunder_contracts.passes.workarounds.unfold import run_tensor_unfold, unfolds
+from thunder_contracts.passes.workarounds.traced_functions import compile_for_each_size, replace_functions
 from thunder_contracts.passes.writes.announce import announce_writes
 from thunder_contracts.passes.writes.check_order import check_order
 from thunder_contracts.passes.writes.in_place import restate_writes, undo_alias_updates, writes_seen_through_views
@@ -123,14 +114,9 @@ def is_final(state: TraceState) -> bool:
     return repairing(state) and state.has_last_word
 
 
-def may_have_variants(state: TraceState) -> bool:
-    """With symbolic sizes, neither a missing gradient's shape nor a graph's memory is known."""
-    return is_final(state) and not state.symbolic
-
-
 def automatic_graphs(state: TraceState) -> bool:
-    """`verify` waits for each kernel, so the host always seems to be the limit."""
-    return state.options.cuda_graphs == "auto" and may_have_variants(state) and not state.options.verify
+    """With symbolic sizes, a graph's memory is not known. With `verify`, the host always seems to be the limit."""
+    return state.options.cuda_graphs == "auto" and is_final(state) and not (state.symbolic or state.options.verify)
 
 
 def thunders_graphs(state: TraceState) -> bool:
@@ -156,19 +142,6 @@ class Pass:
     due: Callable[[TraceCtx, TraceState], Iterable[BoundSymbol]] | None = None
 
 
-REPLACEMENTS = {
-    function: replacement
-    for module in (atleast, empty_cat, interpolation, math_attention)
-    for function, replacement in module.REPLACEMENTS.items()
-}
-"""What is traced for some of torch's functions in place of Thunder's symbol, unless an executor replaces them."""
-
-
-def replace_functions() -> None:
-    for function in REPLACEMENTS.keys() - _compilation.executor_lookasides().keys():
-        _compilation.trace_instead(function, REPLACEMENTS[function])
-
-
 BEFORE_TRACING = [
     (note_lines_of_replacements, True),
     (trace_library_operators, True),
@@ -176,7 +149,7 @@ BEFORE_TRACING = [
     (replace_functions, False),
     (trace_objects_as_python, False),
     (trace_conditions_as_python, False),
-    (unpack_any_iterable, False),
+    (answer_layout_queries, False),
 ]
 """These change how Thunder's interpreter traces the function. There is no trace yet.
 The flag says if one runs in an audit too."""
@@ -186,29 +159,18 @@ BEFORE_CLAIMING = [
     Pass(undo_alias_updates, "Thunder's renaming takes inputs that share memory for one tensor"),
     Pass(tag_origins, "Thunder's passes drop source lines, but hand tags on", when=always),
     Pass(note_single_results, "The report names a fault that is cured before tracing", when=always),
+    Pass(compile_other_parts_for_each_size, "Under thunderfx, Inductor's parts keep the first call's numbers"),
     Pass(fuse_by_default, "Every install has Inductor, and few have nvFuser", when=rebinding),
     Pass(inline_checkpoints, "The other passes must see inside a checkpoint"),
     Pass(cast_as_torch, "Thunder's autocast covers fewer operators than torch's", due=miscast_lines),
-    Pass(update_running_statistics, "Thunder's instance norm updates a copy", due=norms_with_statistics),
     Pass(keep_original, "Eager's strides follow from the program as it was written", when=always),
     Pass(compile_for_each_size, "Thunder's interpolate keeps the sizes of its first call, though they are symbolic"),
-    Pass(leave_to_torch, "Thunder's formula gives another value or gradient than torch's", due=certain_faults),
-    Pass(restate_formulas, "Thunder's formula is wrong, and a fusion should take the call"),
-    Pass(widen_parts, "Thunder rounds to half precision inside an operator"),
+    Pass(decompose, "Thunder's decomposition or gradient rule differs from torch's", due=wrongly_decomposed),
     Pass(rebind_losses, "A loss needs no float32 copy of its logits", when=rebinding),
-    Pass(detach_before_the_cut, "Autograd passes zeros back from a detach in a later subgraph"),
     Pass(restate_writes, "Thunder loses writes through views, and their gradients", due=writes_seen_through_views),
     Pass(keep_returned_copies, "Thunder or a fusion may answer a copy with the tensor itself"),
     Pass(stop_gradients_at_detach, "Thunder passes zeros through a detach"),
-    Pass(differentiate_listed_tensors, "Thunder drops the gradients of a list", due=calls_with_listed_tensors),
-    Pass(broadcast_scalars, "Thunder does not sum the gradient of a CPU scalar", due=lines_with_scalars),
     Pass(detach_constant_calls, "A custom operator may have no gradient, and need none", when=always),
-    Pass(run_tensor_unfold, "Thunder takes Tensor.unfold for im2col", due=unfolds),
-    Pass(
-        sum_repeated_indices_as_torch,
-        "Thunder sums the gradient of a repeated index in half precision",
-        due=differentiated_takes,
-    ),
     Pass(draw_on_the_device, "A replay cannot read the generator on the host", when=any_graphs),
     Pass(guard_switches, "torch's switches decide who runs an attention"),
     Pass(keep_checkers_out_of_the_trace, "With symbolic sizes, a checker leaves lines that cannot run"),
@@ -216,15 +178,13 @@ BEFORE_CLAIMING = [
     Pass(rebind_attention, "cuDNN needs no copy if it is told the true strides", when=rebinding),
     Pass(decline_operators, "A contract may send its call to the next executor", when=always),
     Pass(meet_claims, "An executor may claim a call that it then cannot trace"),
-    Pass(use_eagers_formula, "Thunder's own attention gives NaN for a row with no key"),
+    Pass(leave_to_torch, "Thunder's formula gives another value or gradient than torch's", due=certain_faults),
     Pass(draw_masks_as_with_gradients, "One seed must give one dropout mask, with gradients and without"),
     Pass(save_random_draws, "Checkpointing must not draw again", due=recomputed_draws),
     Pass(mark_casts, "The caller may overwrite a tensor of which eager saves only a cast"),
     Pass(relax_fused_views, "A view inside a fusion cannot be guarded"),
-    Pass(recount_outputs, "Thunder may miscount the outputs of a subgraph"),
-    Pass(refuse_second_derivatives, "Thunder drops them silently", when=always),
-    Pass(leave_gradients_missing, "An unused result needs no gradient of zeros", when=may_have_variants),
     Pass(protect_writers, "Thunder takes a declared write for a pure function"),
+    Pass(watch_backward, "Thunder makes zeros for unused results, and drops a second derivative", when=always),
     Pass(mark_padded_results, "Backward's two products should share one padded gradient", when=may_copy_for_speed),
     Pass(join_checks, "The host should spend little on a call"),
     Pass(connect_in_one_step, "The host should spend little on autograd"),
@@ -234,6 +194,7 @@ BEFORE_CLAIMING = [
 
 AFTER_FUSION = [
     Pass(complete_backward_arguments, "A gradient may ignore the incoming ones", replans=True),
+    Pass(connect_only_gradients, "Autograd would pass zeros where eager passes nothing"),
     Pass(unshare_targets, "Thunder may have merged a tensor that is written with an equal one", replans=True),
     Pass(supply_total_weight, "The backward of a summed loss fails without it", replans=True),
     Pass(enforce_inside_calls, "A call that torch runs may call custom operators", when=always, replans=True),
@@ -269,8 +230,9 @@ def after_fusion(fused: TraceCtx, earlier: TraceState) -> TraceCtx:
         return trace, state
 
     final, state = finish(fused)
-    has_variants = TraceTag.BACKWARD in fused.tags and may_have_variants(state)
-    return take_missing_gradients(final, fused, state, finish) if has_variants else final
+    for variants in (tag for tag in fused.tags if isinstance(tag, Variants)):
+        variants.prepare(fused, state, finish)
+    return final
 
 
 def run_passes(passes: Sequence[Pass], trace: TraceCtx, state: TraceState) -> TraceCtx:

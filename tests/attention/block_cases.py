@@ -34,6 +34,7 @@ def complaint(seed, device):
     """Return what is wrong with one case, or None."""
     from thunder_contracts.attention import block_sparse
     from thunder_contracts.attention.block_mask import find_blocks
+    from thunder_contracts.attention.levelling import levelled
     from thunder_contracts.attention.problem import Problem
 
     rng, kind = random.Random(seed), STRUCTURES[seed % len(STRUCTURES)]
@@ -61,8 +62,7 @@ def complaint(seed, device):
     mask = shown if fill is None else torch.zeros(shown.shape).masked_fill(~shown, fill)
     mask = mask.mT.contiguous().mT if fill is None and seed % 3 == 1 else mask
     mask = mask.to(device, dtype if device != "cpu" and fill else None)
-    counted = shown.any(-1, keepdim=True) | (fill in (None, -torch.inf))  # No kernel differentiates the other rows.
-    inputs, grad = [t.to(device, dtype) for t in (query, key, value)], (grad * counted).to(device, dtype)
+    *inputs, grad = (t.to(device, dtype) for t in (query, key, value, grad))
 
     exact = [t.double().requires_grad_() for t in inputs]
     with sdpa_kernel(SDPBackend.MATH):
@@ -71,6 +71,9 @@ def complaint(seed, device):
 
     layouts = tuple((t.shape, t.stride(), 0) for t in inputs)
     problem = Problem(mask.get_device(), dtype, layouts, None, None, 0.0, False, None, (None,) * 3, True)
+    if fill:
+        mask, factors = levelled(mask)
+        grad = (grad * factors).to(dtype)
     blocks, bits = find_blocks(mask)
     mask = mask if bits is None else bits
     out, stats = block_sparse.forward(problem, blocks, *inputs, mask)

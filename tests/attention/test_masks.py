@@ -44,8 +44,8 @@ def layers(x, mask, **options):
     [
         (shown(B, 1, S, S), {}, (1, 0)),
         (shown(1, 1, S, S + 5), {}, (1, 0)),
-        (randn(B, 1, S, S, grad=False), {}, (1, 0)),
-        (randn(B, 1, S, S), {}, (0, 0)),
+        (randn(B, 1, S, S, grad=False), {}, (1, 1)),
+        (randn(B, 1, S, S), {}, (0, 1)),
         (shown(B, H, S, S), {}, (0, 1)),
         (shown(B, 1, 1, S), {}, (0, 1)),
         (shown(B, 1, S, S), {"dropout_p": 0.1}, (0, 1)),

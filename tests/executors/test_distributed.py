@@ -167,6 +167,8 @@ def distributed_tensors(rank):
     with pytest.raises(ContractError, match="It is a DTensor"):
         kernels.jit(lambda x: op(x))(x.detach())
     assert kernels.seen == []
+    with pytest.raises(AssertionError, match="Expected all inputs to be TensorProxy"):  # So no write can be lost.
+        thunder.jit(lambda x: x.add_(x), transforms=[ContractTransform()])(x.detach())
 
 
 def test_dtensors_pass_unless_a_kernel_needs_a_layout(tmp_path):

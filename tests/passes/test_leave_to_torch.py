@@ -1,7 +1,5 @@
 """Thunder's formula is used only where a case shows that it is right. torch runs the other calls."""
 
-from functools import cache
-
 import operator_sweep as sweep
 import pytest
 import thunder
@@ -27,17 +25,13 @@ OWN_CASES = {
     "to": lambda x: x.to(torch.float64),
 }
 """Thunder cannot trace the database's spelling of these."""
-STILL_DIFFERENT = ("conv1d", "conv2d", "conv3d", "scaled_dot_product_attention")
-"""With a NaN or an infinity among the arguments, other elements than eager's may not be finite."""
-
-operators = cache(sweep.operators)
 
 
 def cases_for(row, dtypes):
     if row in OWN_CASES:
         yield from sweep.variants(row, OWN_CASES[row], [torch.randn(4, 4, requires_grad=True)], True)
     names = IN_THE_DATABASE.get(row), row, f"nn.functional.{row}"
-    for op in (op for op in operators() if op.name in names):
+    for op in (op for op in sweep.operators() if op.name in names):
         dtype = next(dtype for dtype in dtypes if dtype in op.supported_dtypes("cpu"))
         yield from sweep.cases(op, dtype, "cpu", count=12)
 
@@ -63,7 +57,7 @@ def test_each_trusted_row_has_cases_that_equal_eagers(row, dtypes, monkeypatch):
             break
         trusted.clear()
         found = sweep.outcome(*case, "jit")
-        assert not found.startswith("differs") or (row in STILL_DIFFERENT and "not finite" in title), (title, found)
+        assert not found.startswith("differs"), (title, found)
         proven += found == "equal" and row in trusted
     assert proven
 

@@ -10,6 +10,7 @@ from support import relative_error
 from thunder.core.proxies import TensorProxy
 from thunder.core.transform_common import Transform
 from thunder.core.transforms import get_grad, put_grad
+from thunder.transforms.cudagraph import CUDAGraphTransform
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from thunder_contracts import ContractsBackend, ContractTransform, explain, inductor_ex
@@ -105,13 +106,38 @@ def test_the_report_shows_the_variant_that_ran(kernels):
     assert sum(total.count for total in explain(compiled).totals) == 2
 
 
-def test_a_later_transform_still_sees_the_backward_that_runs():
+def test_a_later_transform_also_gets_each_variant():
+    seen = []
+
     class Later(Transform):
         def transform_trace_post_optimization(self, trace, **kwargs):
+            seen.append("sqrt" in trace.python() or "div" in trace.python())
             return trace
 
-    x = torch.randn(3, requires_grad=True)
-    compiled = thunder.jit(lambda x: (x * 2, x.sin()), transforms=[ContractTransform(), Later()])
+    x = torch.zeros(3, requires_grad=True)
+    compiled = thunder.jit(lambda x: (x * 2, x.sqrt()), transforms=[ContractTransform(), Later()])
     compiled(x)[0].sum().backward()
     assert x.grad.tolist() == [2] * 3
-    assert "variant" not in thunder.last_backward_traces(compiled)[-1].python()
+    assert seen == [True, True, False]
+
+
+@pytest.mark.parametrize(("entry", "device", "options"), SETUPS[:3], ids=str)
+def test_with_symbolic_sizes_too(entry, device, options):
+    def function(x, w, u):
+        return *heads(x, w, u), torch.stack([x.relu().sqrt(), x * u]).sum(0), u.relu().sqrt().expand(x.shape[0], -1)
+
+    compiled = ENTRIES[entry](function, cache="symbolic values", **options)
+    for rows in (4, 7, 9):
+        leaves = [torch.randn(shape, requires_grad=True) for shape in ((rows, 6), (6, 5), (6,))]
+        for used in ((0,), (2,), (1, 2)):
+            found, expected = (gradients(each, leaves, used) for each in (compiled, function))
+            torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.gpu
+def test_before_thunders_own_graphs_too():
+    compiled = thunder.jit(lambda x: (x * 2, x.sqrt()), transforms=[ContractTransform(), CUDAGraphTransform()])
+    for _ in range(3):
+        x = torch.zeros(3, device="cuda", requires_grad=True)
+        compiled(x)[0].sum().backward()
+        assert x.grad.tolist() == [2] * 3

@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import compress
 
-from thunder.core import compile_data
+import thunder.torch as ltorch
+from thunder.core import compile_data, prims
 from thunder.core.proxies import variableify
 from thunder.core.symbol import BoundSymbol, Symbol
 from thunder.core.trace import TraceCtx, from_trace, get_tracectx
@@ -33,7 +34,8 @@ def claimed_by_torch(trace: TraceCtx, executors: Sequence[Executor]) -> list[Bou
 
     def runnable(bsyms: Sequence[BoundSymbol]) -> Iterator[BoundSymbol]:
         for bsym in bsyms:
-            if bsym.sym.python_impl or bsym.sym.executor or claimant(bsym, choices[:2], trace):
+            is_confused = bsym.sym is ltorch.unfold  # It has the id of `torch.nn.functional.unfold`.
+            if bsym.sym.python_impl or bsym.sym.executor or (claimant(bsym, choices[:2], trace) and not is_confused):
                 yield bsym
             elif bsym.subsymbols and (function := functions.get(bsym.sym)):  # Thunder would only run its parts.
                 whole = operator(choices[0], f"whole_{bsym.sym.name}", function)
@@ -48,6 +50,8 @@ def claimed_by_torch(trace: TraceCtx, executors: Sequence[Executor]) -> list[Bou
 
 def claimed_by_torch_alone(bsym: BoundSymbol, trace: TraceCtx) -> list[BoundSymbol]:
     """Return the executable lines for a primitive, with its outputs."""
+    if bsym.sym is prims.shape:
+        return [pythonex.ex.implmap[bsym.sym.id].symbol.bind(*bsym.args, output=bsym.output)]
     with recording(trace) as lines:
         result = torchex.ex.get_execution_transform(bsym)(*bsym.args, **bsym.kwargs)
     return [line.from_bsym_swap_proxies({variableify(result): bsym.output}) for line in lines]

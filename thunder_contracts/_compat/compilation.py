@@ -23,6 +23,8 @@ from thunder_contracts._compat.autodiff import is_constant
 
 FROM_BACKEND = "thunder_contracts_backend"
 """The compile option by which this package's backend says that it has made the trace."""
+DIFFERENTIABLE = "is_differentiable_outputs"
+"""The compile option that says which results of the trace get a history."""
 
 
 def is_for_the_backend() -> bool:
@@ -33,12 +35,52 @@ def transforms_in_use() -> list[Any]:
     return list(getattr(compile_data.get_compile_data(), "transforms", ()))
 
 
-def has_last_word() -> bool:
-    """Return whether no transform after ours changes the executable traces. One that does would miss their variants."""
+def executors_in_use() -> Sequence[Any]:
+    return compile_data.get_compile_data().executors_list
+
+
+def _later_transforms() -> list[Transform]:
+    """Return the transforms after ours that change the executable traces."""
     later = dropwhile(lambda transform: not getattr(transform, "keeps_contracts", False), transforms_in_use())
     others = (transform for transform in later if not getattr(transform, "keeps_contracts", False))
     hook = Transform.transform_trace_post_optimization
-    return all(type(other).transform_trace_post_optimization is hook for other in others)
+    return [other for other in others if type(other).transform_trace_post_optimization is not hook]
+
+
+def has_last_word() -> bool:
+    return not _later_transforms()
+
+
+def rest_of_compilation() -> Callable[[TraceCtx], TraceCtx]:
+    """Return what applies the later transforms to another version of the current backward, at any time."""
+    transforms = _later_transforms()
+    data, stats = compile_data._compile_data.get() if transforms else (None, None)
+
+    def finish(trace: TraceCtx) -> TraceCtx:
+        for transform in transforms:
+            # The hook of Thunder's graphs insists on a forward before each backward.
+            step = getattr(transform, "generate_fused_trace", transform.transform_trace_post_optimization)
+            with compile_data.compile_data_and_stats(data, stats):
+                trace = step(trace, executors_list=data.executors_list)  # type: ignore[union-attr]
+        return trace
+
+    return finish
+
+
+def take_differentiable_flags() -> list[bool]:
+    """Return which results have a history in eager, if the backend has said so, and keep Thunder from using such flags.
+
+    It has one list for all entries of its cache, and its splitter miscounts.
+    """
+    flags = options().pop(DIFFERENTIABLE, None)
+    return flags if is_for_the_backend() else []
+
+
+def thunders_node(node: Any) -> Any:
+    """Return the autograd node that runs Thunder's backward, given the `grad_fn` of a result, or None."""
+    if node is not None and node.name() == "ThunderOutputFunctionBackward":
+        node = node.next_functions[0][0]
+    return node if node is not None and node.name() == "ThunderFunctionBackward" else None
 
 
 def function_of(trace: TraceCtx, unwraps: bool) -> Callable[..., Any]:
@@ -214,6 +256,23 @@ def extended(trace: TraceCtx, bsyms: Sequence[BoundSymbol], more_args: Sequence[
     if more_args:
         result.args = (*trace.args, *more_args)
         result._siginfo = SigInfo.from_name_and_args(trace.siginfo().name, result.args)
+    return result
+
+
+def also_giving_the_epilogue(prologue: TraceCtx, positions: Sequence[int]) -> TraceCtx:
+    """Return a prologue that first hands the epilogue the computation's inputs at these positions."""
+    *body, ending = prologue.bound_symbols
+    inputs, others = ending.args[0]
+    result = from_trace(prologue)
+    result.bound_symbols = [*body, ending.from_bsym(args=((inputs, (*(inputs[at] for at in positions), *others)),))]
+    return result
+
+
+def starting_with(epilogue: TraceCtx, bsym: BoundSymbol, first_args: Sequence[Proxy]) -> TraceCtx:
+    """Return an epilogue with a line before its others, and more arguments before its first."""
+    result = from_trace(epilogue)
+    result.bound_symbols, result.args = [bsym, *epilogue.bound_symbols], (*first_args, *epilogue.args)
+    result._siginfo = SigInfo.from_name_and_args(epilogue.siginfo().name, result.args)
     return result
 
 

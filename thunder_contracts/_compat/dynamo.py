@@ -103,6 +103,13 @@ def graph_called_by(node: torch.fx.Node) -> torch.fx.Graph | None:
     return getattr(getattr(part, "graph_module", part), "graph", None)
 
 
+def inductors_parts(split: torch.fx.Graph) -> Iterator[tuple[torch.fx.Node, Any]]:
+    """Yield each call of a split graph that goes to Inductor, and the module whose `compiled_fn` runs it."""
+    for node in split.find_nodes(op="call_module"):
+        if isinstance(part := getattr(split.owning_module, str(node.target)), utils.LazyInductorModule):
+            yield node, part
+
+
 def calls_fed_by_current_subgraph() -> Iterator[torch.fx.Node]:
     """Yield the nodes of each part that Thunder left to Inductor and that gets a result of the current subgraph."""
     fed = [call] if (call := call_of_current_subgraph()) else []

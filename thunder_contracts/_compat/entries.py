@@ -26,9 +26,8 @@ from thunder.transforms.autodiff import grad_transform_on_trace
 from thunder_contracts._compat import claiming as _claiming
 from thunder_contracts._compat import dynamo as _dynamo
 from thunder_contracts._compat import torch as _torch
-
-DIFFERENTIABLE = "is_differentiable_outputs"
-"""The compile option that says which results of the trace get a history."""
+from thunder_contracts._compat.compilation import DIFFERENTIABLE
+from thunder_contracts._compat.thunder import scratch_trace
 
 
 @contextmanager
@@ -88,10 +87,14 @@ def differentiates(trace: TraceCtx, lines: Sequence[BoundSymbol], inputs: Sequen
 
 
 def is_implemented(line: BoundSymbol, with_gradient: bool) -> bool:
-    """Return whether an executor that does not just call torch has an implementation for the symbol of `line`."""
+    """Return whether an executor that does not just call torch takes `line` by an implementation of its own."""
     executors = (each for each in compile_data.get_compile_data().executors_list if each not in get_always_executors())
-    found = (executor.implmap.get(line.sym.id) for executor in executors)
-    return any(each and (each.grad_transform or not with_gradient) for each in found)
+    for executor in executors:
+        if (found := executor.implmap.get(line.sym.id)) and (found.grad_transform or not with_gradient):
+            with scratch_trace(line):  # A checker may call symbols.
+                if executor.can_execute(line):
+                    return True
+    return False
 
 
 def method_of(name: str) -> Callable[..., Any] | None:
@@ -114,10 +117,10 @@ class Entry:
         with _torch.autocast({}):
             entry = data.apply_transforms_and_build_cache_entry(data, self._stats, thunder._get_cache_info(), *traces)
         self._stats.interpreter_cache.append(entry)
-        self._entry, self._differentiable = entry, data.compile_options[DIFFERENTIABLE]
+        self._entry = entry
         self.prologue = entry.prologue_fn
         self._computation, self._epilogue = inspect.unwrap(entry.computation_fn), inspect.unwrap(entry.epilogue_fn)
-        self._backward = entry.backward_fn and partial(_as_traced, inspect.unwrap(entry.backward_fn))
+        self._backward = entry.backward_fn and partial(as_traced, inspect.unwrap(entry.backward_fn))
 
     def forget(self) -> None:
         self._stats.interpreter_cache[:] = [each for each in self._stats.interpreter_cache if each is not self._entry]
@@ -127,10 +130,10 @@ class Entry:
         stats, entry = self._stats, self._entry
         stats.calls += 1
         stats.last_trace_host_start, stats.last_traces = time.perf_counter_ns(), entry.computation_traces
-        results = _as_traced(self._computation, *inputs)
+        results = as_traced(self._computation, *inputs)
         if self._backward:
             data, (tensors, others) = results
-            arguments = False, self._backward, None, tensors, others, self._differentiable, data["flat_output"]
+            arguments = False, self._backward, None, tensors, others, None, data["flat_output"]
             with torch.enable_grad():
                 _apply(*arguments, *data["flat_args"])
             results = data["output"]
@@ -141,7 +144,7 @@ _apply = super(torch.autograd.Function, ThunderFunction).apply
 """Joins results to autograd. It skips the wrapper that looks at each argument for `torch.func`."""
 
 
-def _as_traced(function: Callable[..., Any], *args: Any) -> Any:
+def as_traced(function: Callable[..., Any], *args: Any) -> Any:
     """Run a trace without gradients or autocast. Thunder's decorators for that take several times as long."""
     was_enabled = torch.is_grad_enabled()
     torch._C._set_grad_enabled(False)

@@ -5,13 +5,17 @@ The interpreter pairs each Python value with its origin, in a *wrapped* value. A
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+import site
+import sysconfig
+import weakref
+from collections.abc import Callable, Collection, Sequence
 from copy import copy
 from dataclasses import is_dataclass
 from dis import Instruction
 from functools import partial
 from typing import Any
 
+import torch
 from thunder.core import interpreter, jit_ext, prims
 from thunder.core.interpreter import INTERPRETER_SIGNALS, ProvenanceRecord, PseudoInst
 from thunder.core.interpreter import WrappedValue as Wrapped
@@ -19,6 +23,10 @@ from thunder.core.module import ThunderModule
 from thunder.core.proxies import AnyProxy, Proxy
 from thunder.core.symbol import Symbol
 from thunder.core.trace import TraceCtx, get_tracectx, tracectx
+from thunder.executors import pythonex
+
+from thunder_contracts._compat.thunder import operator
+from thunder_contracts.errors import ContractError
 
 __all__ = ["RAISED", "Wrapped", "call", "constant", "fail"]
 
@@ -86,15 +94,33 @@ def is_input(wrapped: Wrapped) -> bool:
     return is_reached and root.inst in (PseudoInst.INPUT_FN, PseudoInst.INPUT_ARGS, PseudoInst.INPUT_KWARGS)
 
 
+def before_outer_variables_change(prepare: Callable[[str], Any]) -> None:
+    """Give `prepare` the name of a global, or of a variable of a function from before the call, that is to be set."""
+    context = interpreter.get_interpretercompilectx()
+    stock = context._opcode_interpreter
+
+    def run(instruction: Instruction, /, **state: Any) -> Any:
+        is_outer = instruction.opname in ("STORE_GLOBAL", "DELETE_GLOBAL") or (
+            instruction.opname in ("STORE_DEREF", "DELETE_DEREF")
+            and is_input(state["frame"].localsplus[instruction.arg])
+        )
+        return RAISED if is_outer and prepare(instruction.argval) is RAISED else stock(instruction, **state)
+
+    context._opcode_interpreter = run
+
+
 def is_state(container: Wrapped) -> bool:
-    """Return whether the model or an argument holds this list or dict, and Thunder keeps no record of writes to it."""
+    """Return whether this list or dict outlives the call, and Thunder keeps no record of writes to it.
+
+    What a library keeps in its own globals and closures, such as a cache, does not count.
+    """
     origin = container.provenance
     if origin.ext_flag & jit_ext.EXT_FLAG_IS_MODULE_MEMBER_DICT or not is_input(container):
         return False
     while origin.inputs:
         origin, step = origin.inputs
         if step.value in ("__globals__", "__closure__"):
-            return False
+            return in_users_code()
     return True
 
 
@@ -138,6 +164,43 @@ def guard(check: Callable[..., Any], wrapped: Wrapped, expected: Any) -> None:
     """Compile again when `check` fails for what a later call finds in the place of `wrapped`."""
     if is_input(wrapped):
         jit_ext.get_jit_ctx().add_constraint((check, _fetched(wrapped.value, wrapped.provenance), expected))
+
+
+def require(holds: Callable[..., bool], inputs: Sequence[Proxy]) -> None:
+    """Compile again unless `holds` is true of what a later call gives for `inputs`."""
+
+    def check(*values: Any) -> None:
+        if not holds(*values):
+            raise ContractError("The inputs do not lie as those did that were traced.")
+
+    context = jit_ext.get_jit_ctx()
+    name, tags = f"check_inputs{len(context._constraints)}", (prims.OpTags.DONT_DCE,)
+    context.add_constraint((operator(pythonex.ex, name, check, meta=lambda *_: None, tags=tags), *inputs))
+
+
+def real_inputs() -> dict[str, torch.Tensor]:
+    """Return a dict that gains, under its proxy's name, a meta tensor like each one that the tracing comes upon."""
+    context, found = jit_ext.get_jit_ctx(), {}
+    stock = weakref.WeakMethod(context.proxify)  # A cycle would hold the first call's tensors.
+
+    def proxify(wrapped: Wrapped) -> Any:
+        given, result = wrapped.value, stock()(wrapped)  # type: ignore[misc]
+        if isinstance(given, torch.Tensor) and isinstance(wrapped.value, Proxy) and given.layout is torch.strided:
+            found[wrapped.value.name] = torch.empty_strided(given.shape, given.stride(), device="meta")
+        return result
+
+    context.proxify = proxify
+    return found
+
+
+def in_users_code() -> bool:
+    """Return whether the code being interpreted is neither in Python's library nor in an installed package."""
+    frames = interpreter.get_interpreterruntimectx().frame_stack
+    files = (frame.code.co_filename for frame in reversed(frames))
+    return not next((file for file in files if file != interpreter.__file__), "").startswith(_LIBRARIES)
+
+
+_LIBRARIES = (*(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")), *site.getsitepackages())
 
 
 def guard_attribute_count(owner: Wrapped) -> None:

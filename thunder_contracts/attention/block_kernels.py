@@ -16,8 +16,8 @@ from thunder_contracts.attention.block_mask import BLOCK, load_entry
 VECTOR = tl.constexpr(8)
 """Divides the strides of operands and results. Passing them in this unit shows the compiler that rows are aligned."""
 _LOG2_E = tl.constexpr(1.4426950408889634)
-_LOWEST = tl.constexpr(-3.4e38)
-"""Below any bfloat16. As a row's first maximum, it spares a case for rows with no key."""
+_LOWEST = tl.constexpr(-3.4028234663852886e38)
+"""The lowest float32. As a row's first maximum, it spares a case for rows with no key."""
 
 
 @triton.jit
@@ -85,12 +85,12 @@ def _masked(scores, mask, sequence, row, first, lane, sizes):
 
 @triton.jit
 def _weights(products, scale, shift, mask, sequence, row, first, lane, sizes, BORDER: tl.constexpr):
-    """At a border the shift may be the lowest bfloat16, so it is subtracted before anything multiplies it."""
+    """At a border the shift may be huge, so it is subtracted before anything multiplies it."""
     if BORDER:
         exponents = (_masked(products * scale, mask, sequence, row, first, lane, sizes) - shift) * _LOG2_E
     else:
         exponents = products * (scale * _LOG2_E) - shift * _LOG2_E
-    return tl.exp2(exponents)
+    return tl.exp2(tl.minimum(exponents, 0.0))  # With huge scores, rounding alone could overflow.
 
 
 @triton.jit
@@ -105,20 +105,20 @@ def forward(
     result = tl.zeros(_tile(out, sequence, head, start, rows, OWN, VALUE_WIDTH, True)[0].shape, tl.float32)
     peak, total = tl.full((OWN,), _LOWEST, tl.float32), tl.zeros((OWN,), tl.float32)
     for BORDER in tl.static_range(2):
+        # In the full tiles, the peak is that of the products. Scaled ones would be rounded unlike their peak.
+        unit = _LOG2_E if BORDER else scale * _LOG2_E
+        if BORDER:
+            peak = tl.where(total == 0, _LOWEST, peak * scale)
         for index in range(walk[2 * BORDER + 1]):
             first = _start_of(walk, index, BORDER, STEP)
             keys = _load(key, sequence, head // repeats, first, columns, STEP, WIDTH, BORDER)
             values = _load(value, sequence, head // repeats, first, columns, STEP, VALUE_WIDTH, BORDER)
-            products = tl.dot(queries, keys.T)
+            scores = tl.dot(queries, keys.T)
             if BORDER:
                 lane = tl.arange(0, STEP)[None, :]
-                scores = _masked(products * scale, mask, sequence, row[:, None], first, lane, sizes)
-                new_peak = tl.maximum(peak, tl.max(scores, 1))
-                weights = tl.exp2((scores - new_peak[:, None]) * _LOG2_E)
-            else:
-                new_peak = tl.maximum(peak, tl.max(products, 1) * scale)
-                weights = tl.exp2(products * (scale * _LOG2_E) - new_peak[:, None] * _LOG2_E)
-            decay = tl.exp2((peak - new_peak) * _LOG2_E)
+                scores = _masked(scores * scale, mask, sequence, row[:, None], first, lane, sizes)
+            new_peak = tl.maximum(peak, tl.max(scores, 1))
+            weights, decay = tl.exp2((scores - new_peak[:, None]) * unit), tl.exp2((peak - new_peak) * unit)
             peak, total = new_peak, total * decay + tl.sum(weights, 1)
             result = tl.dot(weights.to(values.dtype), values, result * decay[:, None])
     peak, total = tl.where(total == 0, 0.0, peak), tl.where(total == 0, 1.0, total)  # A row with no key gives zeros.

@@ -8,6 +8,7 @@ from functools import partial
 from itertools import count
 from typing import Any
 
+import thunder.torch as ltorch
 import torch
 from thunder.core import dtypes
 from thunder.core.proxies import TensorProxy
@@ -60,6 +61,14 @@ class Masks:
         is_bool = dtypes.is_boolean_dtype(mask.dtype)
         return self._once(operators.as_bias, mask, position, _thunder.to_torch(dtype)) if is_bool else mask
 
+    def levelled(self, mask: TensorProxy, key: TensorProxy, position: int) -> tuple[TensorProxy, TensorProxy | None]:
+        """Return the mask for an attention that is differentiated, and any factors for the rows of its gradient."""
+        if mask.dtype not in (dtypes.bfloat16, dtypes.float32):  # No other reaches far enough from zero.
+            return mask, None
+        if static_shape(mask)[-1] == 1:
+            mask = ltorch.expand(mask, *mask.shape[:-1], key.shape[2])
+        return self._once(operators.level, mask, position)
+
     def _once(self, operator: Callable[..., Any], mask: TensorProxy, position: int, *more: Any) -> Any:
         key = operator, self._patterns.identity(mask, position), *more
         if key not in self._prepared:
@@ -67,24 +76,31 @@ class Masks:
         return self._prepared[key]
 
 
+_WHY = {
+    operators.as_bias.name: "cuDNN takes no bool mask",
+    operators.level.name: "Backward loses its digits in a row whose bias is all far from zero",
+}
+
+
 def report_biases(trace: TraceCtx, state: TraceState) -> TraceCtx:
-    """Eager converts a bool mask too, and no layout would spare it, so strict mode allows it."""
+    """No layout would spare a bias from being made, so strict mode allows it."""
     numbers = count()
 
     def reported(planned: CallPlan) -> BoundSymbol:
         bsym, site = planned.call.bsym, Site(planned.call, 0, planned.producers[0], direction_of(trace))
-        function = partial(_convert, site, bsym.args[1])
-        line = bind("bias", next(numbers), function, bsym.args[:1], bsym.output, "cuDNN takes no bool mask", bsym)
+        function = partial(_convert, site, _thunder.implementation_of(bsym), bsym.args[1:])
+        line = bind("bias", next(numbers), function, bsym.args[:1], bsym.output, _WHY[bsym.sym.name], bsym)
         state.record.add_sites(line.sym.name, site)
         return line
 
     calls = state.plan(trace).calls
-    lines = {id(p.call.bsym): reported(p) for p in calls if p.call.bsym.sym.name == operators.as_bias.name}
+    lines = {id(p.call.bsym): reported(p) for p in calls if p.call.bsym.sym.name in _WHY}
     return with_lines(trace, (lines.get(id(bsym), bsym) for bsym in trace.bound_symbols))
 
 
-def _convert(site: Site, dtype: torch.dtype, mask: torch.Tensor) -> torch.Tensor:
+def _convert(site: Site, function: Callable[..., Any], options: tuple[Any, ...], mask: torch.Tensor) -> Any:
     with site.profiled("cast"):
-        bias = operators.additive(mask, dtype)
+        results = function(mask, *options)
+    bias = results if isinstance(results, torch.Tensor) else results[0]
     site.tally(site.fixup(same_dtype("query"), "cast", layout_of(bias).distinct_bytes, layout_of(mask)))
-    return bias
+    return results

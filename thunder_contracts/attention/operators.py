@@ -6,7 +6,7 @@ Each takes the keywords `dropout_p`, `is_causal` and `scale`, and two that say w
 - `windows`: empty, or if query, key and value are one packed tensor, the (shape, strides, offset) of each within it.
 
 `attn_mask` is a bias. If its block mask is given, as `blocks`, this package's kernels run in place of cuDNN's, and it
-may also be the bits of a bool mask.
+may also be the bits of a bool mask. `factors` multiply the rows of the output's gradient: see `levelling`.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any
 
+import thunder.torch as ltorch
 import torch
 from thunder.core import dtypes
 from thunder.core.devices import to_device
@@ -49,6 +50,7 @@ def _forward_meta(
     orders: Any,
     windows: Any,
     blocks: TensorProxy | None = None,
+    factors: TensorProxy | None = None,
 ) -> tuple[TensorProxy, TensorProxy]:
     queries, values = (windows[0][0], windows[2][0]) if windows else (query.shape, value.shape)
     rows, width = queries[:3], values[3]
@@ -91,7 +93,7 @@ _COSTLY = (OpTags.DONT_AUTO_RECOMPUTE_IN_BACKWARD,)
 attention = executor.register_operator(
     "strided_cudnn_sdpa",
     meta=_attention_meta,
-    fn=lambda *args, **options: _kernels().forward(*args, with_stats=False, **options)[0],
+    fn=lambda *args, factors=None, **options: _kernels().forward(*args, with_stats=False, **options)[0],
     tags=_COSTLY,
 )
 attention_forward = executor.register_operator(
@@ -130,11 +132,22 @@ def _blocks_meta(attn_mask: TensorProxy, number: int) -> tuple[TensorProxy, Tens
     return blocks, _constant(attn_mask, dtypes.int64, shape=bits) if dtypes.is_boolean_dtype(attn_mask.dtype) else None
 
 
+def _level_meta(attn_mask: TensorProxy, number: int) -> tuple[TensorProxy, TensorProxy]:
+    factors = TensorProxy(like=attn_mask, dtype=dtypes.float32, shape=(*attn_mask.shape[:-1], 1))
+    return TensorProxy(like=attn_mask), factors
+
+
 # `number` keeps Thunder from merging two calls across a write to the mask.
 as_bias = executor.register_operator(
     "strided_cudnn_bias",
     meta=lambda attn_mask, dtype, number: _constant(attn_mask, dtypes.to_dtype(dtype)),
     fn=lambda attn_mask, dtype, number: additive(attn_mask, dtype),
+    tags=_COSTLY,
+)
+level = executor.register_operator(
+    "strided_cudnn_level",
+    meta=_level_meta,
+    fn=lambda attn_mask, number: _kernels("levelling").levelled(attn_mask),
     tags=_COSTLY,
 )
 find_blocks = executor.register_operator(
@@ -148,18 +161,27 @@ find_blocks = executor.register_operator(
 def _gradient(
     query: TensorProxy, key: TensorProxy, value: TensorProxy, attn_mask: TensorProxy | None, rng: Any, **options: Any
 ) -> TensorProxy:
+    factors = options.pop("factors", None)
     out, stats = attention_forward(query, key, value, attn_mask, rng, **options)
+    incoming = get_grad(out) if factors is None else ltorch.to(get_grad(out) * factors, out.dtype)
     mask_grad = (
         attn_mask is not None
         and options.get("blocks") is None
         and ProxyTag.DETACHED_AUTOGRAD_GRAPH not in attn_mask.tags
     )
     options = {**options, "orders": (None,) * 3, "mask_grad": mask_grad}
-    grads = attention_backward(get_grad(out), query, key, value, attn_mask, rng, out, stats, **options)
+    grads = attention_backward(incoming, query, key, value, attn_mask, rng, out, stats, **options)
     for tensor, grad in zip((query, key, value, attn_mask), grads):
         if grad is not None:
             put_grad(tensor, grad)
     return out
 
 
+def _level_gradient(attn_mask: TensorProxy, number: int) -> tuple[TensorProxy, TensorProxy]:
+    bias, factors = level(attn_mask, number)
+    put_grad(attn_mask, get_grad(bias))
+    return bias, factors
+
+
 register_grad(attention, _gradient)
+register_grad(level, _level_gradient)

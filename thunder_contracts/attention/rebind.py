@@ -20,6 +20,7 @@ from thunder_contracts.attention import operators
 from thunder_contracts.attention.masks import Masks, suits_block_mask
 from thunder_contracts.attention.patterns import Patterns
 from thunder_contracts.attention.problem import ARCHITECTURES_WITH_BLOCK_MASK
+from thunder_contracts.ir.attention import with_float32_mask
 from thunder_contracts.ir.gradients import Gradients
 from thunder_contracts.ir.proxies import static_shape, tensors_in
 from thunder_contracts.ir.symbols import kind_of, with_lines
@@ -34,7 +35,8 @@ def rebind_attention(trace: TraceCtx, state: TraceState) -> TraceCtx:
         return trace
 
     def goes_to_cudnn(bsym: BoundSymbol) -> bool:
-        return getattr(_claiming.claimant(bsym, executors, trace), "name", None) == "cudnn"
+        call = bsym.from_bsym(sym=ltorch.scaled_dot_product_attention)
+        return getattr(_claiming.claimant(call, executors, trace), "name", None) == "cudnn"
 
     return rebind_where(trace, goes_to_cudnn, executors, state.symbolic, _has_block_kernels)
 
@@ -70,16 +72,22 @@ def rebind_where(
     masks = Masks(patterns)
 
     def prepared(bsym: BoundSymbol, position: int) -> dict[str, TensorProxy | None]:
-        query, _, _, mask, *_ = bsym.args
+        query, key, _, mask, *_ = bsym.args
         if mask is None:
             return {"attn_mask": None}
-        shared = patterns.unexpanded(mask)
-        if not (symbolic or gradients.reach(mask)) and suits_block_mask(bsym, shared) and has_block_kernels(query):
-            return masks.blocks(shared, position)
-        return {"attn_mask": masks.bias(mask, query.dtype, position)}
+        shared, factors = patterns.unexpanded(mask), None
+        has_blocks = not (symbolic or gradients.reach(mask)) and suits_block_mask(bsym, shared)
+        has_blocks = has_blocks and has_block_kernels(query)
+        mask = shared if has_blocks else mask
+        if gradients.reach(bsym.output):
+            mask, factors = masks.levelled(mask, key, position)
+        given = masks.blocks(mask, position) if has_blocks else {"attn_mask": masks.bias(mask, query.dtype, position)}
+        return given if factors is None else {**given, "factors": factors}
 
     def lines_for(position: int, bsym: BoundSymbol) -> list[BoundSymbol]:
-        if not (bsym.sym == ltorch.scaled_dot_product_attention and _can_take(bsym) and chosen(bsym)):
+        if not (
+            bsym.sym in (ltorch.scaled_dot_product_attention, with_float32_mask) and _can_take(bsym) and chosen(bsym)
+        ):
             return [bsym]
         with _thunder.recording(trace) as lines:
             rng = operators.draw_rng(bsym.output.device.device_str(), next(draws)) if bsym.args[4] else None

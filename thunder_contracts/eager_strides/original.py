@@ -18,7 +18,6 @@ from thunder_contracts.ir.proxies import static_shape, tensors_in
 from thunder_contracts.ir.sources import Origin, new_origin
 from thunder_contracts.ir.symbols import with_lines
 from thunder_contracts.passes.state import TraceState
-from thunder_contracts.passes.workarounds.unfold import run_tensor_unfold
 
 
 @dataclass(frozen=True)
@@ -36,7 +35,7 @@ class Original:
 
 def keep_original(trace: TraceCtx, state: TraceState) -> TraceCtx:
     """Keep `trace` as the program that was written, and note the custom operators that need eager's strides."""
-    state.written = run_tensor_unfold(trace, state)
+    state.written = trace
     custom = [executor for executor in state.executors if executor.name == "custom_op" and executor.implmap]
     for bsym in trace.bound_symbols:
         # A copy would take the write of an operator that has one.

@@ -15,7 +15,6 @@ from thunder_contracts.requirements import (
     as_in_eager,
     contiguous,
     fresh,
-    same_dtype,
     same_tensor,
     unit_stride,
 )
@@ -100,13 +99,6 @@ CONTRACTS = [
     _marker("scatter", fresh),
     _marker("apart", alias_of(0)),
     _marker("with_gradient", alias_of(0)),
-    declare(
-        "contracts",
-        "contract_attention_mask",
-        needs={"attn_mask": same_dtype("query")},
-        gives=alias_of(0),
-        capture=capturable,
-    ),
     *(
         declare(
             "contracts",

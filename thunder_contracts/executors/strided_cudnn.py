@@ -12,7 +12,7 @@ from thunder_contracts.executors.vectors import POINTER, ROW_MAJOR, ROWS
 from thunder_contracts.requirements import NOTHING, Requirement, expanded_to, fresh, unit_stride
 
 BIAS = fresh & unit_stride(-1) & POINTER
-"""What a bool mask becomes."""
+"""What a mask becomes."""
 
 
 def _mask_shape(
@@ -37,6 +37,8 @@ def _needs(
     needs = {"query key value": ROW_MAJOR if windows else ROWS, "rng": ROW_MAJOR}
     if blocks is not None:
         needs["blocks"] = ROW_MAJOR
+        if attn_mask is not None and attn_mask.dtype is dtypes.int64:  # The bits of a bool mask.
+            needs["attn_mask"] = ROW_MAJOR
     elif attn_mask is not None:
         needs["attn_mask"] = NOTHING if attn_mask.dtype is dtypes.bool8 else unit_stride(-1) & POINTER
         wanted, given = _mask_shape(query, key, attn_mask, windows, mask_grad), _thunder.shape_of(attn_mask)
@@ -82,13 +84,8 @@ CONTRACTS = [
         is_backward=True,
         **{**_ATTENTION, "capture": REPLAY_OF_BACKWARD},
     ),
-    declare(
-        "strided_cudnn",
-        "strided_cudnn_bias",
-        gives=BIAS,
-        capture=capturable,
-        note="It follows any strides.",
-    ),
+    declare("strided_cudnn", "strided_cudnn_bias", gives=BIAS, capture=capturable, note="It follows any strides."),
+    declare("strided_cudnn", "strided_cudnn_level", gives=BIAS, capture=capturable, note="It follows any strides."),
     declare(
         "strided_cudnn",
         "strided_cudnn_block_mask",

@@ -5,19 +5,16 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from itertools import repeat
 from typing import Any
 
 import thunder.torch as ltorch
 import torch
-from thunder.core.compile_data import using_symbolic_values
 from thunder.core.devices import to_device
-from thunder.core.prims import OpTags, PrimIDs
-from thunder.core.proxies import NumberProxy, TensorProxy
+from thunder.core.prims import OpTags
+from thunder.core.proxies import TensorProxy
 from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx
 
-from thunder_contracts._compat import autodiff as _autodiff
 from thunder_contracts._compat import compilation as _compilation
 from thunder_contracts._compat import entries as _entries
 from thunder_contracts._compat import fakes as _fakes
@@ -29,7 +26,7 @@ from thunder_contracts.ir import history, library, trust
 from thunder_contracts.ir.aten import SPELLINGS
 from thunder_contracts.ir.primitives import free_proxies
 from thunder_contracts.ir.proxies import static_shape, static_value, tensors_in
-from thunder_contracts.pipeline import REPLACEMENTS
+from thunder_contracts.passes.workarounds.traced_functions import REPLACEMENTS
 from thunder_contracts.registry import library_operators
 
 logger = logging.getLogger("thunder_contracts")
@@ -147,25 +144,12 @@ class ByThunder:
         is_thunders = len(others) == len(lines) and all(line.sym.executor is not history.executor for line in lines)
         # Thunder applies its rules to every line that reads a float, whether a gradient reaches that or not.
         inputs = [arg for arg in tensors_in(free_proxies(lines)) if _thunder.is_inexact(arg)]
-        if call.has_gradient and is_thunders and using_symbolic_values() and any(map(_slices_a_varying_axis, lines)):
-            raise NotImplementedError("Thunder's gradient keeps the sizes and positions of the first call.")
         if is_thunders and inputs and torch.is_grad_enabled():
             key = repr([(line.sym.id, mapped(_described_leaf, (line.args, line.kwargs))) for line in lines])
             if key not in self._differentiable:
                 self._differentiable[key] = _entries.differentiates(self._trace, lines, inputs)
             if call.has_gradient and not self._differentiable[key]:
                 raise NotImplementedError("Thunder passes no gradient where eager does.")
-
-
-def _slices_a_varying_axis(line: BoundSymbol) -> bool:
-    if line.sym.id is not PrimIDs.SLICE:
-        return not _autodiff.is_differentiated_whole(line) and any(map(_slices_a_varying_axis, line.subsymbols))
-    axes = zip(_thunder.shape_of(line.args[0]), line.args[1], line.args[2], line.args[3] or repeat(1))
-    return any(
-        any(isinstance(each, NumberProxy) for each in (size, start, end, step))
-        and (type(start), start, getattr(end, "name", end), step) != (int, 0, getattr(size, "name", None), 1)
-        for size, start, end, step in axes
-    )
 
 
 def _symbol_for(function: Callable[..., Any]) -> Callable[..., Any] | None:

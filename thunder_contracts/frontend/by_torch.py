@@ -207,7 +207,8 @@ def _output(call: Rehearsal, arguments: _Arguments, result: Any) -> Output:
     if any(result is made for made in call.made) and (base := call.base_of(result)) is not None:
         return Output(result.dtype, result.device, view_of=arguments.positions[id(base)])
     may_alias = any(result is made for made in call.made) and aten.may_alias(result, call.dispatched)
-    return Output(result.dtype, result.device, may_alias=may_alias)
+    is_constant = call.has_gradient and not result.requires_grad
+    return Output(result.dtype, result.device, may_alias=may_alias, is_constant=is_constant)
 
 
 def _orders(arguments: Sequence[Any]) -> dict[int, tuple[int, ...]]:

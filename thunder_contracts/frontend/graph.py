@@ -20,11 +20,12 @@ from thunder_contracts._compat.compilation import FROM_BACKEND
 from thunder_contracts.errors import ContractError
 from thunder_contracts.frontend import settings
 from thunder_contracts.frontend.higher_order import RULES
-from thunder_contracts.frontend.inductor import compile_whole, described
+from thunder_contracts.frontend.inductor import compile_whole
 from thunder_contracts.frontend.tracer import Tracer
 from thunder_contracts.frontend.values import UntraceableError, leaves_of
 from thunder_contracts.ir.fx import example, held_tensors, inputs_of
 from thunder_contracts.reporting.outside import left_to_inductor
+from thunder_contracts.runtime.for_each_layout import described
 
 
 class _Traced(NamedTuple):

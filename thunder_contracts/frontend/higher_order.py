@@ -18,12 +18,13 @@ from thunder_contracts._compat import fakes as _fakes
 from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts._compat import torch as _torch
 from thunder_contracts.frontend import settings
-from thunder_contracts.frontend.inductor import ForEachLayout, graph_of
+from thunder_contracts.frontend.inductor import graph_of
 from thunder_contracts.frontend.rehearsal import Rehearsal
 from thunder_contracts.frontend.tracer import OutOfOrderError, Rule, Tracer
 from thunder_contracts.frontend.values import leaves_of, mapped, memory_of, tensors_of
 from thunder_contracts.ir.primitives import free_proxies
 from thunder_contracts.passes.writes.operators import with_gradient
+from thunder_contracts.runtime.for_each_layout import ForEachLayout
 
 
 def _inlined(tracer: Tracer, node: fx.Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

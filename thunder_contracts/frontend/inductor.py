@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -66,31 +65,3 @@ def graph_of(node: fx.Node, args: Sequence[Any], kwargs: dict[str, Any]) -> tupl
     result: Any = fx.Proxy(graph.call_function(node.target, tuple(args), kwargs))  # type: ignore[arg-type]
     graph.output(tuple(result[index].node for index in range(len(example(node)))))
     return fx.GraphModule(root, graph), operands
-
-
-def described(value: Any) -> Any:
-    """Return all that a compilation for `value` may depend on."""
-    return (value.shape, value.stride(), value.requires_grad) if isinstance(value, torch.Tensor) else value
-
-
-class ForEachLayout:
-    """Runs a graph by Inductor, which compiles it for the arguments that turn up."""
-
-    def __init__(self, module: fx.GraphModule, name: str) -> None:
-        self._module, self._name = module, name
-        self._compiled: dict[object, Callable[..., Any]] = {}
-
-    def __call__(self, *args: Any) -> Any:
-        if any(map(_fakes.is_fake, args)):
-            return self._module(*args)
-        key = torch.is_grad_enabled(), *map(described, args)
-        if key not in self._compiled:
-            try:
-                self._compiled[key] = _inductor.compile_graph(self._module, args)
-            except torch.OutOfMemoryError:
-                raise
-            except Exception as error:
-                cause = str(error).strip().partition("\n")[0]
-                warnings.warn(f"{self._name} runs unfused, because it could not be compiled: {cause}", stacklevel=1)
-                self._compiled[key] = self._module
-        return self._compiled[key](*args)

@@ -13,7 +13,7 @@ from thunder.core.symbol import BoundSymbol
 
 from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts.fusion import operators
-from thunder_contracts.ir import in_torch
+from thunder_contracts.ir import gradient_rules, in_torch
 from thunder_contracts.ir.in_torch import Kind
 from thunder_contracts.ir.primitives import LIBRARY_CALLS, primitives
 from thunder_contracts.ir.proxies import static_shape, tensors_in
@@ -33,7 +33,7 @@ POINTWISE = _ids(
     LOG2 LT MAXIMUM MINIMUM MUL NE NEG PAD POW RECIPROCAL ROUND RSQRT SIN SINH SQRT SUB TAN TANH TRUNC WHERE
     """
 )
-PRODUCTS = LIBRARY_CALLS | {operators.convolution_backward.id, PrimIDs.EMBEDDING_BACKWARD}
+PRODUCTS = LIBRARY_CALLS | {gradient_rules.convolution_backward.id, PrimIDs.EMBEDDING_BACKWARD}
 """These take and give whole tensors in memory."""
 OTHERS = _ids("AMAX AMIN SUM UNIFORM VAR VAR_MEAN") | {operators.uniform.id}
 TAKEN = VIEWS | POINTWISE | PRODUCTS | OTHERS

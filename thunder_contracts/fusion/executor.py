@@ -36,7 +36,6 @@ class InductorExecutor(FusionExecutor):
         self._devices = devices
         for primitive in claims.TAKEN:
             self.register_supported(primitive)
-        self.register_supported(PrimIDs.CONVOLUTION, grad_transform=operators.convolution_gradient)
 
     def can_execute(self, bsym: BoundSymbol) -> bool:
         is_known = bsym.sym.id in self.implmap or claims.kind_in_torch(bsym) in (Kind.POINTWISE, Kind.FUSIBLE)

@@ -1,11 +1,16 @@
-"""torch's switches for attention kernels, as they stood where a call was traced."""
+"""What a trace says of an attention beyond Thunder's symbol: torch's switches for kernels, and a float32 mask."""
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import thunder.torch as ltorch
 import torch
-from thunder.core.symbol import BoundSymbol
+from thunder.core.proxies import TensorProxy
+from thunder.core.symbol import BoundSymbol, Symbol
+
+from thunder_contracts.ir.primitives import at_any_depth
+from thunder_contracts.ir.proxies import widened
 
 
 class Switches(NamedTuple):
@@ -24,8 +29,19 @@ def current_switches() -> Switches:
 
 
 def note_switches(bsym: BoundSymbol) -> None:
-    bsym.tags.add(current_switches())
+    for line in at_any_depth([bsym]):
+        if line is bsym or line.sym is ltorch.scaled_dot_product_attention:
+            line.tags.add(current_switches())
 
 
 def switches_of(bsym: BoundSymbol) -> Switches:
     return next((tag for tag in bsym.tags if isinstance(tag, Switches)), None) or current_switches()
+
+
+def _in_float32(query: TensorProxy, key: TensorProxy, value: TensorProxy, *args: Any, scale: Any) -> TensorProxy:
+    result = ltorch.scaled_dot_product_attention(*map(widened, (query, key, value)), *args, scale=scale)
+    return ltorch.to(result, query.dtype)
+
+
+with_float32_mask = Symbol("attention_with_float32_mask", _in_float32, id="thunder_contracts.with_float32_mask")
+"""For half-precision operands, with which Thunder's symbol takes no such mask. It has that symbol's arguments."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 from thunder.core.proxies import ProxyTag, TensorProxy
 from thunder.core.symbol import BoundSymbol
@@ -10,6 +11,7 @@ from thunder.core.trace import TraceCtx
 
 from thunder_contracts._compat import compilation as _compilation
 from thunder_contracts._compat import thunder as _thunder
+from thunder_contracts.ir import in_torch
 from thunder_contracts.ir.proxies import tensors_in
 
 
@@ -17,9 +19,15 @@ def passes_gradient(bsym: BoundSymbol) -> Iterator[TensorProxy]:
     """Yield the outputs through which a gradient can flow back into `bsym`."""
     name = bsym.sym.name
     if name != "detach" and not name.endswith("_like") and not name.startswith("new_"):
-        for output in tensors_in(bsym.output):
+        for output in tensors_in([_differentiable_outputs(bsym)]):
             if _thunder.is_inexact(output) and ProxyTag.DETACHED_AUTOGRAD_GRAPH not in output.tags:
                 yield output
+
+
+def _differentiable_outputs(bsym: BoundSymbol) -> Any:
+    if (call := in_torch.call_of(bsym)) is None or in_torch.is_gradient(bsym):
+        return bsym.output
+    return [output for output, known in zip(bsym.flat_proxy_outs, call.outputs) if not known.is_constant]
 
 
 class Gradients:
@@ -28,6 +36,13 @@ class Gradients:
     def __init__(self, trace: TraceCtx) -> None:
         self._names = {proxy.name for proxy in _compilation.inputs_with_grad(trace)}
 
+    @classmethod
+    def of(cls, trace: TraceCtx) -> Gradients:
+        """Return those of the whole of `trace`."""
+        gradients = cls(trace)
+        gradients.follow(trace.bound_symbols)
+        return gradients
+
     def reach(self, *values: object) -> bool:
         return any(tensor.name in self._names for tensor in tensors_in(values))
 
@@ -35,17 +50,3 @@ class Gradients:
         for bsym in bsyms:
             if self.reach(bsym.args[1] if bsym.sym.name == "contract_with_gradient" else bsym.flat_proxy_args):
                 self._names.update(output.name for output in passes_gradient(bsym))
-
-
-def differentiable_result(trace: TraceCtx, epilogue: TraceCtx | None) -> TensorProxy | None:
-    """Return an argument of the epilogue whose history will be the function's backward, if there is one."""
-    if epilogue is None or not _compilation.inputs_with_grad(trace):
-        return None
-    gradients = Gradients(trace)
-    gradients.follow(trace.bound_symbols)
-    outputs = trace.bound_symbols[-1].args[0]["output"]
-    inputs = {arg.name for arg in tensors_in(trace.args)}
-    for output, argument in zip(outputs, epilogue.args[len(epilogue.args) - len(outputs) :]):
-        if isinstance(output, TensorProxy) and output.name not in inputs and gradients.reach(output):
-            return argument
-    return None

@@ -51,6 +51,8 @@ class Output(NamedTuple):
     """The position of the argument whose memory it shares."""
     may_alias: bool = False
     """Whether it could share an argument's memory on other strides than those that were traced."""
+    is_constant: bool = False
+    """Whether it has no history, though another result has."""
 
 
 class TorchCall:

@@ -38,6 +38,11 @@ def static_value(value: Any) -> Any:
     return value.value if isinstance(value, NumberProxy) else value
 
 
+def per_spatial_axis(a: TensorProxy, value: Any) -> tuple[Any, ...]:
+    """Return a size or a scale, given as one number or several, for each axis of `a` after batch and channels."""
+    return tuple(map(static_value, value if isinstance(value, (tuple, list)) else [value] * (a.ndim - 2)))
+
+
 def for_torch(value: Any) -> Any:
     """Return an argument that is no tensor as torch takes it. A symbolic number gets the value that was traced."""
     return value.device_str() if isinstance(value, Device) else _thunder.to_torch(static_value(value))

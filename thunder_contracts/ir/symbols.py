@@ -67,45 +67,35 @@ def replaced(trace: TraceCtx, bsym: BoundSymbol, function: Callable[..., Any]) -
     return [line.from_bsym_swap_proxies(swaps) for line in lines]
 
 
-def substituted(
-    bsyms: Sequence[BoundSymbol], lines_for: Callable[[BoundSymbol], list[BoundSymbol] | None]
-) -> list[BoundSymbol]:
-    """Return `bsyms` with other lines for each one, at any depth, for which `lines_for` has some."""
-    result = []
-    for bsym in bsyms:
-        if (lines := lines_for(bsym)) is None:
-            parts = substituted(bsym.subsymbols, lines_for)
-            same = list(map(id, parts)) == list(map(id, bsym.subsymbols))
-            lines = [bsym if same else _thunder.rebound(bsym, subsymbols=parts)]
-        result += lines
-    return result
+def rewritten(trace: TraceCtx, lines_for: Callable[[BoundSymbol], list[BoundSymbol] | None]) -> TraceCtx:
+    """Return `trace` with other lines for each call. Where `lines_for` gives None, it is asked about the subsymbols.
 
-
-def with_pure_calls(trace: TraceCtx, lines_for: Callable[[BoundSymbol], list[BoundSymbol]]) -> TraceCtx:
-    """Return `trace` with other lines for each call. `lines_for` gets an in-place one as a pure one and a copy."""
+    A call with `inplace=True` is shown to it as the same call without, and a copy.
+    """
 
     def lines(bsym: BoundSymbol) -> list[BoundSymbol]:
-        if not (parts := _pure_call_and_copy(bsym)):
-            return lines_for(bsym)
-        new = [line for part in parts for line in lines(part)]
-        return [bsym if list(map(id, new)) == list(map(id, parts)) else _thunder.rebound(bsym, subsymbols=new)]
+        parts = _pure_call_and_copy(bsym)
+        if not parts and (new := lines_for(bsym)) is not None:
+            return new
+        new = [line for part in parts or bsym.subsymbols for line in lines(part)]
+        return [
+            bsym if list(map(id, new)) == list(map(id, bsym.subsymbols)) else _thunder.rebound(bsym, subsymbols=new)
+        ]
 
     return with_lines(trace, (line for bsym in trace.bound_symbols for line in lines(bsym)))
 
 
 def _pure_call_and_copy(bsym: BoundSymbol) -> Sequence[BoundSymbol]:
-    if bsym.sym.name.endswith("_") and _thunder.is_in_place(bsym):
-        return bsym.subsymbols
     if not bsym.subsymbols or (copy := bsym.subsymbols[-1]).sym.id is not PrimIDs.COPY_:
         return ()
+    if any(part.sym is bsym.sym for part in bsym.subsymbols):
+        return bsym.subsymbols
     given = _thunder.signature_of(bsym.sym).bind(*bsym.args, **bsym.kwargs)
     if not given.arguments.get("inplace"):
         return ()
     given.arguments["inplace"] = False
-    return [
-        bsym.from_bsym(args=given.args, kwargs=given.kwargs, output=copy.args[0], subsymbols=bsym.subsymbols[:-1]),
-        copy,
-    ]
+    pure = bsym.from_bsym(args=given.args, kwargs=given.kwargs, output=copy.args[0], subsymbols=bsym.subsymbols[:-1])
+    return [pure, copy]
 
 
 def inherit(lines: Sequence[BoundSymbol], bsym: BoundSymbol) -> None:

@@ -7,17 +7,21 @@ mend its formula.
 from __future__ import annotations
 
 from collections.abc import Callable
+from itertools import repeat
 from typing import Any
 
 from thunder.core import dtypes
 from thunder.core.compile_data import using_symbolic_values
-from thunder.core.prims import OpTags
+from thunder.core.prims import OpTags, PrimIDs
 from thunder.core.proxies import NumberProxy, TensorProxy
 from thunder.core.symbol import BoundSymbol
 
+from thunder_contracts._compat import autodiff as _autodiff
 from thunder_contracts._compat import entries as _entries
 from thunder_contracts._compat import thunder as _thunder
-from thunder_contracts.ir.proxies import static_shape, static_value, tensors_in
+from thunder_contracts.ir.gradients import Gradients
+from thunder_contracts.ir.primitives import is_elementwise, primitives
+from thunder_contracts.ir.proxies import per_spatial_axis, static_shape, static_value, tensors_in
 
 
 def _names(names: str) -> frozenset[str]:
@@ -27,7 +31,7 @@ def _names(names: str) -> frozenset[str]:
 ANY_DTYPE = _names(
     """
     atleast_1d atleast_2d atleast_3d cat clone contiguous expand expand_as flatten full_like movedim ones_like permute
-    reshape squeeze stack t transpose unflatten unfold unsqueeze view view_as view_as_complex view_as_real zeros_like
+    reshape squeeze stack t transpose unflatten unsqueeze view view_as view_as_complex view_as_real zeros_like
     """
 )
 """These only move or make elements."""
@@ -38,12 +42,12 @@ REAL = _names(
     argsort asin asinh atan atanh avg_pool1d avg_pool2d avg_pool3d baddbmm batch_norm bitwise_and bitwise_left_shift
     bitwise_not bitwise_or bitwise_right_shift bitwise_xor bmm chunk conv1d conv2d conv3d cos cosh cross_entropy cumsum
     digamma div dropout einsum embedding eq erf erfc erfinv exp exp2 expm1 flip floor_divide gather ge gelu getitem
-    group_norm gt index_add index_copy index_select instance_norm interpolate isfinite isinf isnan layer_norm le
+    group_norm gt index_add index_copy index_select interpolate isfinite isinf isnan layer_norm le
     leaky_relu lgamma linear local_response_norm log log10 log1p log2 log_softmax logical_and logical_not logical_or
     logical_xor logsigmoid long lt masked_fill matmul max_pool2d maximum mean mse_loss mul multinomial nan_to_num ne neg
     nll_loss one_hot outer pad pow rand_like randn_like reciprocal relu repeat_interleave rms_norm rrelu rsqrt
-    scaled_dot_product_attention scatter scatter_add select sigmoid sign signbit silu sin sinh softplus softshrink
-    softsign sort split sqrt square std sub sum take_along_dim tan tanh tanhshrink tensor_split threshold to topk tril
+    scaled_dot_product_attention scatter scatter_add select sign signbit silu sin sinh softplus
+    softsign sort split sqrt square std sub sum tan tanh tanhshrink tensor_split threshold to topk tril
     triu true_divide unbind var where
     """
 )
@@ -52,8 +56,8 @@ REAL = _names(
 WITHOUT_GRADIENT = _names(
     """
     addcdiv atan2 bernoulli ceil celu clamp copysign diagonal elu floor fmod glu hardshrink hardsigmoid hardswish
-    hardtanh index_put ldexp lerp logsumexp minimum mish normalize prelu prod relu6 remainder round selu torch_max trunc
-    var_mean
+    hardtanh index_put ldexp lerp logsumexp minimum mish normalize prelu prod relu6 remainder round selu sigmoid
+    softshrink torch_max trunc var_mean
     """
 )
 """For real dtypes too. The gradient is missing, or differs at a bound, a tie, a zero, an overflow or a NaN."""
@@ -102,7 +106,32 @@ def _names_axes(a: TensorProxy, dim: Any = None, **options: Any) -> bool:
     return not isinstance(static_value(dim), bool)
 
 
+def _places_samples_exactly(a: TensorProxy, size: Any, scale: Any, mode: str, *options: Any) -> bool:
+    """Thunder places bilinear samples by the rounded size, and shrinks by an even stride."""
+    lengths = static_shape(a)[2:]
+    if mode == "bilinear":
+        return size is not None or not any(old * by % 1 for old, by in zip(lengths, per_spatial_axis(a, scale)))
+    sizes = zip(lengths, per_spatial_axis(a, size))
+    factors = per_spatial_axis(a, scale) if size is None else (new / old for old, new in sizes)
+    # ATen multiplies by the inverse in float32, and there 41 * (1 / 41) is less than 1.
+    return not any(factor % 1 or factor > 40 for factor in factors)
+
+
+def _is_no_smoothed_mean(a: TensorProxy, labels: TensorProxy, *options: Any) -> bool:
+    """Thunder's mean smooths the rows that are ignored, too."""
+    *_, reduction, smoothing = options
+    return labels.ndim == a.ndim or reduction != "mean" or (_is_fixed(smoothing) and static_value(smoothing) == 0)
+
+
+def _is_over_rows_or_images(a: TensorProxy, labels: TensorProxy, *options: Any) -> bool:
+    """Thunder's backward raises for any other loss."""
+    is_reduced = not any(isinstance(option, str) and option == "none" for option in options)
+    return a.ndim <= 2 or labels.ndim == a.ndim or (a.ndim == 4 and is_reduced)
+
+
 FORMS: dict[str, Callable[..., bool]] = {
+    "cross_entropy": _is_no_smoothed_mean,
+    "interpolate": _places_samples_exactly,
     "add": _has_known_alpha,
     "sub": _has_known_alpha,
     "std": _names_axes,
@@ -115,6 +144,8 @@ FORMS: dict[str, Callable[..., bool]] = {
 """Which calls of a listed operator are meant. Each takes the symbol's arguments."""
 
 FORMS_WITH_GRADIENT: dict[str, Callable[..., bool]] = {
+    "cross_entropy": _is_over_rows_or_images,
+    "nll_loss": _is_over_rows_or_images,
     "embedding": _pads_from_the_front,
     "group_norm": lambda *args: 0 not in static_shape(args[0]),
     "layer_norm": lambda *args: any(static_value(size) != 1 for size in args[1]),
@@ -122,23 +153,59 @@ FORMS_WITH_GRADIENT: dict[str, Callable[..., bool]] = {
 }
 """The same, for calls that are differentiated."""
 
+ALWAYS_WRONG = _names("embedding index_put unfold")
+"""Where these are not trusted, the result or gradient differs for any values. Thunder runs im2col for `unfold`."""
+
 
 def is_trusted(bsym: BoundSymbol, has_gradient: bool) -> bool:
     """Return whether `bsym`, a line that no executor has claimed yet, may stay as it is."""
     name = bsym.sym.name
-    if name in ANY_DTYPE or not _has_a_formula(bsym):
+    if not _has_a_formula(bsym):
         return True
-    is_listed = name in REAL or (name in WITHOUT_GRADIENT and not has_gradient)
-    is_real = not any(dtypes.is_complex_dtype(t.dtype) for t in tensors_in((bsym.args, bsym.kwargs, bsym.output)))
+    if OpTags.AUTO_REGISTERED in (bsym.sym.tags or ()):  # Thunder calls torch, but for the tensors in a list.
+        is_listed = not (has_gradient and list(tensors_in([a for a in bsym.args if isinstance(a, (list, tuple))])))
+    else:
+        is_real = not any(dtypes.is_complex_dtype(t.dtype) for t in tensors_in((bsym.args, bsym.kwargs, bsym.output)))
+        is_listed = name in ANY_DTYPE or (is_real and (name in REAL or (name in WITHOUT_GRADIENT and not has_gradient)))
     forms = [table[name] for table in (FORMS, FORMS_WITH_GRADIENT if has_gradient else {}) if name in table]
-    if is_listed and is_real and all(form(*bsym.args, **bsym.kwargs) for form in forms):
+    is_listed = is_listed and all(form(*bsym.args, **bsym.kwargs) for form in forms)
+    if is_listed and not (has_gradient and using_symbolic_values() and _slices_a_varying_axis(bsym)):
         return True
     return _entries.is_implemented(bsym, with_gradient=has_gradient)
 
 
+def only_calls_torch(bsym: BoundSymbol) -> bool:
+    """Return whether Thunder has registered the symbol of `bsym` with no formula, and no executor has one for it."""
+    is_automatic = OpTags.AUTO_REGISTERED in (bsym.sym.tags or ()) and _has_a_formula(bsym)
+    return is_automatic and not _entries.is_implemented(bsym, with_gradient=False)
+
+
+def broadcasts_a_scalar(bsym: BoundSymbol, gradients: Gradients) -> bool:
+    """Return whether Thunder takes a CPU tensor with no axes for a number, and so would not sum its gradient."""
+
+    def scalars(line: BoundSymbol) -> list[TensorProxy]:
+        return [t for t in tensors_in(line.args) if t.ndim == 0 and t.device.type == "cpu"]
+
+    if not (gradients.reach(scalars(bsym)) and _has_a_formula(bsym)):
+        return False
+    return any(is_elementwise(part) and part.output.ndim and scalars(part) for part in primitives(bsym))
+
+
+def _slices_a_varying_axis(line: BoundSymbol) -> bool:
+    """Thunder's gradient keeps the sizes and positions of the first call."""
+    if line.sym.id is not PrimIDs.SLICE:
+        return not _autodiff.is_differentiated_whole(line) and any(map(_slices_a_varying_axis, line.subsymbols))
+    axes = zip(_thunder.shape_of(line.args[0]), line.args[1], line.args[2], line.args[3] or repeat(1))
+    return any(
+        any(isinstance(each, NumberProxy) for each in (size, start, end, step))
+        and (type(start), start, getattr(end, "name", end), step) != (int, 0, getattr(size, "name", None), 1)
+        for size, start, end, step in axes
+    )
+
+
 def _has_a_formula(bsym: BoundSymbol) -> bool:
     """Return whether Thunder computes new plain tensors from others, where torch has a function to do so."""
-    if bsym.sym.executor is not None or OpTags.AUTO_REGISTERED in (bsym.sym.tags or ()):
+    if bsym.sym.executor is not None:
         return False
     if bsym.sym.name in NO_FORMULA or bsym.sym.name.endswith("_") or not _thunder.functions_of(bsym.sym):
         return False

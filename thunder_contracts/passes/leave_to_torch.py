@@ -8,8 +8,8 @@ from functools import partial
 from inspect import BoundArguments, Parameter
 from typing import Any
 
-import thunder.torch as ltorch
 import torch
+from thunder.core.prims import OpTags
 from thunder.core.proxies import NumberProxy, Proxy, TensorProxy
 from thunder.core.pytree import tree_flatten, tree_iter, tree_unflatten
 from thunder.core.symbol import BoundSymbol
@@ -24,28 +24,35 @@ from thunder_contracts.ir.gradients import Gradients
 from thunder_contracts.ir.in_torch import Kind, Output, TorchCall
 from thunder_contracts.ir.proxies import for_torch, static_shape, static_value, tensors_in
 from thunder_contracts.ir.sources import line_of
-from thunder_contracts.ir.symbols import replaced, with_pure_calls
+from thunder_contracts.ir.symbols import replaced, rewritten
+from thunder_contracts.ir.views import views_of
 from thunder_contracts.passes.state import TraceState
 
 
 def leave_to_torch(trace: TraceCtx, state: TraceState) -> TraceCtx:
-    gradients = Gradients(trace)
+    gradients = Gradients.of(trace)
 
-    def lines(bsym: BoundSymbol) -> list[BoundSymbol]:
-        gradients.follow([bsym])
-        if trust.is_trusted(bsym, gradients.reach(bsym.output)):
-            return [bsym]
-        return replaced(trace, bsym, partial(_in_torch, bsym, gradients))
+    def lines_for(bsym: BoundSymbol) -> list[BoundSymbol]:
+        has_gradient = gradients.reach(bsym.output)
+        if not trust.is_trusted(bsym, has_gradient) or trust.broadcasts_a_scalar(bsym, gradients):
+            return replaced(trace, bsym, partial(_in_torch, bsym, gradients))
+        # For these Thunder calls torch too, but does not know which results have a history.
+        if has_gradient and trust.only_calls_torch(bsym) and not any(views_of(bsym)):
+            with suppress(ContractError):
+                return replaced(trace, bsym, partial(_in_torch, bsym, gradients))
+        return [bsym]
 
-    return with_pure_calls(trace, lines)
+    return rewritten(trace, lines_for)
 
 
 def certain_faults(trace: TraceCtx, state: TraceState) -> Iterator[BoundSymbol]:
-    """Yield the calls whose gradient Thunder gets wrong whatever the tensors hold."""
-    gradients = Gradients(trace)
-    gradients.follow(trace.bound_symbols)
-    named = (bsym for bsym in trace.bound_symbols if bsym.sym in (ltorch.embedding, ltorch.index_put))
-    return (bsym for bsym in named if gradients.reach(bsym.output) and not trust.is_trusted(bsym, True))
+    """Yield the calls that Thunder gets wrong whatever the tensors hold."""
+    gradients = Gradients.of(trace)
+    for bsym in trace.bound_symbols:
+        is_named = bsym.sym.name in trust.ALWAYS_WRONG or OpTags.AUTO_REGISTERED in (bsym.sym.tags or ())
+        is_wrong = is_named and not trust.is_trusted(bsym, gradients.reach(bsym.output))
+        if is_wrong or trust.broadcasts_a_scalar(bsym, gradients):
+            yield bsym
 
 
 class _Function:
@@ -129,7 +136,8 @@ def _rehearsed(bsym: BoundSymbol, function: _Function, gradients: Gradients) -> 
     def output(result: torch.Tensor) -> Output:
         if result.untyped_storage() in memories:
             return Output(result.dtype, result.device, view_of=memories.index(result.untyped_storage()))
-        return Output(result.dtype, result.device, may_alias=aten.may_alias(result, watch.calls))
+        is_constant = gradients.reach(bsym.output) and not result.requires_grad
+        return Output(result.dtype, result.device, None, aten.may_alias(result, watch.calls), is_constant)
 
     outputs = list(map(output, results))
     least = Kind.CHEAP if any(each.view_of is not None for each in outputs) else Kind.POINTWISE

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from thunder_contracts.cuda_graphs.pool import Pools
     from thunder_contracts.eager_strides.original import Original
     from thunder_contracts.passes.producer_layouts import PreferredOrder
+    from thunder_contracts.passes.unused_results import Variants
 
 
 @dataclass(eq=False)
@@ -54,6 +55,8 @@ class TraceState:
         constants: The CPU tensors that have the same values on every call, by name.
         preferred_orders: The axis order that a consumer waits for, by the tensor's name.
         zero_padded: The gradients whose rows end in zeros, which a product need not pad again.
+        has_history: Which results autograd may differentiate.
+        variants: What picks the version of backward for the gradients that it is given.
     """
 
     options: Options
@@ -77,6 +80,8 @@ class TraceState:
     constants: set[str] = field(default_factory=set)
     preferred_orders: dict[str, PreferredOrder] = field(default_factory=dict)
     zero_padded: list[TensorProxy] = field(default_factory=list)
+    has_history: list[bool] = field(default_factory=list)
+    variants: Variants | None = None
     _plan: Plan | None = None
     _fusions: dict[object, Callable[..., Any]] = field(default_factory=dict)
 

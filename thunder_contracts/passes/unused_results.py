@@ -20,66 +20,54 @@ from thunder.core.trace import TraceCtx, from_trace
 
 from thunder_contracts._compat import claiming as _claiming
 from thunder_contracts._compat import compilation as _compilation
+from thunder_contracts._compat import entries as _entries
 from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts.analysis.zeros import Zeros
-from thunder_contracts.ir.gradients import differentiable_result
 from thunder_contracts.ir.liveness import free_after_last_use, needed_for
 from thunder_contracts.ir.primitives import free_proxies
 from thunder_contracts.ir.proxies import static_shape, tensors_in
-from thunder_contracts.ir.symbols import bind
-from thunder_contracts.ir.variants import with_variants
 from thunder_contracts.passes.state import TraceState
 from thunder_contracts.record import Record
 
 
-def leave_gradients_missing(trace: TraceCtx, state: TraceState) -> TraceCtx:
-    """Have the epilogue tell autograd to make no zeros."""
-    results = trace.bound_symbols[-1].args[0]["output"]
-    if len(results) > 1 and (result := differentiable_result(trace, state.epilogue)) is not None:
-        why = "A result that is not differentiated gets no gradient"
-        line = bind("no_zeros", 0, _make_no_zeros, [result], None, why, trace.bound_symbols[-1])
-        state.epilogue = _compilation.extended(state.epilogue, [line])
-    return trace
+class Variants:
+    """Runs backward, or its variant for the gradients that are None. It is made before backward is."""
 
+    def prepare(
+        self, fused: TraceCtx, state: TraceState, finish: Callable[[TraceCtx], tuple[TraceCtx, TraceState]]
+    ) -> None:
+        """`finish` makes a final trace of one like `fused`, and `state` is what it gave for that one."""
+        self._fused, self._state, self._finish = fused, state, finish
+        self._later_transforms = _compilation.rest_of_compilation()
+        self._read = [(position, gradient) for position, gradient in enumerate(fused.args[1]) if gradient is not None]
+        self._built: dict[tuple[str, ...], tuple[Callable[..., Any], Record]] = {}
+        self._lock = threading.Lock()
 
-def _make_no_zeros(result: torch.Tensor) -> None:
-    node: Any = result.grad_fn
-    if node is not None and node.name() in ("ThunderFunctionBackward", "ThunderOutputFunctionBackward"):
-        node.set_materialize_grads(False)
-
-
-def take_missing_gradients(
-    final: TraceCtx, fused: TraceCtx, state: TraceState, finish: Callable[[TraceCtx], tuple[TraceCtx, TraceState]]
-) -> TraceCtx:
-    """Return the `final` trace of backward with its variants. `finish` makes a final trace of one like `fused`."""
-    gradients = fused.args[1]
-    if len(gradients) < 2:
-        return final
-    read = [(position, gradient.name) for position, gradient in enumerate(gradients) if gradient is not None]
-    variants: dict[tuple[str, ...], tuple[Callable[..., Any], Record]] = {}
-    lock = threading.Lock()
-
-    def choose(saved: Any, given: Sequence[Any]) -> Callable[..., Any] | None:
-        missing = tuple([name for position, name in read if given[position] is None])
-        if not missing:
-            state.record.replaced_by = None
-            return None
-        with lock:
-            if missing not in variants:
-                trace, its = finish(without_gradients(fused, missing, state))
-                state.record.variants[its.record] = trace
-                variants[missing] = trace.python_callable(include_decorators=False), its.record
-        function, state.record.replaced_by = variants[missing]
-        return function
-
-    return with_variants(final, "gradients", choose, "Where a gradient is missing, a shorter trace runs")
+    def __call__(self, whole: Callable[..., Any], shapes: Sequence[Any], saved: Any, given: list[Any]) -> Any:
+        """With symbolic sizes, `shapes` are those of the results."""
+        absent = [(position, gradient) for position, gradient in self._read if given[position] is None]
+        if not absent:
+            self._state.record.replaced_by = None
+            return whole(saved, given)
+        missing = tuple([gradient.name for _, gradient in absent])
+        with self._lock:
+            if missing not in self._built:
+                trace, its = self._finish(without_gradients(self._fused, missing, self._state))
+                self._state.record.variants[its.record] = trace
+                function = self._later_transforms(trace).python_callable(include_decorators=False)
+                self._built[missing] = function, its.record
+        function, self._state.record.replaced_by = self._built[missing]
+        for position, gradient in absent if shapes else ():
+            zero = torch.zeros((), dtype=_thunder.to_torch(gradient.dtype), device=gradient.device.device_str())
+            given[position] = zero.expand(shapes[position])
+        return _entries.as_traced(function, saved, given)
 
 
 def without_gradients(trace: TraceCtx, missing: Collection[str], state: TraceState) -> TraceCtx:
     """Return the fused trace of backward for the case that the gradients with these names are None."""
     result = from_trace(trace)
     *lines, ending = (line for line in trace.bound_symbols if line.sym.id is not PrimIDs.DEL)
-    pruning = _Pruning(Zeros(missing, state.contract_of), result)
+    pruning = _Pruning(Zeros(missing, state.contract_of), result, state.symbolic)
     lines = [new for line in lines for new in pruning.outer(line)]
     ending = ending.from_bsym(args=tree_map(pruning.returned, ending.args))
     wanted, kept = {proxy.name for proxy in ending.flat_proxy_args}, [ending]
@@ -103,9 +91,11 @@ def _trimmed(fusion: BoundSymbol, wanted: set[str]) -> BoundSymbol:
 
 
 class _Pruning:
-    def __init__(self, zeros: Zeros, trace: TraceCtx) -> None:
+    """With symbolic sizes, a line that gives only zeros stays for as long as another reads its result's sizes."""
+
+    def __init__(self, zeros: Zeros, trace: TraceCtx, symbolic: bool) -> None:
         self.changed_fusions: set[int] = set()
-        self._zeros, self._trace = zeros, trace
+        self._zeros, self._trace, self._symbolic = zeros, trace, symbolic
         self._swaps: dict[Any, Proxy] = {}
 
     def returned(self, leaf: Any) -> Any:
@@ -120,11 +110,11 @@ class _Pruning:
                 yield from [new] if is_claimed else _claiming.claimed_by_torch_alone(new, self._trace)
             return
         parts = [new for part in line.subsymbols for new in self._pruned(part)]
-        if list(map(id, parts)) == list(map(id, line.subsymbols)):
+        if list(map(id, parts)) == list(map(id, line.subsymbols)) and not any(map(self._zeros.is_missing, line.output)):
             yield line
             return
         made = {output.name for part in parts for output in part.flat_proxy_outs}
-        outputs = {output.name: output for output in map(self.returned, line.output) if output is not None}
+        outputs = {output.name: output for output in (self._swaps.get(variableify(o), o) for o in line.output)}
         changed = _thunder.rebound(line, subsymbols=parts, output=[o for o in outputs.values() if o.name in made])
         if changed.output:
             self.changed_fusions.add(id(changed))
@@ -133,19 +123,22 @@ class _Pruning:
     def _pruned(self, line: BoundSymbol) -> Iterator[BoundSymbol]:
         if any(variableify(arg) in self._swaps for arg in line.flat_proxy_args):
             line = _thunder.swapped(line, self._swaps)
-        if self._zeros.gives_only_zeros(line):
+        if self._zeros.gives_only_zeros(line) or (self._symbolic and line.sym.name == "shape"):
+            yield from [line] * self._symbolic
             return
         absent = {t.name: t for t in tensors_in((line.args, line.kwargs)) if self._zeros.is_missing(t)}
-        if absent and (term := self._only_term(line)) is not None:
+        if absent and not self._symbolic and (term := self._only_term(line)) is not None:
             self._swaps[variableify(line.output)] = term
             return
         with _thunder.recording(self._trace) as filling:
             zeros = {
-                variableify(t): prims.full(_thunder.shape_of(t), 0, device=t.device, dtype=t.dtype)
-                for t in absent.values()
+                variableify(t): prims.full(self._shape(t), 0, device=t.device, dtype=t.dtype) for t in absent.values()
             }
         yield from filling
         yield _thunder.swapped(line, zeros) if zeros else line
+
+    def _shape(self, tensor: TensorProxy) -> Sequence[Any]:
+        return prims.shape(tensor) if self._symbolic else _thunder.shape_of(tensor)
 
     def _only_term(self, line: BoundSymbol) -> TensorProxy | None:
         """Return the gradient to which `line` adds a missing one, if that is all that it does."""

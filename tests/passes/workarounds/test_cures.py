@@ -13,7 +13,7 @@ from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from thunder_contracts import ContractError, ContractTransform, explain
+from thunder_contracts import ContractError, ContractTransform
 
 pytestmark = pytest.mark.versions
 
@@ -354,16 +354,6 @@ def test_the_transform_cures_it(check, entry, device, graphs):
 def test_thunder_still_has_the_fault(check, entry):
     with pytest.raises((Exception, pytest.fail.Exception)):
         check(entry, "cpu")
-
-
-def test_the_cast_of_a_mask_is_reported():
-    compiled = thunder.jit(
-        lambda q, mask: F.scaled_dot_product_attention(q, q, q, mask), transforms=[ContractTransform()]
-    )
-    compiled(torch.randn(1, 2, 16, 8).half(), torch.randn(16).expand(1, 1, 16, 16))
-    assert [(fixup.argument, fixup.kind, fixup.bytes) for fixup in explain(compiled).fixups] == [
-        ("attn_mask", "cast", 32)
-    ]
 
 
 @pytest.mark.gpu

@@ -320,3 +320,51 @@ def test_a_change_to_a_set_or_deque_raises_unless_the_call_made_it(kind, change)
     with pytest.raises(ContractError, match="cannot repeat a change to a"):
         compiled(x, True)
     assert not model.seen
+
+
+LOG = []
+STEPS = 0
+
+
+def test_a_global_or_closed_over_container_is_changed_by_each_call():
+    latest = {}
+
+    def function(x):
+        LOG.append(x.sum())
+        latest["twice"] = x * 2
+        return x + 1
+
+    LOG.clear()
+    compiled = thunder.jit(function, transforms=[ContractTransform()])
+    for value in (1.0, 2.0, 3.0):
+        compiled(torch.full((2,), value))
+    assert [total.item() for total in LOG] == [2, 4, 6]
+    assert latest["twice"].tolist() == [6, 6]
+
+
+def test_an_assignment_to_a_global_or_outer_variable_is_refused_and_one_to_an_inner_is_not():
+    calls = 0
+
+    def counts_globally(x):
+        global STEPS
+        STEPS += 1
+        return x
+
+    def counts_outside(x):
+        nonlocal calls
+        calls += 1
+        return x
+
+    def counts_inside(x):
+        def add():
+            nonlocal x
+            x = x + 1
+
+        add()
+        return x
+
+    for function, name in ((counts_globally, "STEPS"), (counts_outside, "calls")):
+        with pytest.raises(ContractError, match=f"`{name}`; keep it in an attribute"):
+            thunder.jit(function, transforms=[ContractTransform()])(torch.ones(2))
+    assert (STEPS, calls) == (0, 0)
+    assert thunder.jit(counts_inside, transforms=[ContractTransform()])(torch.ones(2)).tolist() == [2, 2]

@@ -4,6 +4,7 @@ import pytest
 import thunder
 import torch
 import torch.nn.functional as F
+from thunder.dynamo import ThunderCompiler
 from torch.testing import assert_close
 
 from thunder_contracts import ContractTransform
@@ -61,3 +62,46 @@ def test_a_negative_index_after_a_detach_follows_the_size():
         return (x.detach() * 2)[-1] * w.sum(0) + x.sum()
 
     assert_same_for_each(function, [leaves(shape, shape) for shape in ((3, 4), (4, 4))])
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, n: x[:n].sin(),
+        lambda x, n: x[1:, : n - 1] * 2,
+        lambda x, n: x.chunk(2)[1].cos(),
+        lambda x, n: torch.nn.functional.cross_entropy(x, x.argmax(1), ignore_index=n - 2, label_smoothing=n / 10),
+    ],
+    ids=["a slice", "two slices", "chunk", "a loss"],
+)
+def test_a_gradient_follows_symbolic_sizes_and_numbers(function):
+    compiled = thunder.jit(function, transforms=[ContractTransform()], cache="symbolic values")
+    for rows, n in ((6, 3), (8, 4), (10, 2)):
+        x = torch.randn(rows, 5, requires_grad=True)
+        found, expected = ((y, *torch.autograd.grad(y.sum(), x)) for y in (compiled(x, n), function(x, n)))
+        torch.testing.assert_close(found, expected)
+
+
+def test_an_operator_that_is_a_view_at_some_sizes_only():
+    def function(x):
+        y = x * 2
+        y.sum_to_size(1, 3).add_(1)
+        return y
+
+    compiled = thunder.jit(function, transforms=[ContractTransform()], cache="symbolic values")
+    for rows in (4, 1, 2):
+        torch.testing.assert_close(compiled(x := torch.randn(rows, 3)), function(x))
+
+
+@pytest.mark.slow
+def test_under_thunderfx_inductors_part_follows_each_size_and_number():
+    def function(x, n):
+        y = torch.special.erfcx(torch.roll(x.sin(), n, 0)) * n  # Thunder's splitter gives Inductor `hypot`.
+        return torch.ops.aten.hypot(y, y * n).cos()
+
+    torch.compiler.reset()
+    backend = ThunderCompiler(transforms=[ContractTransform()])
+    compiled = torch.compile(function, backend=backend, dynamic=True)
+    for rows, n in ((4, 2), (4, 3), (6, 4), (4, 2)):
+        torch.testing.assert_close(compiled(x := torch.randn(rows, 3), n), function(x, n))
+    assert any(info.split_reasons for info in backend.subgraph_infos)

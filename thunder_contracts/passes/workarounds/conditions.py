@@ -1,8 +1,8 @@
-"""Thunder's interpreter takes a tensor's dtype to differ from each of torch's, and cannot branch on a tensor."""
+"""Python that Thunder's interpreter gets wrong: a comparison of dtypes, a branch on a tensor, and `f(*generator)`."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dis import Instruction
 from typing import Any
 
@@ -22,7 +22,19 @@ _DTYPES = (dtypes.dtype, torch.dtype)
 
 def trace_conditions_as_python() -> None:
     _interpreter.before_instructions({"COMPARE_OP", "IS_OP", "CONTAINS_OP"}, _match_dtypes)
+    _interpreter.before_instructions({"CALL_FUNCTION_EX"}, _make_tuple)
     _interpreter.intercept(TensorProxy.__bool__, _truth)
+
+
+def _make_tuple(instruction: Instruction, stack: list[Any]) -> Any:
+    """Thunder indexes what follows the star."""
+    place = -1 if instruction.arg == 0 else -2  # Keywords lie above the arguments.
+    if not isinstance(stack[place].value, Sequence):
+        items = _interpreter.call(tuple, stack[place])
+        if items is _interpreter.RAISED:
+            return items
+        stack[place] = items
+    return None
 
 
 def _match_dtypes(instruction: Instruction, stack: list[Any]) -> None:

@@ -56,6 +56,7 @@ def trace_objects_as_python() -> None:
         for kind, methods in changes.items():
             for method in methods.split():
                 _interpreter.intercept(getattr(kind, method), lookaside)
+    _interpreter.before_outer_variables_change(_refuse_assignment)
     _interpreter.complete_epilogue(objects.replay, objects.rebuild)
 
 
@@ -212,8 +213,15 @@ class _Objects:
 def _refuse_change(stock: Stock, container: Wrapped, /, *args: Wrapped) -> Any:
     if not _interpreter.is_state(container):
         return stock(container, *args)
-    what = f"a `{type(container.value).__name__}` of the model or an argument"
+    what = f"a `{type(container.value).__name__}` from before the call"
     return _interpreter.fail(ContractError(f"thunder.jit cannot repeat a change to {what}. {USE_THE_BACKEND}"))
+
+
+def _refuse_assignment(name: str) -> Any:
+    if not _interpreter.in_users_code():  # A library sets its own to remember what it has done once.
+        return None
+    what = f"the global or nonlocal `{name}`; keep it in an attribute"
+    return _interpreter.fail(ContractError(f"thunder.jit cannot repeat an assignment to {what}. {USE_THE_BACKEND}"))
 
 
 def _replay_buffers(stock: Stock) -> None:

@@ -33,22 +33,23 @@ from thunder_contracts.passes.writes.values import Values
 
 _IN_PLACE_METHODS = {"setitem": "__setitem__", "index_copy": "index_copy_", "index_put": "index_put_"}
 """These change a few elements, so in real memory they are not computed into a copy first."""
+_VIEWS_AT_SOME_SIZES = ("sum_to_size", "einsum")
+"""These return their argument's memory only where nothing is summed."""
 
 
 def undo_alias_updates(trace: TraceCtx, state: TraceState) -> TraceCtx:
-    if _is_left_to_thunder(trace):
-        return trace
     written = _compilation.before_alias_updates(trace)
     return with_lines(written, map(_with_one_write, written.bound_symbols))
 
 
 def restate_writes(trace: TraceCtx, state: TraceState) -> TraceCtx:
     bsyms = trace.bound_symbols
-    if not any(has_write(bsym) or bsym.sym.name == "as_strided" for bsym in bsyms) or _is_left_to_thunder(trace):
+    if not any(has_write(bsym) or bsym.sym.name == "as_strided" for bsym in bsyms):
         return trace
     memory = Memory(list(tensors_in(trace.args)), bsyms, state, _compilation.has_aliased_inputs())
     views = (node.view for node in memory.nodes.values() if node.view)
     require_traced_sizes((view.line for view in views if _keeps_sizes(view)), state)
+    require_traced_sizes((bsym for bsym in bsyms if bsym.sym.name in _VIEWS_AT_SOME_SIZES), state)
     with tracectx(from_trace(trace)):
         lines = _Rewriter(trace, state, memory).rewritten()
     return with_lines(trace, after_earlier_reads(lines))
@@ -61,7 +62,7 @@ def _keeps_sizes(view: View) -> bool:
 
 def writes_seen_through_views(trace: TraceCtx, state: TraceState) -> Iterator[BoundSymbol]:
     """Yield each write that the program goes on to read through another view of the same memory."""
-    if any(map(has_write, trace.bound_symbols)) and not _is_left_to_thunder(trace):
+    if any(map(has_write, trace.bound_symbols)):
         aliased = _compilation.has_aliased_inputs()
         memory = Memory(list(tensors_in(trace.args)), trace.bound_symbols, state, aliased)
         for node in dict.fromkeys(memory.nodes.values()):
@@ -70,12 +71,6 @@ def writes_seen_through_views(trace: TraceCtx, state: TraceState) -> Iterator[Bo
                 is_seen = any(other.made < index < max(other.reads, default=0) for other in others)
                 if is_seen or (aliased and node.root.is_input):
                     yield memory.lines[index]
-
-
-def _is_left_to_thunder(trace: TraceCtx) -> bool:
-    """Return whether a DTensor is written. Thunder has its own way with those."""
-    writers = (bsym for bsym in trace.bound_symbols if _thunder.is_in_place(bsym) or has_write(bsym))
-    return any(any(map(_thunder.is_distributed, part.flat_args)) for bsym in writers for part in primitives(bsym))
 
 
 def _with_one_write(bsym: BoundSymbol) -> BoundSymbol:

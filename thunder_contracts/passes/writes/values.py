@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import thunder.torch as ltorch
+import torch
 from thunder.core import prims
 from thunder.core.proxies import TensorProxy
 
@@ -51,6 +52,9 @@ class Values:
     def write(self, node: Node, value: TensorProxy, tracked: bool) -> None:
         """Give `node` new values. Unless the write is `tracked`, autograd does not see it."""
         old = self.read(node)
+        if tracked and not node.base and self._gradients.reach(old) and not self._gradients.reach(value):
+            # In eager, what is overwritten keeps its history, and gets a gradient of zeros.
+            value = self._emit(ltorch.where, self._emit(ltorch.zeros_like, old, dtype=torch.bool), old, value)
         self._current[node] = value = value if tracked else self._with_history(value, old)
         if node.base:
             base = self.read(node.base)
