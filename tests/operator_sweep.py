@@ -57,9 +57,7 @@ def as_function(function, sample):
     args, kwargs = tree_unflatten([type("Name", (), {"__repr__": lambda _, n=name: n})() for name in names], tree)
     source = f"lambda {', '.join(names[index] for index in places)}: function(*{args!r}, **{kwargs!r})"
     constants = {f"c{index}": leaf for index, leaf in enumerate(leaves)}
-    return eval(
-        source, {"function": function, "name": getattr(function, "__name__", ""), "torch": torch, **constants}
-    ), [leaves[index] for index in places]
+    return eval(source, {"function": function, "torch": torch, **constants}), [leaves[index] for index in places]
 
 
 def is_inexact(tensor):
@@ -132,6 +130,10 @@ def in_float64(function, tensors, trains):
         return {}
 
 
+def generators():
+    return [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else [])]
+
+
 @lru_cache(maxsize=1)
 def compiler_for(function):
     """A sample's variants share their compilations, and no two samples do."""
@@ -145,7 +147,9 @@ def outcome(function, tensors, trains, entry, **options):
         expected = observed(function, tensors, trains)
     except Exception:
         return "skipped"
-    draws = not torch.equal(torch.get_rng_state(), torch.manual_seed(0).get_state())
+    after = generators()
+    torch.manual_seed(0)
+    draws = not all(map(torch.equal, after, generators()))
     is_half = any(tensor.dtype in (torch.float16, torch.bfloat16) for tensor in tensors)
     try:
         found = observed(compiler_for(function)(entry, *options.get("executors", ())), tensors, trains)
@@ -154,8 +158,9 @@ def outcome(function, tensors, trains, entry, **options):
     else:
         if kind := difference(found, expected, {}, is_half, draws):
             kind = difference(found, expected, in_float64(function, tensors, trains), is_half, draws)
-        if kind and "attention" in getattr(function, "__globals__", {}).get("name", ""):
-            with sdpa_kernel(SDPBackend.MATH):  # Eager's kernels disagree on which elements a NaN reaches.
+        if kind and not all(tensor.isfinite().all() for tensor in tensors if tensor.layout is torch.strided):
+            # Eager's own kernels for attention and convolutions disagree on which elements an infinity reaches.
+            with sdpa_kernel(SDPBackend.MATH), torch.backends.cudnn.flags(enabled=False):
                 kind = difference(found, observed(function, tensors, trains), {}, is_half, draws)
         verdict = f"differs in {kind}" if kind else "equal"
     is_dynamos = entry == "backend" and verdict != "equal" and outcome(function, tensors, trains, "dynamo") != "equal"
@@ -191,8 +196,11 @@ def variants(title, run, tensors, can_train, is_fragile=False):
         yield f"{title} not finite", run, with_special_values(tensors, generator, True), can_train
 
 
-FRAGILE = ("svd", "svd_lowrank", "pca_lowrank", "pinverse", "matrix_exp", "nn.functional.grid_sample", "multinomial")
-"""Eager itself may hang or crash on their special values."""
+FRAGILE = (
+    *("svd", "svd_lowrank", "pca_lowrank", "pinverse", "matrix_exp", "nn.functional.grid_sample", "multinomial"),
+    *("byte", "char", "short", "int", "long"),
+)
+"""On their special values, eager itself may hang or crash, or its result is undefined."""
 
 
 def work(connection, given):
@@ -221,12 +229,12 @@ def synchronize(device):
 
 def verdicts(tasks, given):
     """Yield the entry, title and verdict of each case. A worker that ends or hangs is replaced."""
-    running = {}
+    running, context = {}, multiprocessing.get_context("fork" if given.device == "cpu" else "spawn")
 
     def assign(connection=None, process=None):
         if tasks and not process:
             connection, theirs = multiprocessing.Pipe()
-            process = multiprocessing.get_context("fork").Process(target=work, args=(theirs, given), daemon=True)
+            process = context.Process(target=work, args=(theirs, given), daemon=True)
             process.start()
             theirs.close()
         if tasks:
@@ -236,10 +244,11 @@ def verdicts(tasks, given):
     for _ in range(given.jobs):
         assign()
     while running:
-        for process, since, _ in running.values():
-            if time.monotonic() - since > PATIENCE:
+        for process, since, if_it_ends in running.values():
+            is_eagers = if_it_ends and if_it_ends[2] == "skipped"
+            if time.monotonic() - since > PATIENCE / (10 if is_eagers else 1):
                 process.kill()
-        for connection in multiprocessing.connection.wait(running, PATIENCE):
+        for connection in multiprocessing.connection.wait(running, 1):
             process, _, if_it_ends = running.pop(connection)
             try:
                 message = connection.recv()
@@ -256,7 +265,7 @@ def verdicts(tasks, given):
 
 
 PATIENCE = 120
-"""In seconds, for one case."""
+"""In seconds, for one case. Eager gets a tenth."""
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

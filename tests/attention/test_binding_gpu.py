@@ -19,14 +19,15 @@ def plain(q, k, v):
     return attention(q, k, v)
 
 
-def test_permuted_and_broadcast_gradients_and_masks_are_not_copied():
+def test_permuted_and_broadcast_gradients_are_not_copied_and_a_bias_is_levelled_in_its_own_size():
     compiled = jit(masked)
     grads = [embed(randn(B, H, S, D), (0, 2, 1, 3)), randn(D).expand(B, H, S, D)]
     masks = [randn(B, 1, 1, S).expand(B, 1, S, S), randn(B, 1, S + 3, S + 3)[..., :S, :S]]
     for grad in grads:
         for mask in masks:
             assert_matches(compiled, masked, [*qkv(), mask], grad, frozen=(3,))
-            assert explain(compiled).fixups == []
+            distinct = B * S * (S if mask.stride(2) else 1) * mask.itemsize
+            assert [(fixup.kind, fixup.bytes) for fixup in explain(compiled).fixups] == [("cast", distinct)]
 
 
 @pytest.mark.parametrize("dtype", [torch.bool, torch.bfloat16])

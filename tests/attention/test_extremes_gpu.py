@@ -60,10 +60,10 @@ def test_a_learned_bias_with_such_rows(shape):
 
 @pytest.mark.parametrize("dtype", [BF, torch.float16], ids=str)
 @pytest.mark.parametrize("frozen", [(), (3,)], ids=["learned", "fixed"])
-def test_a_float32_bias_keeps_its_digits_in_the_binding(kernels, dtype, frozen):
+def test_a_float32_bias_keeps_its_digits(kernels, dtype, frozen):
     compiled, bias = jit(masked), torch.where(shown(), 1000 + 0.5 * torch.arange(S, device="cuda"), -1e5)
     assert_rows_match(compiled, masked, [*operands(dtype=dtype), bias], frozen)
-    assert "strided_cudnn_sdpa_fwd" in operators(compiled, inside_graphs=True)
+    assert ("strided_cudnn_sdpa_fwd" in operators(compiled, inside_graphs=True)) == bool(frozen)
 
 
 @pytest.mark.parametrize("setup", ["default, no rebind", "sdpa", "torch"])

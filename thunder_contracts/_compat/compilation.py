@@ -73,7 +73,7 @@ def take_differentiable_flags() -> list[bool]:
     It has one list for all entries of its cache, and its splitter miscounts.
     """
     flags = options().pop(DIFFERENTIABLE, None)
-    return flags if is_for_the_backend() else []
+    return flags if flags and is_for_the_backend() else []
 
 
 def thunders_node(node: Any) -> Any:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from thunder_contracts._compat import torch as _torch
-from thunder_contracts.attention.problem import Problem
+from thunder_contracts.attention.problem import ABSORBING_FILL, Problem
 from thunder_contracts.contracts import parameters_of
 from thunder_contracts.errors import ContractError
 from thunder_contracts.executors.cudnn_limits import OF_EVERY_BINDING
@@ -43,7 +43,9 @@ class InTorch:
         with torch.set_grad_enabled(is_backward):
             out, _ = _torch.math_attention(q, k, v, mask, 0.0, problem.is_causal, scale=problem.scale)  # type: ignore[arg-type]
         if is_backward:
-            gradients = torch.autograd.grad(out, inputs, rest[-1], materialize_grads=True)
+            # Unlike a fused kernel, this one needs no factor on the rows that were levelled.
+            counts = 1 if bias is None else (bias == ABSORBING_FILL).sum(-1, keepdim=True).clamp_min(1)
+            gradients = torch.autograd.grad(out, inputs, rest[-1] * counts, materialize_grads=True)
             return [*(gradient.clone(memory_format=torch.contiguous_format) for gradient in gradients), None][:4]
         return [
             out.clone(memory_format=torch.contiguous_format),

@@ -24,10 +24,11 @@ def forward(
     rng: Tensor | None,
     *,
     blocks: Tensor | None = None,
+    factors: Tensor | None = None,
     with_stats: bool = True,
     **options: Any,
 ) -> list[Tensor | None]:
-    """Return the output and the statistics."""
+    """Return the output and the statistics. `factors` are for the gradient rule alone."""
     attn_mask = _as_bias(attn_mask, query)
     problem = _describe(query, key, value, attn_mask, (), with_stats, False, **options)
     if blocks is not None:

@@ -15,14 +15,14 @@ import torch
 import triton
 import triton.language as tl
 
+from thunder_contracts.attention.problem import ABSORBING_FILL
 from thunder_contracts.runtime.copy import layout_of
 
 _FAR = tl.constexpr(2.0**16)
 """Up to here, the logarithm's rounding changes a weight by no more than bfloat16's does."""
 _ABSORBING = tl.constexpr(2.0**26)
 """From here on, float32 rounds a score to a multiple of 8."""
-_FILL = tl.constexpr(-(2.0**40))
-"""A power of two stays exact in a kernel that works in base 2."""
+_FILL = tl.constexpr(ABSORBING_FILL)
 _CHUNK = tl.constexpr(1024)
 
 

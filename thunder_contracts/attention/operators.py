@@ -93,7 +93,7 @@ _COSTLY = (OpTags.DONT_AUTO_RECOMPUTE_IN_BACKWARD,)
 attention = executor.register_operator(
     "strided_cudnn_sdpa",
     meta=_attention_meta,
-    fn=lambda *args, factors=None, **options: _kernels().forward(*args, with_stats=False, **options)[0],
+    fn=lambda *args, **options: _kernels().forward(*args, with_stats=False, **options)[0],
     tags=_COSTLY,
 )
 attention_forward = executor.register_operator(

@@ -15,6 +15,8 @@ KEYS_WORTH_SKIPPING = 1 << 22
 """The same for the elements of the keys, where a single query makes reading them all of the work."""
 SCORES_WORTH_A_BLOCK_MASK = 1 << 25
 """A smaller attention takes less time on the GPU than the host needs to launch it."""
+ABSORBING_FILL = -(2.0**40)
+"""What `levelling` gives the keys of a row that count equally. A power of two stays exact in base 2."""
 BLOCK = 64
 WIDEST_WITH_BLOCK_MASK = 128
 ARCHITECTURES_WITH_BLOCK_MASK = (9,)

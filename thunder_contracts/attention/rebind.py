@@ -10,7 +10,7 @@ import torch
 from thunder.core import dtypes
 from thunder.core.proxies import Proxy, TensorProxy
 from thunder.core.symbol import BoundSymbol
-from thunder.core.trace import TraceCtx
+from thunder.core.trace import TraceCtx, tracectx
 from thunder.extend import Executor
 
 from thunder_contracts._compat import claiming as _claiming
@@ -33,10 +33,17 @@ def rebind_attention(trace: TraceCtx, state: TraceState) -> TraceCtx:
     executors = state.executors
     if all(executor.name != "cudnn" for executor in executors):
         return trace
+    gradients = Gradients.of(trace)
 
     def goes_to_cudnn(bsym: BoundSymbol) -> bool:
-        call = bsym.from_bsym(sym=ltorch.scaled_dot_product_attention)
-        return getattr(_claiming.claimant(call, executors, trace), "name", None) == "cudnn"
+        if bsym.sym is with_float32_mask:  # Thunder's checker asks cuDNN for the mask's gradient, which it cannot give.
+            query, key, value, mask, *options = bsym.args
+            if gradients.reach(mask):
+                return False
+            with tracectx(trace):
+                args = query, key, value, TensorProxy(like=mask, dtype=query.dtype), *options
+            bsym = bsym.from_bsym(sym=ltorch.scaled_dot_product_attention, args=args)
+        return getattr(_claiming.claimant(bsym, executors, trace), "name", None) == "cudnn"
 
     return rebind_where(trace, goes_to_cudnn, executors, state.symbolic, _has_block_kernels)
 

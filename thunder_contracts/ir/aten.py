@@ -14,33 +14,35 @@ from thunder_contracts.ir.in_torch import Kind
 
 _KINDS = {
     Kind.POINTWISE: """
-        _to_copy _unsafe_view arange cat clone constant_pad_nd copy elu empty empty_like fill flip floor_divide full
-        full_like gelu glu hardsigmoid hardswish hardtanh leaky_relu log_sigmoid_forward masked_fill mish new_empty
-        new_full new_ones new_zeros ones ones_like repeat roll scalar_tensor silu softplus stack threshold tril triu
-        zero zeros zeros_like
+        _to_copy _unsafe_view abs add addcdiv addcmul arange atan2 bitwise_and bitwise_not bitwise_or bitwise_xor cat
+        ceil clamp clamp_max clamp_min clone constant_pad_nd copy cos div elu empty empty_like eq erf exp expm1 fill
+        flip floor full full_like ge gelu glu gt hardsigmoid hardswish hardtanh isnan le leaky_relu lerp log log1p
+        log_sigmoid_forward logical_and logical_not logical_or lt masked_fill maximum minimum mish mul ne neg new_empty
+        new_full new_ones new_zeros ones ones_like pow reciprocal relu repeat roll round rsqrt rsub scalar_tensor
+        sigmoid sign silu sin softplus sqrt stack sub tanh threshold tril triu trunc where zero zeros zeros_like
         """,
     Kind.FUSIBLE: """
-        _log_softmax _softmax all amax amin any binary_cross_entropy_with_logits huber_loss linalg_vector_norm
-        logsumexp mean mse_loss smooth_l1_loss soft_margin_loss sum var var_mean
+        _log_softmax _softmax all amax amin any binary_cross_entropy_with_logits linalg_vector_norm logsumexp mean
+        mse_loss sum var
         """,
     Kind.CHEAP: """
         _adaptive_avg_pool2d _prelu_kernel _unsafe_index _weight_norm_interface adaptive_max_pool2d aminmax argmax
-        argmin avg_pool2d avg_pool3d bucketize col2im complex cummax cummin cumsum diag_embed embedding eye gather
-        grid_sampler_2d im2col index_add index_copy index_select linspace logcumsumexp max max_pool2d_with_indices min
-        native_batch_norm native_group_norm native_layer_norm nll_loss_forward pixel_shuffle pixel_unshuffle polar
-        reflection_pad1d reflection_pad2d replication_pad1d replication_pad2d scatter scatter_add select_scatter
-        slice_scatter sort std std_mean topk upsample_bicubic2d upsample_bilinear2d upsample_linear1d upsample_nearest1d
-        upsample_nearest2d
+        argmin avg_pool2d avg_pool3d bucketize col2im complex cummax cummin cumsum diag_embed embedding eye floor_divide
+        gather grid_sampler_2d huber_loss im2col index_add index_copy index_select linspace logcumsumexp max
+        max_pool2d_with_indices min native_batch_norm native_group_norm native_layer_norm nll_loss_forward pixel_shuffle
+        pixel_unshuffle polar reflection_pad1d reflection_pad2d replication_pad1d replication_pad2d scatter scatter_add
+        select_scatter slice_scatter smooth_l1_loss soft_margin_loss sort std std_mean topk upsample_bicubic2d
+        upsample_bilinear2d upsample_linear1d upsample_nearest1d upsample_nearest2d var_mean
         """,
     Kind.CAPTURABLE: """
         _assert_async _native_batch_norm_legit addbmm addmm addmv baddbmm bernoulli bmm convolution cumprod dot
         exponential mm mv native_dropout prod rand rand_like randint randint_like randn randn_like uniform
         """,
 }
+"""Inductor gets only what the operator sweep has shown it to compute as eager does. For special values it differs in
+`remainder`, `logit`, `acosh` and others, so any pointwise operator that is not named here is `CHEAP`."""
 _KIND_OF = {name: kind for kind, names in _KINDS.items() for name in names.split()}
-_UNFUSED = ("acosh", "asinh")
-"""Inductor's overflow early on the CPU."""
-_UNFUSED_ON_INTEGERS = ("div", "floor_divide", "fmod", "pow", "remainder")
+_UNFUSED_ON_INTEGERS = ("div", "pow")
 """torch raises for a zero divisor or a negative exponent, and Inductor does not."""
 
 
@@ -51,10 +53,10 @@ def kind_of(call: Dispatched) -> Kind:
     if not call.is_aten or len(devices) > 1 or _fills_from_a_tensor(call):
         return Kind.OPAQUE
     name = call.name.removeprefix("_foreach_").removesuffix("_")
-    is_pointwise = call.is_view or "pointwise" in call.tags or (call.name.startswith("_foreach_") and name != "max")
-    kind = _KIND_OF.get(name, Kind.POINTWISE if is_pointwise else Kind.OPAQUE)
+    is_pointwise = "pointwise" in call.tags or call.name.startswith("_foreach_")
+    kind = _KIND_OF.get(name, Kind.POINTWISE if call.is_view else Kind.CHEAP if is_pointwise else Kind.OPAQUE)
     is_exact = not any(tensor.is_floating_point() for tensor in call.outputs)
-    if name in _UNFUSED or (name in _UNFUSED_ON_INTEGERS and is_exact) or reads_strides(call):
+    if call.kwargs.get("rounding_mode") or (name in _UNFUSED_ON_INTEGERS and is_exact) or reads_strides(call):
         return max(kind, Kind.CHEAP)
     return max(kind, Kind.CAPTURABLE) if draws(call) else kind
 

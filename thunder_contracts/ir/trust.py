@@ -42,13 +42,12 @@ REAL = _names(
     argsort asin asinh atan atanh avg_pool1d avg_pool2d avg_pool3d baddbmm batch_norm bitwise_and bitwise_left_shift
     bitwise_not bitwise_or bitwise_right_shift bitwise_xor bmm chunk conv1d conv2d conv3d cos cosh cross_entropy cumsum
     digamma div dropout einsum embedding eq erf erfc erfinv exp exp2 expm1 flip floor_divide gather ge gelu getitem
-    group_norm gt index_add index_copy index_select interpolate isfinite isinf isnan layer_norm le
-    leaky_relu lgamma linear local_response_norm log log10 log1p log2 log_softmax logical_and logical_not logical_or
-    logical_xor logsigmoid long lt masked_fill matmul max_pool2d maximum mean mse_loss mul multinomial nan_to_num ne neg
-    nll_loss one_hot outer pad pow rand_like randn_like reciprocal relu repeat_interleave rms_norm rrelu rsqrt
-    scaled_dot_product_attention scatter scatter_add select sign signbit silu sin sinh softplus
-    softsign sort split sqrt square std sub sum tan tanh tanhshrink tensor_split threshold to topk tril
-    triu true_divide unbind var where
+    group_norm gt index_add index_copy index_select interpolate isfinite isinf isnan layer_norm le leaky_relu lgamma
+    linear local_response_norm log log10 log1p log2 log_softmax logical_and logical_not logical_or logical_xor long lt
+    masked_fill matmul max_pool2d maximum mean mse_loss mul multinomial nan_to_num ne neg nll_loss one_hot outer pad pow
+    rand_like randn_like reciprocal relu repeat_interleave rms_norm rrelu rsqrt scaled_dot_product_attention scatter
+    scatter_add select sign signbit silu sin sinh softplus softsign sort split sqrt square std sub sum tan tanh
+    tanhshrink tensor_split threshold to topk tril triu true_divide unbind var where
     """
 )
 """Thunder leaves the conjugates out of complex gradients, and cannot differentiate a complex slice."""
@@ -56,8 +55,8 @@ REAL = _names(
 WITHOUT_GRADIENT = _names(
     """
     addcdiv atan2 bernoulli ceil celu clamp copysign diagonal elu floor fmod glu hardshrink hardsigmoid hardswish
-    hardtanh index_put ldexp lerp logsumexp minimum mish normalize prelu prod relu6 remainder round selu sigmoid
-    softshrink torch_max trunc var_mean
+    hardtanh index_put ldexp lerp logsigmoid logsumexp minimum mish normalize prelu prod relu6 remainder round selu
+    sigmoid softshrink torch_max trunc
     """
 )
 """For real dtypes too. The gradient is missing, or differs at a bound, a tie, a zero, an overflow or a NaN."""
@@ -136,7 +135,6 @@ FORMS: dict[str, Callable[..., bool]] = {
     "sub": _has_known_alpha,
     "std": _names_axes,
     "var": _names_axes,
-    "var_mean": _names_axes,
     "div": _rounds_no_float,
     # Thunder returns new zeros, which have no history and hide a NaN.
     "dropout": lambda a, p, training, in_place: not training or static_value(p) != 1,
