@@ -4,7 +4,7 @@ import pytest
 import torch
 from support import Kernels
 
-from thunder_contracts.layout import costs
+from thunder_contracts.kernels.loss import rebind
 
 
 def pytest_collection_modifyitems(items):
@@ -29,5 +29,5 @@ def kernels():
 
 @pytest.fixture
 def any_loss_is_large(monkeypatch):
-    monkeypatch.setattr(costs, "MANY_LOGITS", 1)
-    monkeypatch.setattr(costs, "MANY_CLASSES", 1)
+    monkeypatch.setattr(rebind, "MANY_LOGITS", 1)
+    monkeypatch.setattr(rebind, "MANY_CLASSES", 1)

@@ -17,7 +17,7 @@ from support import embed
 from thunder.dynamo import thunderfx
 
 from thunder_contracts import ContractError, ContractsBackend, ContractTransform
-from thunder_contracts.runtime.copy import layout_of, overlap
+from thunder_contracts.fixups.copy import layout_of, overlap
 
 ENTRIES = {
     "jit": lambda function, **options: thunder.jit(function, transforms=[ContractTransform(**options)]),

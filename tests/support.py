@@ -13,7 +13,8 @@ from thunder.core.transforms import get_grad, put_grad
 from thunder.extend import OperatorExecutor
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from thunder_contracts import ContractError, ContractTransform, contiguous, contract, fresh, registry
+from thunder_contracts import ContractError, ContractTransform, contiguous, contract, fresh
+from thunder_contracts.contracts import registry
 from thunder_contracts.testing import check_contract
 from thunder_contracts.testing.subject import Subject
 

@@ -7,9 +7,8 @@ import thunder
 import torch
 from support import double
 
-from thunder_contracts import ContractTransform, contiguous, contract, explain, pipeline
-from thunder_contracts.passes import state
-from thunder_contracts.record import Record
+from thunder_contracts import ContractTransform, contiguous, contract, explain, pipeline, state
+from thunder_contracts.report.record import Record
 
 pytestmark = pytest.mark.versions
 
@@ -22,7 +21,7 @@ def test_the_debug_log_has_the_trace_after_each_pass_that_ran(kernels, caplog):
     order = [f"After {step.run.__name__}" for step in (*pipeline.BEFORE_CLAIMING, *pipeline.AFTER_FUSION)]
     assert list(logged) == [name for name in order if name in logged]
     assert "After rebind_attention" not in logged
-    assert "contract_guard0" not in logged["After list_operators"]
+    assert "contract_guard0" not in logged["After order_outputs"]
     assert "contract_guard0" in logged["After insert_fixups"]
 
 

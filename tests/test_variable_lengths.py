@@ -11,10 +11,10 @@ from thunder.executors.torch_compile import torch_compile_xentropy_ex
 from thunder.extend import ImplInfo
 
 from thunder_contracts import ContractsBackend, ContractTransform, explain
-from thunder_contracts.attention.declined import InTorch, reason_against
-from thunder_contracts.attention.problem import Problem
 from thunder_contracts.examples.cpu_attention import cpu_attention_ex
 from thunder_contracts.examples.gpt import GPT, Attention
+from thunder_contracts.kernels.attention.declined import InTorch, reason_against
+from thunder_contracts.kernels.attention.problem import Problem
 
 
 @pytest.mark.parametrize("entry", ["jit", "backend"])

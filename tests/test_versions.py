@@ -7,7 +7,13 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
-from thunder_contracts.versions import NEWEST_THUNDER, OLDEST_THUNDER, cuda_problem, frontend_problem, install_problem
+from thunder_contracts._compat.versions import (
+    NEWEST_THUNDER,
+    OLDEST_THUNDER,
+    cuda_problem,
+    frontend_problem,
+    install_problem,
+)
 
 ROOT = Path(__file__).parents[1]
 THUNDER = f'"lightning-thunder>={OLDEST_THUNDER},<0.2.8"'

@@ -1,18 +1,13 @@
 """Layout contracts for Lightning Thunder's executors, and a transform that enforces them."""
 
-from thunder_contracts import versions
+from thunder_contracts._compat import versions
 
 versions.check_install()  # Before the imports below, which fail obscurely on other versions of Thunder or torch.
 
 # ruff: noqa: E402
-from thunder_contracts.contracts import capturable, not_capturable, unsupported
-from thunder_contracts.errors import ContractError
-from thunder_contracts.frontend import ContractsBackend
-from thunder_contracts.fusion.executor import inductor_ex
-from thunder_contracts.plugin import ContractsPlugin
-from thunder_contracts.registry import contract
-from thunder_contracts.report import explain
-from thunder_contracts.requirements import (
+from thunder_contracts.contracts.contract import capturable, not_capturable, unsupported
+from thunder_contracts.contracts.registry import contract
+from thunder_contracts.contracts.requirements import (
     alias_of,
     aligned,
     contiguous,
@@ -33,6 +28,11 @@ from thunder_contracts.requirements import (
     same_strides,
     unit_stride,
 )
+from thunder_contracts.errors import ContractError
+from thunder_contracts.frontend import ContractsBackend
+from thunder_contracts.kernels.fusion.executor import inductor_ex
+from thunder_contracts.plugin import ContractsPlugin
+from thunder_contracts.report.report import explain
 from thunder_contracts.transform import ContractTransform
 
 __all__ = [

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal, get_args
 
 from thunder_contracts.errors import ContractError, suggest
-from thunder_contracts.record import Mode
+from thunder_contracts.report.record import Mode
 
 Graphs = bool | Literal["auto"]
 

@@ -20,17 +20,17 @@ from thunder.transforms.cudagraph import CUDAGraphTransform
 from thunder_contracts._compat import claiming as _claiming
 from thunder_contracts._compat import compilation as _compilation
 from thunder_contracts._compat import dynamo as _dynamo
-from thunder_contracts.cuda_graphs.layers import Layers
-from thunder_contracts.cuda_graphs.pool import Pools
+from thunder_contracts._compat.versions import check_executors
+from thunder_contracts.contracts.registry import contract_of, load_plugins
 from thunder_contracts.errors import ContractError
+from thunder_contracts.graphs.layers import Layers
+from thunder_contracts.graphs.pool import Pools
 from thunder_contracts.options import Graphs, Options
-from thunder_contracts.passes.state import TraceState
-from thunder_contracts.passes.workarounds.autograd_functions import restore_results
-from thunder_contracts.passes.workarounds.stale_parameters import follow_parameters
-from thunder_contracts.pipeline import BEFORE_CLAIMING, BEFORE_TRACING, after_fusion, rebinding, run_passes
-from thunder_contracts.record import Mode, Record
-from thunder_contracts.registry import contract_of, load_plugins
-from thunder_contracts.versions import check_executors
+from thunder_contracts.pipeline import BEFORE_TRACING, after_fusion, before_claiming, rebinding
+from thunder_contracts.report.record import Mode, Record
+from thunder_contracts.semantics.split_graphs import restore_results
+from thunder_contracts.semantics.stale_parameters import follow_parameters
+from thunder_contracts.state import TraceState
 
 T = TypeVar("T")
 
@@ -95,8 +95,7 @@ class ContractTransform(Transform):
         load_plugins()
         state = replace(self._new_state(executors_list), prologue=prologue_trace, epilogue=epilogue_trace)
         check_executors(computation_trace, executors_list, rebinding(state))
-        trace = run_passes(BEFORE_CLAIMING, computation_trace, state)
-        trace.tags.add(state)
+        trace = before_claiming(computation_trace, state)
         return state.prologue, trace, state.epilogue
 
     def transform_trace_post_optimization(
@@ -110,18 +109,18 @@ class ContractTransform(Transform):
 
     def _new_state(self, executors: Sequence[Executor]) -> TraceState:
         options = self._options_in_force()
-        return TraceState(
+        state = TraceState(
             options,
             executors,
             contract_of,
-            self._pools,
-            Layers(),
             symbolic=using_symbolic_values(),
             precedes_thunders_graphs=self._precedes_thunders_graphs(),
             has_last_word=_compilation.has_last_word(),
-            under_autocast=bool(_compilation.callers_autocast()),
             record=Record(options.mode),
         )
+        state.share(self._pools)
+        state.share(Layers())
+        return state
 
     def _options_in_force(self) -> Options:
         """The first instance in a list of transforms does the work of them all."""
@@ -150,9 +149,8 @@ def _before_tracing() -> None:
         with suppress(ContractError):  # The interpreter would wrap it in its own error. The next hook raises it.
             load_plugins()
         _claiming.restore_executors()  # The last compilation may have raised before it could.
-        for run, in_audit in BEFORE_TRACING:
-            if in_audit or transform._options_in_force().mode != "audit":
-                run()
+        for prepare in BEFORE_TRACING:
+            prepare(transform._options_in_force().mode != "audit")
 
 
 _compilation.before_tracing(_before_tracing)

@@ -12,10 +12,11 @@ import torch.nn.functional as F
 import triton.language as tl
 from triton.runtime import interpreter
 
-from thunder_contracts import ContractError, ContractTransform, explain, registry
+from thunder_contracts import ContractError, ContractTransform, explain
+from thunder_contracts.contracts import registry
+from thunder_contracts.contracts.requirements import Requirement
 from thunder_contracts.examples import liger
 from thunder_contracts.examples.llama import Llama, rotary_tables, rotate, swiglu
-from thunder_contracts.requirements import Requirement
 from thunder_contracts.testing import check_contract, check_kernel
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"

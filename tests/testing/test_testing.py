@@ -23,8 +23,8 @@ from thunder_contracts import (
     no_broadcast,
     unit_stride,
 )
+from thunder_contracts.contracts.registry import contract_of
 from thunder_contracts.examples.cpu_attention import cpu_attention, cpu_attention_backward
-from thunder_contracts.registry import contract_of
 from thunder_contracts.testing import check_contract, draft_contract, sandbox
 
 

@@ -17,7 +17,7 @@ from thunder.executors import pythonex, torchex
 from thunder.executors.passes import _transform_for_operator_executor_execution
 from thunder.extend import Executor, FusionExecutor
 
-from thunder_contracts._compat.thunder import operator, recording, torch_functions
+from thunder_contracts._compat.thunder import operator, recording, torch_function_of
 
 
 def claimant(bsym: BoundSymbol, executors: Sequence[Executor], trace: TraceCtx) -> Executor | None:
@@ -30,14 +30,13 @@ def claimant(bsym: BoundSymbol, executors: Sequence[Executor], trace: TraceCtx) 
 def claimed_by_torch(trace: TraceCtx, executors: Sequence[Executor]) -> list[BoundSymbol]:
     """Return the lines of `trace` as torch runs them, or else one of `executors`, unfused. The rest are left out."""
     choices = [torchex.ex, pythonex.ex, *(ex for ex in executors if not isinstance(ex, FusionExecutor))]
-    functions = torch_functions()
 
     def runnable(bsyms: Sequence[BoundSymbol]) -> Iterator[BoundSymbol]:
         for bsym in bsyms:
             is_confused = bsym.sym is ltorch.unfold  # It has the id of `torch.nn.functional.unfold`.
             if bsym.sym.python_impl or bsym.sym.executor or (claimant(bsym, choices[:2], trace) and not is_confused):
                 yield bsym
-            elif bsym.subsymbols and (function := functions.get(bsym.sym)):  # Thunder would only run its parts.
+            elif bsym.subsymbols and (function := torch_function_of(bsym.sym)):  # Thunder would only run its parts.
                 whole = operator(choices[0], f"whole_{bsym.sym.name}", function)
                 yield whole.bind(*bsym.args, **bsym.kwargs, output=bsym.output)
             else:

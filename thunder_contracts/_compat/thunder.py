@@ -287,15 +287,19 @@ def symbol_for(function: Callable[..., Any]) -> Callable[..., Any] | None:
     return ltorch._torch_to_thunder_function_map.get(function)
 
 
-@cache
-def torch_functions() -> dict[Symbol, Callable[..., Any]]:
-    """Return one of the torch functions that each of Thunder's symbols stands for."""
-    return {symbol: function for function, symbol in ltorch._torch_to_thunder_function_map.items()}
+def torch_function_of(symbol: Symbol) -> Callable[..., Any] | None:
+    """Return one of the torch functions that a symbol of Thunder's stands for."""
+    return next(reversed(functions_of(symbol)), None)
 
 
-@cache
 def functions_of(symbol: Symbol) -> list[Callable[..., Any]]:
     """Return torch's own functions for which Thunder traces `symbol`, or else its methods, whose order may differ."""
+    return _functions_of(symbol, symbol.meta) if symbol.executor is None else []
+
+
+@cache
+def _functions_of(symbol: Symbol, meta: object) -> list[Callable[..., Any]]:
+    """Two symbols are equal by their name, as the two `unfold` are. Their meta functions tell them apart."""
 
     def stands_for(traced: Any) -> bool:
         """For an operator that also takes DTensors, Thunder has a closure over two symbols."""

@@ -21,12 +21,12 @@ from thunder.dynamo import ThunderCompiler
 from thunder_contracts._compat import dynamo as _dynamo
 from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts._compat import torch as _torch
+from thunder_contracts.contracts.builtin import EXECUTORS
+from thunder_contracts.contracts.registry import contract_of
 from thunder_contracts.errors import ContractError
-from thunder_contracts.executors import EXECUTORS
 from thunder_contracts.frontend import ContractsBackend
 from thunder_contracts.ir import history, library
 from thunder_contracts.ir.symbols import with_lines
-from thunder_contracts.registry import contract_of
 from thunder_contracts.testing.calling import leaves_of
 from thunder_contracts.testing.kernel import check_calls
 from thunder_contracts.transform import ContractTransform

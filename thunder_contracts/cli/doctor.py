@@ -10,9 +10,9 @@ from importlib.metadata import distributions
 import thunder
 import torch
 
-from thunder_contracts import versions
+from thunder_contracts._compat import versions
 from thunder_contracts.examples.gpt import Attention
-from thunder_contracts.report import explain
+from thunder_contracts.report.report import explain
 from thunder_contracts.transform import ContractTransform
 
 _FRONTEND = "nvidia-cudnn-frontend"

@@ -20,14 +20,15 @@ from thunder_contracts._compat import entries as _entries
 from thunder_contracts._compat import fakes as _fakes
 from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts._compat import torch as _torch
+from thunder_contracts.contracts.registry import library_operators
 from thunder_contracts.frontend.rehearsal import Rehearsal
 from thunder_contracts.frontend.values import Values, is_read_from_a_tensor, leaves_of, mapped, tensors_of
-from thunder_contracts.ir import history, library, trust
-from thunder_contracts.ir.aten import SPELLINGS
+from thunder_contracts.ir import history, library
 from thunder_contracts.ir.primitives import free_proxies
 from thunder_contracts.ir.proxies import static_shape, static_value, tensors_in
-from thunder_contracts.passes.workarounds.traced_functions import REPLACEMENTS
-from thunder_contracts.registry import library_operators
+from thunder_contracts.semantics import trust
+from thunder_contracts.semantics.aten import SPELLINGS
+from thunder_contracts.semantics.traced_functions import REPLACEMENTS
 
 logger = logging.getLogger("thunder_contracts")
 
@@ -40,7 +41,7 @@ def _addmm(bias: TensorProxy, first: TensorProxy, second: TensorProxy) -> Tensor
     return first @ second + bias
 
 
-_OWN = {**REPLACEMENTS, torch.addmm: _addmm}
+_OWN: dict[Any, Callable[..., Any]] = {**REPLACEMENTS, torch.addmm: _addmm}
 
 
 class _UnlikeEagerError(Exception):

@@ -12,14 +12,15 @@ from thunder.core.proxies import ProxyTag, TensorProxy
 
 from thunder_contracts._compat import fakes as _fakes
 from thunder_contracts._compat import torch as _torch
+from thunder_contracts.contracts.registry import library_operators
+from thunder_contracts.contracts.schemas import needs_by_tags
 from thunder_contracts.frontend import settings
 from thunder_contracts.frontend.rehearsal import Rehearsal
 from thunder_contracts.frontend.values import NUMBER_TYPES, Values, leaves_of, mapped, memory_of
-from thunder_contracts.ir import aten, in_torch, library
+from thunder_contracts.ir import in_torch, library
 from thunder_contracts.ir.in_torch import Kind, Output, TorchCall
-from thunder_contracts.layout.strides import Layout
-from thunder_contracts.registry import library_operators
-from thunder_contracts.schemas import needs_by_tags
+from thunder_contracts.ir.strides import Layout
+from thunder_contracts.semantics import aten
 
 
 class _Function:

@@ -12,6 +12,7 @@ import torch
 from thunder.dynamo import ThunderCompiler
 
 from thunder_contracts._compat import dynamo as _dynamo
+from thunder_contracts.contracts.registry import load_plugins
 from thunder_contracts.errors import ContractError
 from thunder_contracts.frontend.floats import specialize_floats
 from thunder_contracts.frontend.graph import CompiledGraph
@@ -19,8 +20,7 @@ from thunder_contracts.frontend.inductor import compile_whole, reason_to_leave
 from thunder_contracts.frontend.streams import without_streams
 from thunder_contracts.frontend.values import UntraceableError
 from thunder_contracts.ir.dynamo import CALLERS, FOLLOWERS, KEYWORDS
-from thunder_contracts.registry import load_plugins
-from thunder_contracts.reporting.outside import left_to_inductor
+from thunder_contracts.report.outside import left_to_inductor
 from thunder_contracts.transform import ContractTransform
 
 NAME = "thunder_contracts"

@@ -16,6 +16,7 @@ _WITH_TENSORS = {
     *("add_", "sub_", "mul_", "div_", "iadd", "isub", "imul", "itruediv"),
 }
 _WITH_NUMBERS = {*_WITH_TENSORS, "neg", "pow"}
+_TAKE_A_RATE = ("attention", "cross_entropy", "dropout", "dropout1d", "dropout2d", "dropout3d", "norm")
 
 
 def specialize_floats(module: fx.GraphModule) -> None:
@@ -23,7 +24,10 @@ def specialize_floats(module: fx.GraphModule) -> None:
         value = example(node)
         is_known = name_of(node) == "item" and isinstance(value, torch.SymFloat) and value.node.has_hint()
         if is_known and not _is_only_in_arithmetic(node):
-            _replace(node, float(value))  # Dynamo now guards on the value.
+            # Dynamo's guard on the value does not tell the two zeros apart, so one stays variable if its sign counts.
+            users = [user for user in node.users if value.node.hint or name_of(user).endswith(_TAKE_A_RATE)]
+            if users:
+                _replace(node, float(value), users)
 
 
 def _is_only_in_arithmetic(number: fx.Node) -> bool:
@@ -35,7 +39,8 @@ def _is_only_in_arithmetic(number: fx.Node) -> bool:
     )
 
 
-def _replace(node: fx.Node, value: float) -> None:
-    for user in list(node.users):
+def _replace(node: fx.Node, value: float, users: list[fx.Node]) -> None:
+    for user in users:
         user.args, user.kwargs = fx.node.map_arg((user.args, user.kwargs), lambda arg: value if arg is node else arg)
-    node.graph.erase_node(node)
+    if not node.users:
+        node.graph.erase_node(node)

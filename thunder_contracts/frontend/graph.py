@@ -24,8 +24,8 @@ from thunder_contracts.frontend.inductor import compile_whole
 from thunder_contracts.frontend.tracer import Tracer
 from thunder_contracts.frontend.values import UntraceableError, leaves_of
 from thunder_contracts.ir.fx import example, held_tensors, inputs_of
-from thunder_contracts.reporting.outside import left_to_inductor
-from thunder_contracts.runtime.for_each_layout import described
+from thunder_contracts.report.outside import left_to_inductor
+from thunder_contracts.semantics.for_each_layout import described
 
 
 class _Traced(NamedTuple):

@@ -23,8 +23,8 @@ from thunder_contracts.frontend.rehearsal import Rehearsal
 from thunder_contracts.frontend.tracer import OutOfOrderError, Rule, Tracer
 from thunder_contracts.frontend.values import leaves_of, mapped, memory_of, tensors_of
 from thunder_contracts.ir.primitives import free_proxies
-from thunder_contracts.passes.writes.operators import with_gradient
-from thunder_contracts.runtime.for_each_layout import ForEachLayout
+from thunder_contracts.semantics.for_each_layout import ForEachLayout
+from thunder_contracts.semantics.writes.operators import with_gradient
 
 
 def _inlined(tracer: Tracer, node: fx.Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

@@ -11,12 +11,12 @@ from torch import fx
 from thunder_contracts._compat import fakes as _fakes
 from thunder_contracts._compat import inductor as _inductor
 from thunder_contracts._compat import torch as _torch
+from thunder_contracts.contracts.registry import library_operators
+from thunder_contracts.fixups.dispatch import Enforcer
 from thunder_contracts.frontend.rehearsal import DATA_DEPENDENT
 from thunder_contracts.frontend.values import leaves_of, mapped, tensors_of
 from thunder_contracts.ir.fx import example, nodes_at_any_depth
-from thunder_contracts.record import Record
-from thunder_contracts.registry import library_operators
-from thunder_contracts.runtime.dispatch import Enforcer
+from thunder_contracts.report.record import Record
 
 
 def reason_to_leave(module: fx.GraphModule, inputs: Sequence[Any]) -> tuple[str, fx.Node | None] | None:

@@ -23,7 +23,12 @@ executor = OperatorExecutor("contracts")
 
 def kind_of(bsym: BoundSymbol) -> str | None:
     """Return the kind that `bind` gave a line, or None if it is not one of this package's."""
-    return bsym.sym.name.removeprefix("contract_").rstrip("0123456789") if bsym.sym.executor is executor else None
+    return without_number(bsym.sym).removeprefix("contract_") if bsym.sym.executor is executor else None
+
+
+def without_number(symbol: Symbol) -> str:
+    """Return the name of `symbol`, less the number that `bind` has put after it."""
+    return symbol.name.rstrip("0123456789") if symbol.executor is executor else symbol.name
 
 
 def bind(
@@ -31,7 +36,7 @@ def bind(
 ) -> BoundSymbol:
     """Return an executable line that calls `function`, with `why` as its comment and the source line of `at`.
 
-    It is named `contract_<kind><number>`, and `executors/own.py` has its contract. A trace looks functions up by name,
+    It is named `contract_<kind><number>`, and `own` declares its contract. A trace looks functions up by name,
     so each function of one kind needs a number of its own. A line whose `output` is None is never dropped as unused.
     """
     tags = (OpTags.DONT_DCE,) if output is None else ()

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from contextlib import closing
 from typing import Any
 
-from thunder_contracts.analysis import messages
-from thunder_contracts.analysis.call import Call
-from thunder_contracts.analysis.conditions import refusals_of
+from thunder_contracts.contracts.registry import contract_of, load_plugins
 from thunder_contracts.errors import ContractError
 from thunder_contracts.ir.sources import titled
-from thunder_contracts.registry import contract_of, load_plugins
+from thunder_contracts.plan import messages
+from thunder_contracts.plan.call import Call
+from thunder_contracts.plan.conditions import refusals_of
 from thunder_contracts.testing.findings import Examination, Finding, in_a_graph, on_aliases, on_layouts, with_gradients
 from thunder_contracts.testing.sandbox import Sandbox
 from thunder_contracts.testing.subject import Subject

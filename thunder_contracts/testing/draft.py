@@ -14,11 +14,9 @@ import torch
 from thunder.core.proxies import TensorProxy
 from thunder.core.pytree import tree_iter
 
-from thunder_contracts.contracts import Contract, capturable, declare
-from thunder_contracts.errors import ContractError
-from thunder_contracts.layout.need import cheapest_repair
-from thunder_contracts.layout.strides import Layout
-from thunder_contracts.requirements import (
+from thunder_contracts.contracts.contract import Contract, capturable, declare
+from thunder_contracts.contracts.need import cheapest_repair
+from thunder_contracts.contracts.requirements import (
     NOTHING,
     Requirement,
     alias_of,
@@ -37,7 +35,9 @@ from thunder_contracts.requirements import (
     same_strides,
     unit_stride,
 )
-from thunder_contracts.runtime.observation import Seen
+from thunder_contracts.errors import ContractError
+from thunder_contracts.fixups.observation import Seen
+from thunder_contracts.ir.strides import Layout
 from thunder_contracts.testing.findings import Examination, aliasing_pairs, on_layouts, past_32_bits
 from thunder_contracts.testing.layouts import MISALIGNMENTS, as_layout
 from thunder_contracts.testing.memory import Case

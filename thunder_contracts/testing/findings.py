@@ -12,11 +12,11 @@ from thunder.core.dtypes import to_torch_dtype
 from thunder.core.proxies import TensorProxy
 from thunder.core.pytree import tree_iter
 
-from thunder_contracts.analysis.call import Call
-from thunder_contracts.analysis.conditions import not_captured_because
+from thunder_contracts.fixups.observation import Seen
+from thunder_contracts.fixups.verification import broken_promise
 from thunder_contracts.ir.proxies import static_shape
-from thunder_contracts.runtime.observation import Seen
-from thunder_contracts.runtime.verification import broken_promise
+from thunder_contracts.plan.call import Call
+from thunder_contracts.plan.conditions import not_captured_because
 from thunder_contracts.testing.layouts import as_layout, far_apart
 from thunder_contracts.testing.memory import Case
 from thunder_contracts.testing.sandbox import Sandbox

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from thunder_contracts._compat import autodiff as _autodiff
-from thunder_contracts.runtime.observation import are_close
+from thunder_contracts.fixups.observation import are_close
 from thunder_contracts.testing.calling import Bound, leaves_of
 from thunder_contracts.testing.comparison import against_reference, is_inexact
 from thunder_contracts.testing.findings import Examination, Finding

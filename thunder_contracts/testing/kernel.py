@@ -8,11 +8,11 @@ from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
-from thunder_contracts.analysis.call import Call
-from thunder_contracts.contracts import Contract
+from thunder_contracts.contracts.contract import Contract
+from thunder_contracts.contracts.registry import contract_of, load_plugins
+from thunder_contracts.contracts.schemas import library_contract
 from thunder_contracts.errors import ContractError
-from thunder_contracts.registry import contract_of, load_plugins
-from thunder_contracts.schemas import library_contract
+from thunder_contracts.plan.call import Call
 from thunder_contracts.testing.check import refusal_of, untruths
 from thunder_contracts.testing.findings import Examination, Finding, lying_meta, on_layouts, past_32_bits
 from thunder_contracts.testing.gradients import in_gradients

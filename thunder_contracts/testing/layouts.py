@@ -6,7 +6,7 @@ import math
 import random
 from collections.abc import Iterator
 
-from thunder_contracts.layout.strides import Layout, Order, Shape, dense_strides, round_up
+from thunder_contracts.ir.strides import Layout, Order, Shape, dense_strides, round_up
 from thunder_contracts.testing.memory import BASE_ALIGNMENT, Placement
 
 MISALIGNMENTS = (2, 4, 8, 16, 32, 64)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from thunder_contracts.runtime.observation import bits_of
+from thunder_contracts.fixups.observation import bits_of
 
 BASE_ALIGNMENT = 4096
 _WIDEST_MARGIN = 1 << 22

@@ -20,8 +20,8 @@ from thunder.extend import Executor
 
 from thunder_contracts._compat import torch as _torch
 from thunder_contracts.errors import ContractError
-from thunder_contracts.runtime import observation
-from thunder_contracts.runtime.observation import Seen
+from thunder_contracts.fixups import observation
+from thunder_contracts.fixups.observation import Seen
 from thunder_contracts.testing import calling, comparison, memory, trial
 from thunder_contracts.testing.trial import Example, Outcome
 

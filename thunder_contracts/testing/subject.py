@@ -25,17 +25,17 @@ from thunder.extend import Executor, OperatorExecutor
 
 from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts._compat import torch as _torch
-from thunder_contracts.analysis.call import Call
-from thunder_contracts.analysis.conditions import refusals_of
-from thunder_contracts.analysis.inference import row_major
-from thunder_contracts.analysis.linking import linked_need
-from thunder_contracts.contracts import Contract
+from thunder_contracts.contracts.contract import Contract
+from thunder_contracts.contracts.need import Need, UnmeetableError, cheapest_repair
 from thunder_contracts.errors import ContractError
+from thunder_contracts.fixups.copy import layout_of
+from thunder_contracts.fixups.observation import Seen
 from thunder_contracts.ir import library
 from thunder_contracts.ir.proxies import bound_to
-from thunder_contracts.layout.need import Need, UnmeetableError, cheapest_repair
-from thunder_contracts.runtime.copy import layout_of
-from thunder_contracts.runtime.observation import Seen
+from thunder_contracts.plan.call import Call
+from thunder_contracts.plan.conditions import refusals_of
+from thunder_contracts.plan.inference import row_major
+from thunder_contracts.plan.linking import linked_need
 from thunder_contracts.testing.calling import Bound, Slot
 from thunder_contracts.testing.layouts import as_layout, random_placement, variations
 from thunder_contracts.testing.memory import Case, Placement

@@ -14,7 +14,7 @@ import numpy
 import torch
 from torch import Tensor
 
-from thunder_contracts.runtime.observation import Seen, are_close, bits_of, observe
+from thunder_contracts.fixups.observation import Seen, are_close, bits_of, observe
 from thunder_contracts.testing.calling import Bound, copies_of, leaves_of
 from thunder_contracts.testing.comparison import against_reference, difference, is_inexact
 from thunder_contracts.testing.memory import (

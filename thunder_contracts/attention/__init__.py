@@ -1,1 +1,0 @@
-"""cuDNN attention, bound with each tensor's true strides, in place of Thunder's binding."""

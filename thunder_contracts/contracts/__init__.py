@@ -1,0 +1,1 @@
+"""What an executor's author declares, and which contract covers which operator."""

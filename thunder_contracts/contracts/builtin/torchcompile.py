@@ -1,0 +1,61 @@
+"""Regions compiled by `torch.compile`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from thunder.core.prims import PrimIDs
+from thunder.core.symbol import BoundSymbol
+
+from thunder_contracts._compat import compilation as _compilation
+from thunder_contracts._compat import thunder as _thunder
+from thunder_contracts.contracts.builtin.from_primitives import fresh_unless_viewed, written_positions
+from thunder_contracts.contracts.builtin.torch_capture import CAPTURE_OF_PARTS
+from thunder_contracts.contracts.contract import Correction, declare, structural, unsupported
+from thunder_contracts.ir.primitives import primitives
+from thunder_contracts.ir.proxies import tensors_in
+
+_PRODUCTS = (PrimIDs.CONVOLUTION, PrimIDs.LINEAR, PrimIDs.MATMUL)
+
+
+def _without_autocast(region: Callable[..., Any], *args: Any) -> Any:
+    """A region ends by setting autocast to what it was at its compilation. In backward, that has the default dtype."""
+    results = region(*args)
+    for device in ("cpu", "cuda"):
+        torch.set_autocast_enabled(device, False)
+    return results
+
+
+def _would_be_cast(later: Sequence[BoundSymbol]) -> bool:
+    parts = (part for bsym in later if not bsym.sym.is_fusion for part in primitives(bsym))
+    return bool(_compilation.callers_autocast()) and any(part.sym.id in _PRODUCTS for part in parts)
+
+
+CONTRACTS = [
+    declare(
+        executor,
+        None,
+        gives=fresh_unless_viewed,
+        writes=written_positions,
+        capture=CAPTURE_OF_PARTS,
+        reads_lazy_bits=True,
+        takes_gaps="in forward",
+        correction=Correction("An Inductor region turns autocast on again", _without_autocast, _would_be_cast),
+        note="Dynamo recompiles for new strides, up to its limit. Inductor chooses the outputs' layouts.",
+    )
+    for executor in ("torchcompile", "torchcompile_cat", "torchcompile_xentropy")
+]
+
+
+@structural
+def _sizes_vary(bsym: BoundSymbol) -> bool:
+    return any(type(size) is not int for tensor in tensors_in(bsym.args) for size in _thunder.shape_of(tensor))
+
+
+_RECOMPILES = unsupported("Dynamo would compile it again for each size, and raise at its limit", when=_sizes_vary)
+
+CLAIMS = [
+    declare(executor, name, declines=_RECOMPILES)
+    for executor in ("torchcompile", "torchcompile_xentropy")
+    for name in ("take_along_dim", "take_along_axis")
+]

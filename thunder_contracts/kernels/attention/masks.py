@@ -1,0 +1,67 @@
+"""Prepare each mask once, for every layer and both passes: as a block mask, or else as a bias."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from itertools import count
+from typing import Any
+
+import thunder.torch as ltorch
+from thunder.core import dtypes
+from thunder.core.proxies import TensorProxy
+from thunder.core.symbol import BoundSymbol
+
+from thunder_contracts._compat import thunder as _thunder
+from thunder_contracts.ir.proxies import static_shape
+from thunder_contracts.kernels.attention import operators
+from thunder_contracts.kernels.attention.patterns import Patterns
+from thunder_contracts.kernels.attention.problem import BLOCK, SCORES_WORTH_A_BLOCK_MASK, WIDEST_WITH_BLOCK_MASK
+
+
+def suits_block_mask(bsym: BoundSymbol, mask: TensorProxy) -> bool:
+    """Return whether an attention has the sizes and options for which a block mask is worth building.
+
+    A mask for each head is most often a bias with nothing hidden, and cuDNN can skip the padding in a single row.
+    """
+    query, key, value, _, dropout_p, is_causal = bsym.args
+    (batch, heads, rows, width), (_, groups, columns, value_width) = static_shape(query), static_shape(value)
+    return (
+        not (dropout_p or is_causal)
+        and (1, *static_shape(mask))[-3:] == (1, rows, columns)
+        and static_shape(key)[1] == groups
+        and max(width, value_width) <= WIDEST_WITH_BLOCK_MASK
+        and rows >= BLOCK
+        and math.prod((batch, heads, rows, columns)) >= SCORES_WORTH_A_BLOCK_MASK
+    )
+
+
+class Masks:
+    """The masks that have been prepared so far in one trace."""
+
+    def __init__(self, patterns: Patterns) -> None:
+        self._patterns = patterns
+        self._prepared: dict[tuple[Any, ...], Any] = {}
+        self._numbers = count()
+
+    def blocks(self, mask: TensorProxy, position: int) -> dict[str, TensorProxy | None]:
+        blocks, bits = self._once(operators.find_blocks, mask, position)
+        return {"attn_mask": mask if bits is None else bits, "blocks": blocks}
+
+    def bias(self, mask: TensorProxy, dtype: dtypes.dtype, position: int) -> TensorProxy:
+        is_bool = dtypes.is_boolean_dtype(mask.dtype)
+        return self._once(operators.as_bias, mask, position, _thunder.to_torch(dtype)) if is_bool else mask
+
+    def levelled(self, mask: TensorProxy, key: TensorProxy, position: int) -> tuple[TensorProxy, TensorProxy | None]:
+        """Return the mask for an attention that is differentiated, and any factors for the rows of its gradient."""
+        if mask.dtype not in (dtypes.bfloat16, dtypes.float32):  # No other reaches far enough from zero.
+            return mask, None
+        if static_shape(mask)[-1] == 1:
+            mask = ltorch.expand(mask, *mask.shape[:-1], key.shape[2])
+        return self._once(operators.level, mask, position)
+
+    def _once(self, operator: Callable[..., Any], mask: TensorProxy, position: int, *more: Any) -> Any:
+        key = operator, self._patterns.identity(mask, position), *more
+        if key not in self._prepared:
+            self._prepared[key] = operator(mask, *more, next(self._numbers))
+        return self._prepared[key]

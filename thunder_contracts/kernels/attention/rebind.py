@@ -1,0 +1,141 @@
+"""Put the strided binding where Thunder would use its own."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from itertools import count
+
+import thunder.torch as ltorch
+import torch
+from thunder.core import dtypes
+from thunder.core.proxies import Proxy, TensorProxy
+from thunder.core.symbol import BoundSymbol
+from thunder.core.trace import TraceCtx, tracectx
+from thunder.extend import Executor
+
+from thunder_contracts._compat import claiming as _claiming
+from thunder_contracts._compat import thunder as _thunder
+from thunder_contracts.contracts.registry import contract_of, declares_writes
+from thunder_contracts.ir.attention import with_float32_mask
+from thunder_contracts.ir.gradients import Gradients
+from thunder_contracts.ir.proxies import static_shape, tensors_in
+from thunder_contracts.ir.symbols import kind_of, with_lines
+from thunder_contracts.kernels.attention import operators
+from thunder_contracts.kernels.attention.masks import Masks, suits_block_mask
+from thunder_contracts.kernels.attention.patterns import Patterns
+from thunder_contracts.kernels.attention.problem import ARCHITECTURES_WITH_BLOCK_MASK
+from thunder_contracts.plan.call import Call
+from thunder_contracts.state import TraceState
+
+
+def rebind_attention(trace: TraceCtx, state: TraceState) -> TraceCtx:
+    """Return `trace` with the strided binding for each attention that Thunder would give to cuDNN."""
+    executors = state.executors
+    if all(executor.name != "cudnn" for executor in executors):
+        return trace
+    gradients = Gradients.of(trace)
+
+    def goes_to_cudnn(bsym: BoundSymbol) -> bool:
+        if bsym.sym is with_float32_mask:  # Thunder's checker asks cuDNN for the mask's gradient, which it cannot give.
+            query, key, value, mask, *options = bsym.args
+            if gradients.reach(mask):
+                return False
+            with tracectx(trace):
+                args = query, key, value, TensorProxy(like=mask, dtype=query.dtype), *options
+            bsym = bsym.from_bsym(sym=ltorch.scaled_dot_product_attention, args=args)
+        return getattr(_claiming.claimant(bsym, executors, trace), "name", None) == "cudnn"
+
+    return rebind_where(trace, goes_to_cudnn, executors, state.symbolic, _has_block_kernels)
+
+
+def _has_block_kernels(tensor: TensorProxy) -> bool:
+    return torch.cuda.get_device_capability(tensor.device.index)[0] in ARCHITECTURES_WITH_BLOCK_MASK
+
+
+def rebind_where(
+    trace: TraceCtx,
+    chosen: Callable[[BoundSymbol], bool],
+    executors: Sequence[Executor] = (),
+    symbolic: bool = False,
+    has_block_kernels: Callable[[TensorProxy], bool] = lambda tensor: True,
+) -> TraceCtx:
+    """Return `trace` with the strided binding for each `chosen` attention that it can take."""
+    draws = count()
+    writing_executors = list(filter(declares_writes, executors))
+
+    def may_write(bsym: BoundSymbol) -> bool:
+        if kind_of(bsym):
+            return bool(Call(bsym, contract_of(bsym.sym), symbolic=symbolic).changed)
+        if bsym.sym.executor is not None or _thunder.is_in_place(bsym):
+            return True
+        return any(bsym.sym.id in executor.implmap for executor in writing_executors) or any(
+            map(may_write, bsym.subsymbols)
+        )
+
+    bsyms = trace.bound_symbols
+    gradients = Gradients(trace)
+    gradients.follow(bsyms)
+    patterns = Patterns(bsyms, may_write, symbolic, gradients)
+    masks = Masks(patterns)
+
+    def prepared(bsym: BoundSymbol, position: int) -> dict[str, TensorProxy | None]:
+        query, key, _, mask, *_ = bsym.args
+        if mask is None:
+            return {"attn_mask": None}
+        shared, factors = patterns.unexpanded(mask), None
+        has_blocks = not (symbolic or gradients.reach(mask)) and suits_block_mask(bsym, shared)
+        has_blocks = has_blocks and has_block_kernels(query)
+        mask = shared if has_blocks else mask
+        if gradients.reach(bsym.output):
+            mask, factors = masks.levelled(mask, key, position)
+        given = masks.blocks(mask, position) if has_blocks else {"attn_mask": masks.bias(mask, query.dtype, position)}
+        return given if factors is None else {**given, "factors": factors}
+
+    def lines_for(position: int, bsym: BoundSymbol) -> list[BoundSymbol]:
+        if not (
+            bsym.sym in (ltorch.scaled_dot_product_attention, with_float32_mask) and _can_take(bsym) and chosen(bsym)
+        ):
+            return [bsym]
+        with _thunder.recording(trace) as lines:
+            rng = operators.draw_rng(bsym.output.device.device_str(), next(draws)) if bsym.args[4] else None
+            given = prepared(bsym, position)
+        lines.append(_rebound(bsym, patterns, len(bsyms) if gradients.reach(bsym.output) else position, rng, **given))
+        origin = {"source_filename": bsym.source_filename, "source_positions": bsym.source_positions}
+        return [_thunder.rebound(line, tags=set(bsym.tags), **origin) for line in lines]
+
+    return with_lines(trace, [line for position, bsym in enumerate(bsyms) for line in lines_for(position, bsym)])
+
+
+def _can_take(bsym: BoundSymbol) -> bool:
+    query, key, value, mask, *numbers = bsym.args
+    tensors = list(tensors_in(bsym.args))
+    return (
+        not any(isinstance(number, Proxy) for number in numbers)
+        and all(type(t) is TensorProxy and t.device == query.device and 0 not in static_shape(t) for t in tensors)
+        and query.dtype in (dtypes.float16, dtypes.bfloat16)
+        and all(
+            (t.dtype, t.ndim, static_shape(t)[0]) == (query.dtype, 4, static_shape(query)[0])
+            for t in (query, key, value)
+        )
+        and (mask is None or 2 <= mask.ndim <= 4)
+    )
+
+
+def _rebound(
+    bsym: BoundSymbol,
+    patterns: Patterns,
+    last_read: int,
+    rng: TensorProxy | None,
+    attn_mask: TensorProxy | None,
+    **more: TensorProxy | None,
+) -> BoundSymbol:
+    query, key, value, _, dropout_p, is_causal = bsym.args
+    fewer = [patterns.ungrouped(tensor, last_read) for tensor in (key, value)]
+    if static_shape(fewer[0])[1] == static_shape(fewer[1])[1]:
+        key, value = fewer
+    operands, windows = [query, key, value], ()
+    if packed := patterns.packed(operands):
+        operands, windows = [packed[0]] * 3, tuple(map(tuple, packed[1]))  # type: ignore[assignment]
+    settings = {"dropout_p": dropout_p, "is_causal": is_causal, "scale": bsym.kwargs["scale"], "windows": windows}
+    orders = (patterns.wanted_order(bsym.output),)
+    return operators.attention.bind(*operands, attn_mask, rng, **settings, **more, orders=orders, output=bsym.output)

@@ -1,0 +1,75 @@
+"""Have Inductor compile a region, for the layouts that turn up."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+from weakref import WeakValueDictionary
+
+import thunder.torch as ltorch
+import torch
+from thunder.core.prims import PrimIDs
+from thunder.core.proxies import TensorProxy, variableify
+from thunder.core.symbol import BoundSymbol
+from thunder.core.trace import TraceCtx, tracectx
+
+from thunder_contracts._compat import inductor as _inductor
+from thunder_contracts._compat import thunder as _thunder
+from thunder_contracts.fixups.specialized import Kernel, Kernels, Specialized
+from thunder_contracts.ir.proxies import ANY_LAYOUT
+from thunder_contracts.ir.sources import located
+from thunder_contracts.ir.symbols import structure_of
+from thunder_contracts.kernels.fusion import claims, operators
+
+_shared: WeakValueDictionary[object, Kernels] = WeakValueDictionary()
+"""Equal regions, such as those of equal layers, have the same kernels."""
+_lock = threading.Lock()
+
+
+def function_for(fusion: BoundSymbol) -> Specialized:
+    """Return what runs a region. It compiles at its first call."""
+    any_layout = tuple(index for index, output in enumerate(fusion.output) if ANY_LAYOUT in output.tags)
+    kernels = Kernels(partial(_compile, fusion, any_layout), partial(_in_torch, fusion), _inductor.ALIGNMENT)
+    with _lock:
+        return Specialized(_shared.setdefault((structure_of(fusion), any_layout), kernels), located(fusion))
+
+
+def _compile(fusion: BoundSymbol, any_layout: Sequence[int], args: Sequence[Any]) -> Kernel:
+    shapes = (
+        _thunder.shape_of(proxy) if isinstance(arg, torch.Tensor) else () for proxy, arg in zip(fusion.args, args)
+    )
+    varying = [[axis for axis, size in enumerate(shape) if type(size) is not int] for shape in shapes]
+    return Kernel(*_inductor.compile_function(_in_torch(fusion), args, varying, any_layout))
+
+
+def _in_torch(fusion: BoundSymbol) -> Callable[..., Any]:
+    lines = list(map(_for_any_strides, fusion.subsymbols))
+    return _thunder.unfused(_thunder.rebound(fusion, subsymbols=list(_with_rows_for_linear(lines))))
+
+
+def _with_rows_for_linear(lines: Sequence[BoundSymbol]) -> Iterator[BoundSymbol]:
+    """Write row-major what the region computes for a `linear`. On another order, that is a slow batch of products."""
+    wanted: set[str] = set()
+    for line in reversed(lines):
+        is_renamed = line.sym.id is PrimIDs.SHALLOW_COPY and line.output.name in wanted
+        if is_renamed or (PrimIDs.LINEAR in claims.kinds_of(line) and getattr(line.args[0], "ndim", 0) > 2):
+            wanted.add(line.args[0].name)
+    for line in lines:
+        output = line.output
+        if isinstance(output, TensorProxy) and output.name in wanted and not claims.is_view(line):
+            with tracectx(TraceCtx()):
+                unordered = TensorProxy(f"unordered_{output.name}", like=output)
+            yield line.from_bsym_swap_proxies({variableify(output): unordered})
+            yield operators.ordered.bind(unordered, tuple(reversed(range(output.ndim))), output=output)
+        else:
+            yield line
+
+
+def _for_any_strides(line: BoundSymbol) -> BoundSymbol:
+    if line.sym.id is PrimIDs.STRIDE_ORDER:
+        return operators.ordered.bind(*line.args, output=line.output)
+    if line.sym in (ltorch.view, ltorch.view_as):
+        return ltorch.reshape.bind(line.args[0], _thunder.shape_of(line.output), output=line.output)
+    return line

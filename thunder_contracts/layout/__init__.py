@@ -1,1 +1,0 @@
-"""Strides, needs and the cheapest repair. Nothing here touches a tensor or imports Thunder."""

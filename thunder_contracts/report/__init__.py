@@ -1,0 +1,1 @@
+"""What the library did in a call, and the text that says so."""

@@ -1,1 +1,0 @@
-"""What runs inside a trace: guards, copies, write-backs and verification."""

@@ -1,0 +1,51 @@
+"""Thunder recomputes a checkpointed function without restoring the generator, so backward draws other numbers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import thunder.torch as ltorch
+from thunder.core.proxies import ProxyTag
+from thunder.core.symbol import BoundSymbol
+from thunder.core.trace import TraceCtx
+
+from thunder_contracts._compat import compilation as _compilation
+from thunder_contracts._compat import thunder as _thunder
+from thunder_contracts.ir.primitives import at_any_depth, draws, primitives
+from thunder_contracts.ir.symbols import with_lines
+from thunder_contracts.state import TraceState
+
+
+def inline_checkpoints(trace: TraceCtx, state: TraceState) -> TraceCtx:
+    """Give Dynamo's checkpoints the form of `thunder.jit`'s, in which a tag says of each tensor that it is recomputed.
+
+    Other passes then see inside them. What is random loses that tag, and so is saved.
+    """
+    bsyms = list(_inlined(trace.bound_symbols))
+    for part in at_any_depth(filter(_draws_again, bsyms)):
+        for output in part.flat_proxy_outs:
+            output.tags.discard(ProxyTag.RECOMPUTE_IN_BACKWARD)
+    return with_lines(trace, bsyms)
+
+
+def _inlined(bsyms: Sequence[BoundSymbol]) -> Iterator[BoundSymbol]:
+    for bsym in bsyms:
+        if bsym.sym != ltorch.checkpoint:
+            yield bsym
+            continue
+        outer = {proxy.name for proxy in (*bsym.flat_proxy_args, *bsym.flat_proxy_outs)}
+        for part in _inlined(bsym.subsymbols):
+            for output in part.flat_proxy_outs:
+                if output.name not in outer:
+                    output.tags.add(ProxyTag.RECOMPUTE_IN_BACKWARD)
+            if not _thunder.switches_a_mode(part):
+                yield part
+
+
+def _draws_again(bsym: BoundSymbol) -> bool:
+    tagged = any(ProxyTag.RECOMPUTE_IN_BACKWARD in output.tags for output in bsym.flat_proxy_outs)
+    return (tagged or bsym.sym == ltorch.checkpoint) and any(map(draws, primitives(bsym)))
+
+
+def recomputed_draws(trace: TraceCtx, state: TraceState) -> Iterator[BoundSymbol]:
+    return filter(_draws_again, trace.bound_symbols if _compilation.differentiates() else ())

@@ -1,0 +1,147 @@
+"""Decompositions of our own, for operators on a model's hot path that Thunder gets wrong.
+
+Any other such operator is left to torch by `trust.py`, which needs no formula.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import thunder.torch as ltorch
+from thunder.core import dtypes, prims
+from thunder.core.proxies import ProxyTag, TensorProxy
+from thunder.core.symbol import BoundSymbol, Symbol
+from thunder.core.trace import TraceCtx
+
+from thunder_contracts._compat import autodiff as _autodiff
+from thunder_contracts._compat import compilation as _compilation
+from thunder_contracts._compat import thunder as _thunder
+from thunder_contracts.ir.primitives import at_any_depth
+from thunder_contracts.ir.proxies import static_shape, tensors_in, widened
+from thunder_contracts.ir.symbols import replaced, rewritten
+from thunder_contracts.semantics import gradient_rules
+from thunder_contracts.semantics.writes.memory import has_write
+from thunder_contracts.state import TraceState
+
+
+def _relu(a: TensorProxy, inplace: bool) -> TensorProxy:
+    """Thunder's turns NaN into zero."""
+    return ltorch.where(a <= 0, 0, a)
+
+
+def _in_float32(function: Callable[..., TensorProxy], a: TensorProxy, /, *args: Any, **kwargs: Any) -> TensorProxy:
+    """Thunder rounds between the parts. A norm's gradient is a difference of two, and may lose most of its digits."""
+    return ltorch.to(function(widened(a), *args, **kwargs), a.dtype)
+
+
+def _attention(
+    query: TensorProxy,
+    key: TensorProxy,
+    value: TensorProxy,
+    attn_mask: TensorProxy | None,
+    dropout_p: float,
+    is_causal: bool,
+    *,
+    scale: float | None,
+) -> TensorProxy:
+    """As torch's math kernel. Thunder's gives NaN for a row with no key, and rounds the scores to half precision."""
+    dtype = query.dtype
+    query, key, value = map(widened, (query, key, value))
+    scale = query.shape[-1] ** -0.5 if scale is None else scale
+    scores = ltorch.matmul(ltorch.mul(query, scale), ltorch.transpose(key, -2, -1))
+    if is_causal:
+        attn_mask = ltorch.tril(ltorch.ones(scores.shape[-2:], device=scores.device, dtype=dtypes.bool8))
+    if attn_mask is not None and dtypes.is_boolean_dtype(attn_mask.dtype):
+        scores = ltorch.add(scores, ltorch.to(ltorch.where(attn_mask, 0.0, -math.inf), scores.dtype))
+    elif attn_mask is not None:
+        scores = ltorch.add(scores, ltorch.to(attn_mask, scores.dtype))
+    if 0 in static_shape(scores):
+        weights = scores
+    else:
+        no_key = ltorch.eq(ltorch.amax(scores, -1, True), -math.inf)
+        weights = ltorch.where(no_key, 0.0, ltorch.softmax(ltorch.where(no_key, 0.0, scores), -1))
+    # Thunder's dropout of everything is a constant, which would leave query and key without a gradient.
+    kept = ltorch.mul(weights, 0.0) if dropout_p == 1 else ltorch.dropout(weights, dropout_p)
+    return ltorch.to(ltorch.matmul(kept, value), dtype)
+
+
+def _instance_norm(a: TensorProxy, running_mean: Any, running_var: Any, *options: Any) -> TensorProxy:
+    """Thunder's updates a copy of the running statistics, and nvFuser cannot compile that."""
+    result, (*_, momentum, _) = ltorch.instance_norm(a, None, None, *options), options
+    wide, axes = widened(a), tuple(range(2, a.ndim))
+    mean, variance = ltorch.mean(wide, axes), ltorch.var(wide, axes)
+    for running, seen in ((running_mean, mean), (running_var, variance)):
+        if running is not None:
+            new = ltorch.add(ltorch.mul(running, 1 - momentum), ltorch.mean(seen, 0), alpha=momentum)
+            new = ltorch.to(new, running.dtype)
+            new.tags.add(ProxyTag.DETACHED_AUTOGRAD_GRAPH)
+            prims.copy_(new, running, grad_enabled=False)
+    return result
+
+
+def _is_differentiated(bsym: BoundSymbol) -> bool:
+    return _compilation.gets_a_backward(bsym) and not _autodiff.executor_grad_rule(bsym)
+
+
+def _trains_in_half(bsym: BoundSymbol) -> bool:
+    return bsym.args[0].dtype in (dtypes.float16, dtypes.bfloat16) and _compilation.gets_a_backward(bsym)
+
+
+def _trains_in_half_on_a_gpu(bsym: BoundSymbol) -> bool:
+    return _trains_in_half(bsym) and bsym.args[0].device.type == "cuda"
+
+
+class Decomposition(NamedTuple):
+    """How to trace a symbol anew.
+
+    Attributes:
+        function: Takes the symbol's arguments.
+        when: Whether a call is meant.
+        keeps_symbol: Whether only the subsymbols change, so that an executor can still take the call whole.
+        is_reported: Whether Thunder's result is wrong for any values, so that the report names the call.
+    """
+
+    function: Callable[..., Any]
+    when: Callable[[BoundSymbol], bool] = lambda bsym: True
+    keeps_symbol: bool = True
+    is_reported: bool = False
+
+
+DECOMPOSITIONS: dict[Symbol, Decomposition] = {
+    ltorch.relu: Decomposition(_relu, lambda bsym: _thunder.is_inexact(bsym.output)),
+    ltorch.scaled_dot_product_attention: Decomposition(_attention),
+    ltorch.batch_norm: Decomposition(partial(_in_float32, _thunder.batch_norm_of_any_dtypes), _trains_in_half),
+    ltorch.group_norm: Decomposition(partial(_in_float32, ltorch.group_norm), _trains_in_half),
+    ltorch.layer_norm: Decomposition(partial(_in_float32, ltorch.layer_norm), _trains_in_half),
+    ltorch.gelu: Decomposition(partial(_in_float32, ltorch.gelu), _trains_in_half),
+    ltorch.instance_norm: Decomposition(_instance_norm, has_write, keeps_symbol=False, is_reported=True),
+    ltorch.silu: Decomposition(gradient_rules.silu, lambda b: _trains_in_half(b) and _is_differentiated(b), False),
+    prims.convolution: Decomposition(gradient_rules.convolution, _is_differentiated, keeps_symbol=False),
+    prims.take: Decomposition(gradient_rules.take, _trains_in_half_on_a_gpu, keeps_symbol=False, is_reported=True),
+}
+
+
+def _decomposition_of(bsym: BoundSymbol) -> Decomposition | None:
+    found = DECOMPOSITIONS.get(bsym.sym)
+    if found is None or any(type(t) is not TensorProxy for t in tensors_in(bsym.args)):
+        return None
+    return found if not dtypes.is_complex_dtype(bsym.output.dtype) and found.when(bsym) else None
+
+
+def decompose(trace: TraceCtx, state: TraceState) -> TraceCtx:
+    def lines_for(bsym: BoundSymbol) -> list[BoundSymbol] | None:
+        if (found := _decomposition_of(bsym)) is None:
+            return None
+        lines = replaced(trace, bsym, found.function)
+        return [_thunder.rebound(bsym, subsymbols=lines)] if found.keeps_symbol else lines
+
+    return rewritten(trace, lines_for)
+
+
+def wrongly_decomposed(trace: TraceCtx, state: TraceState) -> Iterator[BoundSymbol]:
+    for bsym in trace.bound_symbols:
+        if any(found and found.is_reported for found in map(_decomposition_of, at_any_depth([bsym]))):
+            yield bsym

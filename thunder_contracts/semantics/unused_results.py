@@ -1,0 +1,150 @@
+"""Do no work for a result that the caller does not differentiate, such as the logits beside a loss.
+
+Autograd then hands backward None in place of zeros. For each set of missing gradients that turns up, backward gets a
+variant without the lines that could only have carried zeros.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any
+
+import torch
+from thunder.core import prims
+from thunder.core.prims import OpTags, PrimIDs
+from thunder.core.proxies import CollectionProxy, Proxy, TensorProxy, variableify
+from thunder.core.pytree import tree_map
+from thunder.core.symbol import BoundSymbol, has_tags
+from thunder.core.trace import TraceCtx, from_trace
+
+from thunder_contracts._compat import claiming as _claiming
+from thunder_contracts._compat import compilation as _compilation
+from thunder_contracts._compat import entries as _entries
+from thunder_contracts._compat import thunder as _thunder
+from thunder_contracts.ir.liveness import free_after_last_use, needed_for
+from thunder_contracts.ir.primitives import free_proxies
+from thunder_contracts.ir.proxies import static_shape, tensors_in
+from thunder_contracts.report.record import Record
+from thunder_contracts.semantics.zeros import Zeros
+from thunder_contracts.state import TraceState
+
+
+class Variants:
+    """Runs backward, or its variant for the gradients that are None. It is made before backward is."""
+
+    def prepare(
+        self, fused: TraceCtx, state: TraceState, finish: Callable[[TraceCtx], tuple[TraceCtx, TraceState]]
+    ) -> None:
+        """`finish` makes a final trace of one like `fused`, and `state` is what it gave for that one."""
+        self._fused, self._state, self._finish = fused, state, finish
+        self._later_transforms = _compilation.rest_of_compilation()
+        self._read = [(position, gradient) for position, gradient in enumerate(fused.args[1]) if gradient is not None]
+        self._built: dict[tuple[str, ...], tuple[Callable[..., Any], Record]] = {}
+        self._lock = threading.Lock()
+
+    def __call__(self, whole: Callable[..., Any], shapes: Sequence[Any], saved: Any, given: list[Any]) -> Any:
+        """With symbolic sizes, `shapes` are those of the results."""
+        absent = [(position, gradient) for position, gradient in self._read if given[position] is None]
+        if not absent:
+            self._state.record.replaced_by = None
+            return whole(saved, given)
+        missing = tuple([gradient.name for _, gradient in absent])
+        with self._lock:
+            if missing not in self._built:
+                trace, its = self._finish(without_gradients(self._fused, missing, self._state))
+                self._state.record.variants[its.record] = trace
+                function = self._later_transforms(trace).python_callable(include_decorators=False)
+                self._built[missing] = function, its.record
+        function, self._state.record.replaced_by = self._built[missing]
+        for position, gradient in absent if shapes else ():
+            zero = torch.zeros((), dtype=_thunder.to_torch(gradient.dtype), device=gradient.device.device_str())
+            given[position] = zero.expand(shapes[position])
+        return _entries.as_traced(function, saved, given)
+
+
+def without_gradients(trace: TraceCtx, missing: Collection[str], state: TraceState) -> TraceCtx:
+    """Return the fused trace of backward for the case that the gradients with these names are None."""
+    result = from_trace(trace)
+    *lines, ending = (line for line in trace.bound_symbols if line.sym.id is not PrimIDs.DEL)
+    pruning = _Pruning(Zeros(missing, state.contract_of), result, state.symbolic)
+    lines = [new for line in lines for new in pruning.outer(line)]
+    ending = ending.from_bsym(args=tree_map(pruning.returned, ending.args))
+    wanted, kept = {proxy.name for proxy in ending.flat_proxy_args}, [ending]
+    for line in reversed(lines):
+        is_pure = line.sym.executor is not None and line.flat_proxy_outs and not has_tags(line, {OpTags.DONT_DCE})
+        if is_pure and not any(output.name in wanted for output in line.flat_proxy_outs):
+            continue
+        line = _trimmed(line, wanted) if id(line) in pruning.changed_fusions else line
+        wanted.difference_update(output.name for output in line.flat_proxy_outs)
+        wanted.update(arg.name for arg in line.flat_proxy_args)
+        kept.append(line)
+    names = {p.name for line in kept for p in line.flat_proxy_outs if not isinstance(p, CollectionProxy)}
+    result.bound_symbols = free_after_last_use(kept[::-1], names)
+    return result
+
+
+def _trimmed(fusion: BoundSymbol, wanted: set[str]) -> BoundSymbol:
+    outputs = [output for output in fusion.output if output.name in wanted]
+    parts = needed_for(fusion.subsymbols, {output.name for output in outputs})
+    return _thunder.fused_again(_thunder.rebound(fusion, args=tuple(free_proxies(parts)), output=outputs), parts)
+
+
+class _Pruning:
+    """With symbolic sizes, a line that gives only zeros stays for as long as another reads its result's sizes."""
+
+    def __init__(self, zeros: Zeros, trace: TraceCtx, symbolic: bool) -> None:
+        self.changed_fusions: set[int] = set()
+        self._zeros, self._trace, self._symbolic = zeros, trace, symbolic
+        self._swaps: dict[Any, Proxy] = {}
+
+    def returned(self, leaf: Any) -> Any:
+        if not isinstance(leaf, TensorProxy):
+            return leaf
+        return None if self._zeros.is_missing(leaf) else self._swaps.get(variableify(leaf), leaf)
+
+    def outer(self, line: BoundSymbol) -> Iterator[BoundSymbol]:
+        if not line.sym.is_fusion:
+            for new in self._pruned(line):
+                is_claimed = new.sym.executor is not None or line.sym.executor is None
+                yield from [new] if is_claimed else _claiming.claimed_by_torch_alone(new, self._trace)
+            return
+        parts = [new for part in line.subsymbols for new in self._pruned(part)]
+        if list(map(id, parts)) == list(map(id, line.subsymbols)) and not any(map(self._zeros.is_missing, line.output)):
+            yield line
+            return
+        made = {output.name for part in parts for output in part.flat_proxy_outs}
+        outputs = {output.name: output for output in (self._swaps.get(variableify(o), o) for o in line.output)}
+        changed = _thunder.rebound(line, subsymbols=parts, output=[o for o in outputs.values() if o.name in made])
+        if changed.output:
+            self.changed_fusions.add(id(changed))
+            yield changed
+
+    def _pruned(self, line: BoundSymbol) -> Iterator[BoundSymbol]:
+        if any(variableify(arg) in self._swaps for arg in line.flat_proxy_args):
+            line = _thunder.swapped(line, self._swaps)
+        if self._zeros.gives_only_zeros(line) or (self._symbolic and line.sym.name == "shape"):
+            yield from [line] * self._symbolic
+            return
+        absent = {t.name: t for t in tensors_in((line.args, line.kwargs)) if self._zeros.is_missing(t)}
+        if absent and not self._symbolic and (term := self._only_term(line)) is not None:
+            self._swaps[variableify(line.output)] = term
+            return
+        with _thunder.recording(self._trace) as filling:
+            zeros = {
+                variableify(t): prims.full(self._shape(t), 0, device=t.device, dtype=t.dtype) for t in absent.values()
+            }
+        yield from filling
+        yield _thunder.swapped(line, zeros) if zeros else line
+
+    def _shape(self, tensor: TensorProxy) -> Sequence[Any]:
+        return prims.shape(tensor) if self._symbolic else _thunder.shape_of(tensor)
+
+    def _only_term(self, line: BoundSymbol) -> TensorProxy | None:
+        """Return the gradient to which `line` adds a missing one, if that is all that it does."""
+        terms = [term for term in line.args if not self._zeros.is_missing(term)]
+        if line.sym.name != "add" or line.kwargs.get("alpha") not in (None, 1) or len(terms) != 1:
+            return None
+        term, total = terms[0], line.output
+        is_alike = isinstance(term, TensorProxy) and (term.dtype, term.device) == (total.dtype, total.device)
+        return term if is_alike and static_shape(term) == static_shape(total) else None
