@@ -64,7 +64,7 @@ def fresh_dynamo():
     torch.compiler.reset()
 
 
-def line_of(function, text):
+def source_of(function, text):
     lines, first = inspect.getsourcelines(function)
     return f"{inspect.getfile(function)}:{first + next(i for i, line in enumerate(lines) if text in line)}"
 
@@ -87,7 +87,7 @@ def test_every_entry_point_is_repaired_and_explained(entry):
     compiled, ours, stock = errors(entry, Attention(16, 2, interleaved=True), torch.randn(2, 8, 16))
     assert ours < 1e-5 < 0.1 < stock
     fixups = explain(compiled).fixups
-    assert {(f.argument, f.source) for f in fixups} == {(a, line_of(Attention, "product")) for a in ("key", "value")}
+    assert {(f.argument, f.source) for f in fixups} == {(a, source_of(Attention, "product")) for a in ("key", "value")}
 
 
 def broken_up(x, flip):
@@ -103,7 +103,7 @@ def test_explain_covers_the_subgraphs_of_the_latest_call():
     compiled, x = torch.compile(broken_up, backend=backend), torch.randn(1, 2, 8, 8)
     with pytest.raises(ContractError, match="has not run yet"):
         explain(compiled)
-    first, second = line_of(broken_up, "(x, x, x)"), line_of(broken_up, "y.mT")
+    first, second = source_of(broken_up, "(x, x, x)"), source_of(broken_up, "y.mT")
     for given, flip, sources in [(x.mT, 1, {first, second}), (x, 1, {second}), (x.mT, 0, {first}), (x, 0, set())]:
         flip = torch.tensor(flip)
         torch.testing.assert_close(compiled(given, flip), broken_up(given, flip))
@@ -121,7 +121,7 @@ def test_backward_fixups_under_thunderfx_name_the_users_line():
     compiled = ENTRIES["thunderfx"](function, [ContractTransform()])
     sum(y.sum() for y in compiled(torch.randn(1, 2, 8, 8, 3, requires_grad=True))).backward()
     found = {(fixup.direction, fixup.source) for fixup in explain(compiled).fixups}
-    assert found == {(direction, line_of(function, "attention(")) for direction in ("forward", "backward")}
+    assert found == {(direction, source_of(function, "attention(")) for direction in ("forward", "backward")}
 
 
 def test_explain_says_what_is_missing():

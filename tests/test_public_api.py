@@ -1,67 +1,64 @@
-"""What programs have been written against. A name may gain a keyword or a last field, and must lose nothing."""
+"""The names that the docs show. A function may gain a keyword, and a record a last field, and must lose nothing."""
 
 import dataclasses
-import importlib
 import inspect
+import typing
 
 import pytest
+import thunder
+import torch
 
 import thunder_contracts
-
-pytestmark = pytest.mark.versions
+import thunder_contracts.testing
+from thunder_contracts import ContractTransform, explain
 
 SIGNATURES = {
-    "frontend.ContractsBackend": "(**keywords)",
-    "requirements.disjoint_from": "(other)",
-    "requirements.flattenable": "(start=0, end=-1)",
-    "requirements.indexable_with": "(dtype)",
-    "requirements.same_dtype": "(other)",
-    "requirements.same_strides": "(other)",
-    "testing.kernel.check_kernel": "(op, examples, /, *, reference=None, vary=None, keep=())",
-    "contracts.not_capturable": "(reason, *, when=None)",
-    "contracts.unsupported": "(reason, *, when=None, if_values=None)",
-    "plugin.ContractsPlugin": "(**options)",
-    "registry.contract": (
-        "(op, /, *, needs=None, gives=None, writes=None, capture=None, refuses=None, versions=None, note='')"
-    ),
-    "report.explain": "(compiled)",
-    "requirements.alias_of": "(other)",
-    "requirements.aligned": "(n, *, strides=True)",
-    "requirements.dense_in": "(*order)",
-    "requirements.dense_like": "(other)",
-    "requirements.expanded_to": "(shape_of)",
-    "requirements.no_broadcast": "(*dims)",
-    "requirements.on_device": "(device)",
-    "requirements.same_device": "(other)",
-    "requirements.unit_stride": "(dim)",
-    "testing.check.check_contract": "(op, /, *args, **kwargs)",
-    "testing.draft.draft_contract": "(op, /, *args, **kwargs)",
-    "transform.ContractTransform": (
-        "(*, mode='fix', rebind=True, cuda_graphs='auto', verify=False, eager_strides=False)"
-    ),
+    "ContractTransform": "(*, mode='fix', rebind=True, cuda_graphs='auto', verify=False, eager_strides=False)",
+    "ContractsBackend": "(**keywords)",
+    "ContractsPlugin": "(**options)",
+    "alias_of": "(other)",
+    "aligned": "(n, *, strides=True)",
+    "contract": "(op, /, *, needs=None, gives=None, writes=None, capture=None, refuses=None, versions=None, note='')",
+    "dense_in": "(*order)",
+    "dense_like": "(other)",
+    "disjoint_from": "(other)",
+    "expanded_to": "(shape_of)",
+    "explain": "(compiled)",
+    "flattenable": "(start=0, end=-1)",
+    "indexable_with": "(dtype)",
+    "no_broadcast": "(*dims)",
+    "not_capturable": "(reason, *, when=None)",
+    "on_device": "(device)",
+    "same_device": "(other)",
+    "same_dtype": "(other)",
+    "same_strides": "(other)",
+    "testing.check_contract": "(op, /, *args, **kwargs)",
+    "testing.check_kernel": "(op, examples, /, *, reference=None, vary=None, keep=())",
+    "testing.draft_contract": "(op, /, *args, **kwargs)",
+    "unit_stride": "(dim)",
+    "unsupported": "(reason, *, when=None, if_values=None)",
 }
-VALUES = """
-    contracts.capturable errors.ContractError requirements.contiguous requirements.dense requirements.fresh
-    requirements.non_overlapping requirements.pinned fusion.executor.inductor_ex
-"""
-FIELDS = {
-    "contracts.Capture": "reason when",
-    "contracts.Contract": "executor operator needs gives writes note capture refuses versions",
-    "contracts.Refusal": "reason when if_values",
-    "record.CheckedEdge": "op argument producer requirement verdict direction source shape strides",
-    "record.Cut": "op reason direction source",
-    "record.Fixup": "op argument producer requirement kind bytes direction source shape strides hint",
-    "record.GraphCounts": "name direction operators captures replays failure",
-    "record.Operator": "op executor direction source",
-    "record.Reroute": "op executor to reason direction source",
-    "report.Report": "fixups edges uncontracted rebinds graphs cuts audit reroutes verdict totals outside",
-    "requirements.Requirement": "terms",
+VALUES = ["ContractError", "capturable", "contiguous", "dense", "fresh", "inductor_ex", "non_overlapping", "pinned"]
+REPORT = "fixups edges uncontracted rebinds graphs cuts audit reroutes verdict totals outside"
+ENTRIES = {
+    "cuts": "op reason direction source",
+    "edges": "op argument producer requirement verdict direction source shape strides",
+    "fixups": "op argument producer requirement kind bytes direction source shape strides hint",
+    "graphs": "name direction operators captures replays failure",
+    "rebinds": "op executor direction source",
+    "reroutes": "op executor to reason direction source",
 }
 
 
 def find(path):
-    module, _, name = f"thunder_contracts.{path}".rpartition(".")
-    return getattr(importlib.import_module(module), name)
+    package = thunder_contracts.testing if path.startswith("testing.") else thunder_contracts
+    name = path.removeprefix("testing.")
+    assert name in package.__all__
+    return getattr(package, name)
+
+
+def begins_with(record, names):
+    return [field.name for field in dataclasses.fields(record)][: len(names.split())] == names.split()
 
 
 @pytest.mark.parametrize("path", SIGNATURES)
@@ -72,15 +69,15 @@ def test_signatures_only_gain_optional_keywords(path):
     assert all(p.kind is p.KEYWORD_ONLY and p.default is not p.empty for p in now if p.name not in released)
 
 
-@pytest.mark.parametrize("path", [*SIGNATURES, *VALUES.split()])
-def test_each_name_is_exported(path):
-    package = importlib.import_module("thunder_contracts.testing") if "testing" in path else thunder_contracts
-    name = path.rpartition(".")[2]
-    assert name in package.__all__
-    assert getattr(package, name) is find(path)
+@pytest.mark.parametrize("name", VALUES)
+def test_each_value_is_exported(name):
+    assert find(name) is not None
 
 
-@pytest.mark.parametrize("path", FIELDS)
-def test_returned_classes_keep_their_fields_in_order(path):
-    released = FIELDS[path].split()
-    assert [field.name for field in dataclasses.fields(find(path))][: len(released)] == released
+def test_a_report_and_its_entries_keep_their_fields_in_order():
+    (compiled := thunder.jit(torch.sin, transforms=[ContractTransform()]))(torch.ones(2))
+    report = explain(compiled)
+    assert begins_with(report, REPORT)
+    for name, fields in ENTRIES.items():
+        (entry,) = typing.get_args(typing.get_type_hints(type(report))[name])
+        assert begins_with(entry, fields), name

@@ -23,7 +23,7 @@ from thunder_contracts.fixups.producer_layouts import order_outputs
 from thunder_contracts.fixups.prologue import guard_assumptions
 from thunder_contracts.fixups.reroute import decline_operators, decline_symbols
 from thunder_contracts.graphs.modes import capture_graphs
-from thunder_contracts.ir.sources import line_of, tag_lines
+from thunder_contracts.ir.sources import source_of, tag_origins
 from thunder_contracts.kernels.attention.rebind import rebind_attention
 from thunder_contracts.kernels.fusion.default import choose_fuser
 from thunder_contracts.kernels.fusion.memory import hand_over_arguments
@@ -31,7 +31,7 @@ from thunder_contracts.kernels.loss.rebind import rebind_losses
 from thunder_contracts.kernels.products.gradients import mark_padded_results, pad_gradients
 from thunder_contracts.kernels.products.operands import pad_products
 from thunder_contracts.report.record import Record, Workaround
-from thunder_contracts.semantics.autocast import cast_as_torch, forget_earlier_autocast, miscast_lines
+from thunder_contracts.semantics.autocast import cast_as_torch, forget_earlier_autocast, miscast_calls
 from thunder_contracts.semantics.autograd_node import match_forward_and_backward, watch_backward
 from thunder_contracts.semantics.checkpoints import inline_checkpoints, recomputed_draws
 from thunder_contracts.semantics.conditions import trace_conditions_as_python
@@ -44,7 +44,11 @@ from thunder_contracts.semantics.python_objects import trace_objects_as_python
 from thunder_contracts.semantics.split_graphs import compile_other_parts_for_each_size, single_results
 from thunder_contracts.semantics.traced_functions import replace_functions
 from thunder_contracts.semantics.unused_results import Variants
-from thunder_contracts.semantics.writes.in_place import restate_writes, without_alias_updates, writes_seen_through_views
+from thunder_contracts.semantics.writes.in_place import (
+    functionalize_writes,
+    without_alias_updates,
+    writes_seen_through_views,
+)
 from thunder_contracts.semantics.writes.protect import protect_writers
 from thunder_contracts.semantics.writes.unshare import unshare_targets
 from thunder_contracts.state import TraceState
@@ -102,11 +106,13 @@ BEFORE_CLAIMING = [
     ),
     Pass(choose_fuser, "Every install has Inductor, and few have nvFuser"),
     Pass(inline_checkpoints, "Checkpointing must not draw again", due=recomputed_draws),
-    Pass(cast_as_torch, "Thunder's autocast covers fewer operators than torch's", due=miscast_lines),
+    Pass(cast_as_torch, "Thunder's autocast covers fewer operators than torch's", due=miscast_calls),
     Pass(keep_original, "Eager's strides follow from the program as it was written", when=always),
     Pass(decompose, "Thunder's decomposition or gradient rule differs from torch's", due=wrongly_decomposed),
     Pass(rebind_losses, "A loss needs no float32 copy of its logits", when=rebinding),
-    Pass(restate_writes, "Thunder loses writes through views, and their gradients", due=writes_seen_through_views),
+    Pass(
+        functionalize_writes, "Thunder loses writes through views, and their gradients", due=writes_seen_through_views
+    ),
     Pass(mark_constants, "Thunder passes zeros where no gradient flows", when=always),
     Pass(guard_assumptions, "Thunder's cache does not know all that a trace assumes"),
     # Who runs each call
@@ -146,7 +152,7 @@ def before_claiming(trace: TraceCtx, state: TraceState) -> TraceCtx:
     """Return the trace that Thunder will differentiate and fuse, tagged with `state`. It starts from the program."""
     if repairing(state):
         trace = without_alias_updates(trace)
-    tag_lines(trace.bound_symbols)  # Thunder's passes drop source lines, but hand tags on.
+    tag_origins(trace.bound_symbols)  # Thunder's passes drop source lines, but hand tags on.
     trace = run_passes(BEFORE_CLAIMING, trace, state)
     trace.tags.add(state)
     return trace
@@ -171,7 +177,7 @@ def after_fusion(fused: TraceCtx, earlier: TraceState) -> TraceCtx:
 def run_passes(passes: Sequence[Pass], trace: TraceCtx, state: TraceState) -> TraceCtx:
     for step in passes:
         for due in step.due(trace, state) if step.due else ():
-            name, source = (due, None) if isinstance(due, str) else (due.sym.name, line_of(due))
+            name, source = (due, None) if isinstance(due, str) else (due.sym.name, source_of(due))
             state.workarounds.append(Workaround(name, step.reason, source))
         if not step.when(state):
             continue

@@ -11,6 +11,7 @@ from thunder.core.symbol import BoundSymbol, Symbol
 from thunder.core.trace import TraceCtx
 from thunder.extend import Executor
 
+from thunder_contracts._compat import execution as _execution
 from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts.contracts.contract import Contract
 from thunder_contracts.ir.sources import Origin
@@ -95,7 +96,7 @@ class TraceState:
         if not bsym.sym.is_fusion or not self.options.rebinds:
             return function
         first = self._fusions.setdefault((bsym.sym.executor, structure_of(bsym)), function)
-        return _thunder.sharing_kernels(function, first)
+        return _execution.sharing_kernels(function, first)
 
     def plan(self, trace: TraceCtx) -> Plan:
         """Return the current plan. It is made from `trace` if there is none yet, or a pass has outdated it."""

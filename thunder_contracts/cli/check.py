@@ -26,7 +26,7 @@ from thunder_contracts.contracts.registry import contract_of
 from thunder_contracts.errors import ContractError
 from thunder_contracts.frontend import ContractsBackend
 from thunder_contracts.ir import history, library
-from thunder_contracts.ir.symbols import with_lines
+from thunder_contracts.ir.symbols import with_bsyms
 from thunder_contracts.testing.calling import leaves_of
 from thunder_contracts.testing.kernel import check_calls
 from thunder_contracts.transform import ContractTransform
@@ -42,7 +42,7 @@ class _Recorder(Transform):
         self.calls: dict[Symbol, Calls] = {}
 
     def transform_trace_post_optimization(self, trace: TraceCtx, **kwargs: Any) -> TraceCtx:
-        return with_lines(trace, (self._recording(b) if _is_authors(b) else b for b in trace.bound_symbols))
+        return with_bsyms(trace, (self._recording(b) if _is_authors(b) else b for b in trace.bound_symbols))
 
     def _recording(self, bsym: BoundSymbol) -> BoundSymbol:
         symbol = bsym.sym.executor.opmap.get(bsym.sym.name, bsym.sym)

@@ -10,7 +10,7 @@ from thunder_contracts._compat import claiming as _claiming
 from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts.contracts.builtin import claim_contracts
 from thunder_contracts.ir.proxies import static_shape
-from thunder_contracts.ir.sources import tag_lines
+from thunder_contracts.ir.sources import tag_origins
 from thunder_contracts.ir.symbols import rewritten, with_tensors
 from thunder_contracts.plan import messages
 from thunder_contracts.plan.call import Call
@@ -33,6 +33,6 @@ def _met(bsym: BoundSymbol, trace: TraceCtx, state: TraceState) -> list[BoundSym
             with _thunder.recording(trace) as views:
                 tensors[demand.slot] = ltorch.expand(tensors[demand.slot], *shape)
             views[-1].header = f"{bsym.sym.name} {messages.asks(call.labels[demand.slot], demand.requirement)}"
-            tag_lines(views, call.source)
+            tag_origins(views, call.source)
             lines += views
     return [*lines, with_tensors(bsym, call.tensors, tensors, {})]

@@ -10,7 +10,7 @@ import torch
 from thunder.core.prims import PrimIDs
 from thunder.core.symbol import BoundSymbol
 
-from thunder_contracts._compat import thunder as _thunder
+from thunder_contracts._compat import execution as _execution
 from thunder_contracts.fixups.guard import remember
 from thunder_contracts.ir.primitives import draws, primitives
 from thunder_contracts.ir.symbols import structure_of
@@ -48,7 +48,7 @@ class CrossCheck:
 
     def is_due(self) -> bool:
         """Return whether the call that has just run was a kernel's first."""
-        return self._repeats and _thunder.latest_kernel(self._function) is not self._compared and not is_capturing()
+        return self._repeats and _execution.latest_kernel(self._function) is not self._compared and not is_capturing()
 
     def is_due_on_copies(self, args: Sequence[Any]) -> bool:
         layouts = tuple([arg.is_contiguous() or arg.stride() for arg in args if isinstance(arg, torch.Tensor)])
@@ -58,7 +58,7 @@ class CrossCheck:
 
     def error(self, args: Sequence[Any], results: Any) -> float | None:
         """Return the `discrepancy` of `results`, or for a fusion that writes, that of a run on copies."""
-        self._compared = _thunder.latest_kernel(self._function)
+        self._compared = _execution.latest_kernel(self._function)
         results = self._on_copies(self._function, *args) if self._written else results
         error = discrepancy(self._fusion, args, results, lambda: partial(self._on_copies, self._unfused()))
         if any(isinstance(arg, torch.Tensor) and arg.is_cuda and arg.nbytes >= costs.LARGE_CACHED_COPY for arg in args):

@@ -12,12 +12,13 @@ from thunder.core.symbol import BoundSymbol, has_tags
 from thunder.core.trace import TraceCtx
 from thunder.extend import FusionExecutor
 
+from thunder_contracts._compat import execution as _execution
 from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts.fixups.specialized import Specialized
 from thunder_contracts.fixups.wrapper import Wrapper
 from thunder_contracts.ir.primitives import permutation_of, solitary_outputs
 from thunder_contracts.ir.strides import Order
-from thunder_contracts.ir.symbols import with_lines
+from thunder_contracts.ir.symbols import with_bsyms
 from thunder_contracts.plan.call import Call
 from thunder_contracts.plan.inference import Verdict
 from thunder_contracts.plan.plan import Plan
@@ -71,7 +72,7 @@ def order_outputs(trace: TraceCtx, state: TraceState) -> TraceCtx:
             return contract.with_outputs(bsym, exact, read)
         return _told(bsym, preferred, state)
 
-    return with_lines(trace, map(told, trace.bound_symbols))
+    return with_bsyms(trace, map(told, trace.bound_symbols))
 
 
 def _told(fusion: BoundSymbol, preferred: Mapping[str, PreferredOrder], state: TraceState) -> BoundSymbol:
@@ -103,7 +104,7 @@ def _ordered(fusion: BoundSymbol, preferred: Mapping[str, PreferredOrder]) -> Bo
         orderings.append(prims.stride_order.bind(inner[variableify(output)], ranks, output=output))
     if not orderings or not all(map(fusion.sym.executor.can_execute, orderings)):
         return fusion
-    return _thunder.fused_again(
+    return _execution.fused_again(
         fusion, [*(part.from_bsym_swap_proxies(inner) for part in fusion.subsymbols), *orderings]
     )
 

@@ -21,7 +21,7 @@ from thunder_contracts.errors import ContractError
 from thunder_contracts.ir.attention import Switches, current_switches
 from thunder_contracts.ir.primitives import at_any_depth
 from thunder_contracts.ir.proxies import static_shape, static_value
-from thunder_contracts.ir.symbols import bind, with_lines
+from thunder_contracts.ir.symbols import bind, with_bsyms
 from thunder_contracts.state import TraceState
 
 _WORTH_JOINING = 8
@@ -89,7 +89,7 @@ def _joined(prologue: TraceCtx, checks: Sequence[BoundSymbol], kind: str, check:
     line = bind(kind, 0, check, [bsym.args[0] for bsym in checks], None, "Each is as it was traced", checks[0])
     replaced = set(map(id, checks))
     others = (bsym for bsym in prologue.bound_symbols if id(bsym) not in replaced)
-    return _compilation.extended(with_lines(prologue, others), [line])
+    return _compilation.extended(with_bsyms(prologue, others), [line])
 
 
 def _check_tensors(expected: Sequence[tuple[Any, ...]], *tensors: torch.Tensor) -> None:

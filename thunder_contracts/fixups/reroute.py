@@ -23,7 +23,7 @@ from thunder_contracts.contracts.builtin import claim_contracts
 from thunder_contracts.contracts.registry import declares_declines
 from thunder_contracts.ir.primitives import at_any_depth
 from thunder_contracts.ir.proxies import static_shape
-from thunder_contracts.ir.sources import Origin, line_of
+from thunder_contracts.ir.sources import Origin, source_of
 from thunder_contracts.ir.symbols import replaced, rewritten
 from thunder_contracts.plan.call import Call
 from thunder_contracts.plan.conditions import declined_because, may_hold
@@ -148,4 +148,4 @@ def _record(
         later = state.executors[list(state.executors).index(executor) + 1 :]
         with _thunder.scratch_trace(now):
             to = next((str(other.name) for other in later if other.can_execute(now)), "torch")
-        state.reroutes[key] = Reroute(declined[0], str(executor.name), to, declined[1], direction, line_of(bsym))
+        state.reroutes[key] = Reroute(declined[0], str(executor.name), to, declined[1], direction, source_of(bsym))

@@ -13,6 +13,7 @@ from thunder.core.pytree import tree_iter
 from thunder.core.symbol import BoundSymbol
 from thunder.extend import get_always_executors
 
+from thunder_contracts._compat import execution as _execution
 from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts.fixups.lazy_bits import Resolving
 from thunder_contracts.fixups.specialized import Specialized
@@ -57,7 +58,7 @@ def watched(
     for alike in by_name.values():
         kernel = state.function_of(alike[-1].bsym)  # As in Thunder, where the last function of a name wins.
         wrapped = [(each.bsym, _wrapped(kernel, each, lazy, plan.direction, state)) for each in alike]
-        replacements.update(zip((id(each.bsym) for each in alike), _thunder.with_own_functions(wrapped)))
+        replacements.update(zip((id(each.bsym) for each in alike), _execution.with_own_functions(wrapped)))
     return [replacements.get(id(bsym), bsym) for bsym in bsyms]
 
 
@@ -90,7 +91,7 @@ def _wrapped(
         guarded = {positions[slot]: site for slot, site in consumer.sites.items()}
         kernel = kernel.reporting(guarded, record.sites_by_symbol.setdefault(name, []), note_unfused)
     if call.contract.may_miscompile and state.options.mode != "audit":
-        kernel = Fallback(kernel, call, partial(_thunder.unfused, call.bsym), note_unfused)
+        kernel = Fallback(kernel, call, partial(_execution.unfused, call.bsym), note_unfused)
     if state.options.verify or not call.bsym.sym.is_fusion:
         kernel = Watch(kernel, call, state.options.verify)
     if call.contract.reads_lazy_bits:

@@ -29,7 +29,7 @@ from thunder_contracts.frontend.values import (
     memory_of,
     tensors_of,
 )
-from thunder_contracts.ir.dynamo import line_of_node
+from thunder_contracts.ir.dynamo import source_of_node
 from thunder_contracts.ir.fx import inputs_of
 
 _RELAID = ("detach_", "squeeze_", "swapaxes_", "swapdims_", "t_", "transpose_", "unsqueeze_")
@@ -87,7 +87,7 @@ class Tracer:
         return None
 
     def _run_node(self, node: fx.Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        file, _, line = (line_of_node(node) or "").rpartition(":")
+        file, _, line = (source_of_node(node) or "").rpartition(":")
         self.trace.set_current_source_location(file or None, Positions(int(line)) if line else None)
         if node.op == "call_module":
             raise UntraceableError("Dynamo did not inline a module; leave `inline_inbuilt_nn_modules` on")

@@ -26,7 +26,7 @@ from thunder_contracts.graphs.region import Region
 from thunder_contracts.graphs.variants import with_variants
 from thunder_contracts.ir.primitives import LIBRARY_CALLS, primitives
 from thunder_contracts.ir.proxies import static_bytes, tensors_in
-from thunder_contracts.ir.symbols import executor, with_lines
+from thunder_contracts.ir.symbols import executor, with_bsyms
 from thunder_contracts.plan.costs import TOO_LARGE_TO_COPY
 from thunder_contracts.plan.plan import direction_of
 from thunder_contracts.state import TraceState
@@ -53,7 +53,7 @@ def capture_where_it_pays(trace: TraceCtx, state: TraceState) -> TraceCtx:
     graphed = _Graphed(trace, state, schedule, unwraps=is_forward and not backward)
     *lines, ending = trace.bound_symbols
     stop = _thunder.operator(executor, "stop_clock", schedule.stop_clock).bind(output=None)
-    timed = with_lines(trace, [*lines, stop, ending])
+    timed = with_bsyms(trace, [*lines, stop, ending])
     choose = partial(schedule.before_forward if is_forward else schedule.before_backward, graphed)
     return with_variants(timed, "graphs", choose, "CUDA graphs run instead, once they are found to pay")
 

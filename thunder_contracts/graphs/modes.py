@@ -10,13 +10,13 @@ from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts.graphs.automatic import capture_where_it_pays
 from thunder_contracts.graphs.capture import with_graphs
 from thunder_contracts.ir.proxies import tensors_in
-from thunder_contracts.ir.symbols import kind_of, with_lines
+from thunder_contracts.ir.symbols import kind_of, with_bsyms
 from thunder_contracts.state import TraceState
 
 
 def capture_graphs(trace: TraceCtx, state: TraceState) -> TraceCtx:
     if state.precedes_thunders_graphs:
-        return with_lines(trace, map(_for_thunders_graphs, trace.bound_symbols))
+        return with_bsyms(trace, map(_for_thunders_graphs, trace.bound_symbols))
     if state.options.cuda_graphs is True:
         return with_graphs(trace, state, lambda copied: True)[0]
     return capture_where_it_pays(trace, state) if state.has_automatic_graphs else trace

@@ -17,7 +17,7 @@ import torch
 from thunder.core.proxies import Proxy
 from thunder.core.symbol import BoundSymbol
 
-from thunder_contracts._compat import thunder as _thunder
+from thunder_contracts._compat import execution as _execution
 from thunder_contracts._compat import torch as _torch
 from thunder_contracts.errors import ContractError
 from thunder_contracts.fixups.copy import ALLOCATOR_ALIGNMENT, is_ordinary
@@ -27,7 +27,7 @@ from thunder_contracts.graphs.graph import Boundary, Graph
 from thunder_contracts.graphs.layers import Layers
 from thunder_contracts.graphs.pool import Pool, Pools, StreamPools
 from thunder_contracts.graphs.sharing import GraphOutputs
-from thunder_contracts.ir.sources import line_of
+from thunder_contracts.ir.sources import source_of
 from thunder_contracts.plan.plan import Direction
 from thunder_contracts.report.record import Fixup, GraphCounts, Site
 
@@ -73,7 +73,7 @@ class Region:
         self.counts = GraphCounts(name, direction, len(body))
         self._failed = False
         self._body = body
-        self._function, self._lines = _thunder.compile_lines(name, body, inputs, outputs)
+        self._function, self._lines = _execution.compile_bsyms(name, body, inputs, outputs)
         self._boundary = boundary
         self._device = torch.device(boundary.device)
         self._sites = sites
@@ -215,7 +215,7 @@ class Region:
             cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
             failure = f"{self._culprit(error)} ({cause})"
         else:
-            graph.kept.update(_thunder.evictable_kernels(self._body))
+            graph.kept.update(_execution.evictable_kernels(self._body))
             self.counts.captures += 1
             self._fixups[graph] = [(site, site.latest) for sites in self._sites for site in sites]
             case.graphs.add(graph)
@@ -234,7 +234,7 @@ class Region:
             if frame.f_code is self._function.__code__:
                 for bsym in self._body:
                     if self._lines[number - 1].strip() in bsym.python(indent=0):
-                        return " in ".join(filter(None, (bsym.sym.name, line_of(bsym))))
+                        return " in ".join(filter(None, (bsym.sym.name, source_of(bsym))))
         return self._operators()
 
 

@@ -9,7 +9,7 @@ from thunder.core.prims import PrimIDs
 from thunder.core.trace import TraceCtx
 
 from thunder_contracts._compat import thunder as _thunder
-from thunder_contracts.ir.symbols import executor, with_lines
+from thunder_contracts.ir.symbols import executor, with_bsyms
 
 
 def with_variants(trace: TraceCtx, kind: str, choose: Callable[..., Callable[..., Any] | None], why: str) -> TraceCtx:
@@ -20,4 +20,4 @@ def with_variants(trace: TraceCtx, kind: str, choose: Callable[..., Callable[...
     code = [f"if variant_of_trace := {name}({listed}):", f"  return variant_of_trace({listed})"]
     choice = _thunder.operator(executor, name, choose, python_printer=lambda *printables: code).bind(output=None)
     choice.header = why
-    return with_lines(trace, [*lines[:start], choice, *lines[start:]])
+    return with_bsyms(trace, [*lines[:start], choice, *lines[start:]])

@@ -36,7 +36,7 @@ def graphs_of(compiled: Any, backend: ThunderCompiler) -> list[Any]:
         # What Dynamo makes of a function begins at the same line.
         callers = {(caller.co_filename, caller.co_firstlineno) for caller in module.meta.get(CALLERS, ())}
         if not codes:
-            return not any(map(line_of_node, module.graph.nodes))
+            return not any(map(source_of_node, module.graph.nodes))
         return any((code.co_filename, code.co_firstlineno) in callers or _traced_in(module, code) for code in codes)
 
     own = [module for _, module in modules if belongs(module)]
@@ -103,10 +103,10 @@ def _is_entry(compiled: Any, module: torch.fx.GraphModule) -> bool:
 
 def users_line(file: str, number: int) -> str | None:
     """Return the `file:line` behind a line that FX generated for the function being compiled."""
-    return line_of_node(node) if (node := _dynamo.node_at(file, number)) else None
+    return source_of_node(node) if (node := _dynamo.node_at(file, number)) else None
 
 
-def line_of_node(node: torch.fx.Node) -> str | None:
+def source_of_node(node: torch.fx.Node) -> str | None:
     return next((f"{file}:{line}" for file, line, _ in reversed(_frames(node)) if not file.startswith(_TORCH)), None)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from thunder.core.devices import to_device
-from thunder.core.dtypes import to_dtype, to_torch_dtype
+from thunder.core.dtypes import to_dtype
 from thunder.core.proxies import TensorProxy
 from thunder.core.pytree import tree_map
 from thunder.core.symbol import Symbol
@@ -19,7 +19,7 @@ from thunder_contracts._compat import torch as _torch
 from thunder_contracts.errors import ContractError
 from thunder_contracts.ir import history
 from thunder_contracts.ir.history import HISTORY, executor
-from thunder_contracts.ir.proxies import static_value, tensors_in
+from thunder_contracts.ir.proxies import as_example, tensors_in
 
 
 def name_of(op: Any) -> str:
@@ -47,11 +47,9 @@ def operator_of(symbol: Symbol) -> Any:
 
 def _meta(op: Any, *args: Any, **kwargs: Any) -> Any:
     def fake(leaf: Any) -> Any:
-        if not isinstance(leaf, TensorProxy):
-            return _thunder.to_torch(static_value(leaf))
-        if any(type(size) is not int for size in _thunder.shape_of(leaf)):
+        if isinstance(leaf, TensorProxy) and any(type(size) is not int for size in _thunder.shape_of(leaf)):
             raise ContractError(f'The sizes that {op} returns cannot be traced with cache="symbolic values".')
-        return torch.empty(leaf.shape, dtype=to_torch_dtype(leaf.dtype), device=leaf.device.device_str())
+        return as_example(leaf)
 
     def proxy(leaf: Any) -> Any:
         if isinstance(leaf, torch.Tensor):

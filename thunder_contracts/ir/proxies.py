@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import thunder.torch as ltorch
@@ -16,6 +16,7 @@ from thunder.core.symbol import BoundSymbol, Symbol
 from thunder.core.trace import TraceCtx
 
 from thunder_contracts._compat import thunder as _thunder
+from thunder_contracts.ir.strides import dense_strides
 
 ANY_LAYOUT = "only fusions read it"
 """The tag of a fusion's result that may lie as its compiler likes, such as channels-last between two convolutions."""
@@ -46,6 +47,18 @@ def per_spatial_axis(a: TensorProxy, value: Any) -> tuple[Any, ...]:
 def for_torch(value: Any) -> Any:
     """Return an argument that is no tensor as torch takes it. A symbolic number gets the value that was traced."""
     return value.device_str() if isinstance(value, Device) else _thunder.to_torch(static_value(value))
+
+
+def empty_like(proxy: TensorProxy, strides: Sequence[int] | None = None, shape: Sequence[int] | None = None) -> Any:
+    """Return a tensor for `proxy`, by default row-major and as large as was traced. Call it with fake tensors on."""
+    shape = static_shape(proxy) if shape is None else shape
+    strides = dense_strides(tuple(shape)) if strides is None else strides
+    return torch.empty_strided(shape, strides, dtype=_thunder.to_torch(proxy.dtype), device=proxy.device.device_str())
+
+
+def as_example(value: Any) -> Any:
+    """Return what torch takes for any argument of a symbol: `empty_like` a tensor, or else `for_torch`."""
+    return empty_like(value) if isinstance(value, TensorProxy) else for_torch(value)
 
 
 def widened(a: TensorProxy) -> TensorProxy:

@@ -26,25 +26,25 @@ class Origin:
     line: str | None
 
 
-def tag_lines(bsyms: Iterable[BoundSymbol], inherited: str | None = None) -> None:
-    """Tag `bsyms` and their decompositions, before autodiff, so that `line_of` works on what becomes of them."""
+def tag_origins(bsyms: Iterable[BoundSymbol], inherited: str | None = None) -> None:
+    """Tag `bsyms` and their decompositions, before autodiff, so that `source_of` works on what becomes of them."""
     for bsym in bsyms:
         line = inherited or _recorded_line(bsym)
         bsym.tags.add(Origin(line))
-        tag_lines(bsym.subsymbols, line)
+        tag_origins(bsym.subsymbols, line)
 
 
 def new_origin(bsym: BoundSymbol) -> Origin:
     """Return a tag that `bsym` alone has, and will hand to whatever takes its place."""
-    origin = Origin(line_of(bsym))
+    origin = Origin(source_of(bsym))
     bsym.tags.add(origin)
     return origin
 
 
-def line_of(bsym: BoundSymbol) -> str | None:
+def source_of(bsym: BoundSymbol) -> str | None:
     """Return the `file:line` that `bsym` came from. For a fusion it is the last known line of its parts."""
     tagged = min((tag.line for tag in bsym.tags if isinstance(tag, Origin) and tag.line), default=None)
-    return tagged or _recorded_line(bsym) or next(filter(None, map(line_of, reversed(bsym.subsymbols))), None)
+    return tagged or _recorded_line(bsym) or next(filter(None, map(source_of, reversed(bsym.subsymbols))), None)
 
 
 def _recorded_line(bsym: BoundSymbol) -> str | None:
@@ -60,5 +60,5 @@ def titled(bsym: BoundSymbol) -> str:
 
 def located(bsym: BoundSymbol) -> str:
     """Return how a message names a call: its operator, its executor and the user's line."""
-    line = line_of(bsym)
+    line = source_of(bsym)
     return f"{titled(bsym)} at {line}" if line else titled(bsym)

@@ -15,7 +15,7 @@ from thunder.extend import Executor, FusionExecutor, OperatorExecutor
 
 from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts.ir.proxies import tensors_in
-from thunder_contracts.ir.sources import line_of, tag_lines
+from thunder_contracts.ir.sources import source_of, tag_origins
 
 executor = OperatorExecutor("contracts")
 """Owns the package's symbols. It claims nothing, so it need not be in anyone's list of executors."""
@@ -72,22 +72,22 @@ def replaced(trace: TraceCtx, bsym: BoundSymbol, function: Callable[..., Any]) -
     return [line.from_bsym_swap_proxies(swaps) for line in lines]
 
 
-def rewritten(trace: TraceCtx, lines_for: Callable[[BoundSymbol], list[BoundSymbol] | None]) -> TraceCtx:
-    """Return `trace` with other lines for each call. Where `lines_for` gives None, it is asked about the subsymbols.
+def rewritten(trace: TraceCtx, replacement: Callable[[BoundSymbol], list[BoundSymbol] | None]) -> TraceCtx:
+    """Return `trace` with other lines for each call. Where `replacement` gives None, it is asked about the subsymbols.
 
     A call with `inplace=True` is shown to it as the same call without, and a copy.
     """
 
     def lines(bsym: BoundSymbol) -> list[BoundSymbol]:
         parts = _pure_call_and_copy(bsym)
-        if not parts and (new := lines_for(bsym)) is not None:
+        if not parts and (new := replacement(bsym)) is not None:
             return new
         new = [line for part in parts or bsym.subsymbols for line in lines(part)]
         return [
             bsym if list(map(id, new)) == list(map(id, bsym.subsymbols)) else _thunder.rebound(bsym, subsymbols=new)
         ]
 
-    return with_lines(trace, (line for bsym in trace.bound_symbols for line in lines(bsym)))
+    return with_bsyms(trace, (line for bsym in trace.bound_symbols for line in lines(bsym)))
 
 
 def _pure_call_and_copy(bsym: BoundSymbol) -> Sequence[BoundSymbol]:
@@ -105,7 +105,7 @@ def _pure_call_and_copy(bsym: BoundSymbol) -> Sequence[BoundSymbol]:
 
 def inherit(lines: Sequence[BoundSymbol], bsym: BoundSymbol) -> None:
     """Give new `lines` the source line of `bsym`, and what `no_grad` or checkpointing say of its outputs."""
-    tag_lines(lines, line_of(bsym))
+    tag_origins(lines, source_of(bsym))
     tags = {tag for output in tensors_in(bsym.output) for tag in output.tags}
     tags &= {ProxyTag.DETACHED_AUTOGRAD_GRAPH, ProxyTag.RECOMPUTE_IN_BACKWARD}
     for line in lines:
@@ -113,7 +113,7 @@ def inherit(lines: Sequence[BoundSymbol], bsym: BoundSymbol) -> None:
             output.tags.update(tags)
 
 
-def with_lines(trace: TraceCtx, bsyms: Iterable[BoundSymbol]) -> TraceCtx:
+def with_bsyms(trace: TraceCtx, bsyms: Iterable[BoundSymbol]) -> TraceCtx:
     """Return a trace like `trace` that has these lines, or `trace` itself if they are the very lines that it has."""
     changed = from_trace(trace)
     with tracectx(changed):  # A generator may make new proxies.

@@ -17,7 +17,7 @@ from thunder_contracts.contracts.parsing import Needs, Writes, parse_gives, pars
 from thunder_contracts.contracts.requirements import NOTHING, SHAPE_WORDS
 from thunder_contracts.errors import ContractError
 from thunder_contracts.ir import in_torch
-from thunder_contracts.ir.sources import line_of, located
+from thunder_contracts.ir.sources import located, source_of
 from thunder_contracts.ir.symbols import kind_of, signatures_of
 from thunder_contracts.plan.arguments import Arguments
 from thunder_contracts.plan.demands import Demand, demands_of
@@ -45,7 +45,7 @@ class Call:
 
     @cached_property
     def source(self) -> str | None:
-        return line_of(self.bsym)
+        return source_of(self.bsym)
 
     @cached_property
     def written(self) -> frozenset[int]:

@@ -15,7 +15,7 @@ from thunder_contracts._compat import dynamo as _dynamo
 from thunder_contracts._compat import torch as _torch
 from thunder_contracts.contracts.registry import library_operators
 from thunder_contracts.contracts.schemas import needs_by_tags
-from thunder_contracts.ir.dynamo import line_of_node
+from thunder_contracts.ir.dynamo import source_of_node
 from thunder_contracts.ir.fx import CALLS, nodes_at_any_depth
 from thunder_contracts.report.parts import RECORD, Part
 from thunder_contracts.report.record import Record
@@ -50,7 +50,7 @@ def left_to_inductor(info: Any, reason: str, node: torch.fx.Node | None) -> Reco
     """Note that a whole graph goes to Inductor, because of `node`. Return the record for its fix-ups."""
     module = info.original_graph_module
     calls = [each for each in nodes_at_any_depth(module) if each.op in CALLS]
-    line = next(filter(None, map(line_of_node, [*filter(None, [node]), *calls])), None)
+    line = next(filter(None, map(source_of_node, [*filter(None, [node]), *calls])), None)
     entries = [_given_up(call, None) for call in calls]
     has_needs = any(entry.has_needs and not entry.op.count(".") for entry in entries)
     custom = [replace(entry, reason=reason) for entry in entries if entry.is_custom]
@@ -86,7 +86,7 @@ def _given_up(node: torch.fx.Node, reason: str | None) -> Outside:
         str(node.target) if is_custom else name,
         "inductor",
         why,
-        line_of_node(node),
+        source_of_node(node),
         has_needs,
         is_custom and not is_declared,
     )

@@ -25,7 +25,7 @@ from thunder_contracts._compat import compilation as _compilation
 from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts._compat import torch as _torch
 from thunder_contracts.ir.primitives import primitives
-from thunder_contracts.ir.proxies import static_shape, static_value, tensors_in
+from thunder_contracts.ir.proxies import as_example, tensors_in
 from thunder_contracts.ir.symbols import inherit, rewritten
 from thunder_contracts.state import TraceState
 
@@ -75,7 +75,7 @@ def _with_torchs_dtypes(trace: TraceCtx, regions: Mapping[str, Mapping[str, torc
     return rewritten(trace, lines)
 
 
-def miscast_lines(trace: TraceCtx, state: TraceState) -> Iterator[BoundSymbol]:
+def miscast_calls(trace: TraceCtx, state: TraceState) -> Iterator[BoundSymbol]:
     """Yield the lines that have another dtype than in torch, or that autodiff would cast though autocast is off."""
     regions, outer = _compilation.autocast_by_tensor(), _compilation.callers_autocast()
     known: dict[object, torch.dtype | None] = {}
@@ -142,11 +142,6 @@ def _kind_of(value: object) -> object:
 def _fake_result(
     function: Callable[..., Any], bsym: BoundSymbol, region: Mapping[str, torch.dtype]
 ) -> torch.dtype | None:
-    def fake(leaf: Any) -> Any:
-        if not isinstance(leaf, TensorProxy):
-            return _thunder.to_torch(static_value(leaf))
-        return torch.empty(static_shape(leaf), dtype=_thunder.to_torch(leaf.dtype), device=leaf.device.device_str())
-
     with suppress(Exception), _torch.fake_tensors(), _torch.autocast(region):
-        return next(tree_iter(function(*tree_map(fake, bsym.args), **tree_map(fake, bsym.kwargs)))).dtype
+        return next(tree_iter(function(*tree_map(as_example, bsym.args), **tree_map(as_example, bsym.kwargs)))).dtype
     return None

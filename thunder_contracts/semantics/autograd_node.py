@@ -22,8 +22,8 @@ from thunder_contracts._compat import torch as _torch
 from thunder_contracts.errors import ContractError
 from thunder_contracts.ir.gradients import Gradients
 from thunder_contracts.ir.proxies import static_bytes, tensors_in
-from thunder_contracts.ir.sources import line_of
-from thunder_contracts.ir.symbols import bind, with_lines
+from thunder_contracts.ir.sources import source_of
+from thunder_contracts.ir.symbols import bind, with_bsyms
 from thunder_contracts.plan.costs import SMALLEST_COPY
 from thunder_contracts.plan.plan import direction_of
 from thunder_contracts.report.record import Workaround
@@ -51,7 +51,7 @@ def watch_backward(trace: TraceCtx, state: TraceState) -> TraceCtx:
     if (first := next((result for flag, result in zip(is_new, results) if flag), None)) is None:
         return trace
     if is_audit:
-        due = Workaround("backward", "Thunder drops a second derivative", line_of(trace.bound_symbols[-2]))
+        due = Workaround("backward", "Thunder drops a second derivative", source_of(trace.bound_symbols[-2]))
         prepare, inputs = partial(_note_second_derivative, state.workarounds, due), []
     else:
         state.share(Variants())
@@ -92,7 +92,7 @@ def match_forward_and_backward(trace: TraceCtx, state: TraceState) -> TraceCtx:
         return None if is_spare and any(each is not None for each in gradients) else arg
 
     data = {**data, "flat_output": outputs, "flat_args": list(map(connected, data["flat_args"], gradients))}
-    return with_lines(trace, [*body, _thunder.rebound(ending, args=(data, saved))])
+    return with_bsyms(trace, [*body, _thunder.rebound(ending, args=(data, saved))])
 
 
 def _unsaved_gradients(backward: TraceCtx) -> list[Proxy]:

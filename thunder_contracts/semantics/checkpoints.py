@@ -12,7 +12,7 @@ from thunder.core.trace import TraceCtx
 from thunder_contracts._compat import compilation as _compilation
 from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts.ir.primitives import at_any_depth, draws, primitives
-from thunder_contracts.ir.symbols import with_lines
+from thunder_contracts.ir.symbols import with_bsyms
 from thunder_contracts.state import TraceState
 
 
@@ -25,7 +25,7 @@ def inline_checkpoints(trace: TraceCtx, state: TraceState) -> TraceCtx:
     for part in at_any_depth(filter(_draws_again, bsyms)):
         for output in part.flat_proxy_outs:
             output.tags.discard(ProxyTag.RECOMPUTE_IN_BACKWARD)
-    return with_lines(trace, bsyms)
+    return with_bsyms(trace, bsyms)
 
 
 def _inlined(bsyms: Sequence[BoundSymbol]) -> Iterator[BoundSymbol]:

@@ -132,13 +132,13 @@ def _decomposition_of(bsym: BoundSymbol) -> Decomposition | None:
 
 
 def decompose(trace: TraceCtx, state: TraceState) -> TraceCtx:
-    def lines_for(bsym: BoundSymbol) -> list[BoundSymbol] | None:
+    def replacement(bsym: BoundSymbol) -> list[BoundSymbol] | None:
         if (found := _decomposition_of(bsym)) is None:
             return None
         lines = replaced(trace, bsym, found.function)
         return [_thunder.rebound(bsym, subsymbols=lines)] if found.keeps_symbol else lines
 
-    return rewritten(trace, lines_for)
+    return rewritten(trace, replacement)
 
 
 def wrongly_decomposed(trace: TraceCtx, state: TraceState) -> Iterator[BoundSymbol]:

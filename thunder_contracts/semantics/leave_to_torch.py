@@ -22,8 +22,8 @@ from thunder_contracts.errors import ContractError
 from thunder_contracts.ir import in_torch
 from thunder_contracts.ir.gradients import Gradients
 from thunder_contracts.ir.in_torch import Kind, Output, TorchCall
-from thunder_contracts.ir.proxies import for_torch, static_shape, static_value, tensors_in
-from thunder_contracts.ir.sources import line_of
+from thunder_contracts.ir.proxies import empty_like, for_torch, static_shape, static_value, tensors_in
+from thunder_contracts.ir.sources import source_of
 from thunder_contracts.ir.symbols import replaced, rewritten
 from thunder_contracts.semantics import aten, trust
 from thunder_contracts.semantics.writes.views import views_of
@@ -33,7 +33,7 @@ from thunder_contracts.state import TraceState
 def leave_to_torch(trace: TraceCtx, state: TraceState) -> TraceCtx:
     gradients = Gradients.of(trace)
 
-    def lines_for(bsym: BoundSymbol) -> list[BoundSymbol]:
+    def replacement(bsym: BoundSymbol) -> list[BoundSymbol]:
         has_gradient = gradients.reach(bsym.output)
         if not trust.is_trusted(bsym, has_gradient) or trust.broadcasts_a_scalar(bsym, gradients):
             return replaced(trace, bsym, partial(_in_torch, bsym, gradients))
@@ -43,7 +43,7 @@ def leave_to_torch(trace: TraceCtx, state: TraceState) -> TraceCtx:
                 return replaced(trace, bsym, partial(_in_torch, bsym, gradients))
         return [bsym]
 
-    return rewritten(trace, lines_for)
+    return rewritten(trace, replacement)
 
 
 def certain_faults(trace: TraceCtx, state: TraceState) -> Iterator[BoundSymbol]:
@@ -97,7 +97,7 @@ def _in_torch(bsym: BoundSymbol, gradients: Gradients, /, *args: Any, **kwargs: 
     else:
         raise ContractError(
             f"No test shows that Thunder's formula for this call of {bsym.sym.name} is right, and torch's function "
-            f"does not give the sizes and dtypes that Thunder has traced ({line_of(bsym) or 'at an unknown line'}). "
+            f"does not give the sizes and dtypes that Thunder has traced ({source_of(bsym) or 'at an unknown line'}). "
             'Use torch.compile(..., backend="thunder_contracts").'
         )
     return in_torch.symbol_for(call.name)(call, *function.proxies, shapes=_ShapesOf(bsym))
@@ -152,7 +152,6 @@ def _rehearsed(bsym: BoundSymbol, function: _Function, gradients: Gradients) -> 
 
 def _fake(proxy: Proxy, requires_grad: bool) -> Any:
     if isinstance(proxy, TensorProxy):
-        dtype, device = _thunder.to_torch(proxy.dtype), proxy.device.device_str()
-        return torch.empty(static_shape(proxy), dtype=dtype, device=device, requires_grad=requires_grad)
+        return empty_like(proxy).requires_grad_(requires_grad)
     is_unknown = isinstance(proxy, NumberProxy) and proxy.value is None
     return proxy.python_type(1) if is_unknown else static_value(proxy)

@@ -15,7 +15,7 @@ from thunder_contracts.contracts.registry import declare_from_schema, library_op
 from thunder_contracts.fixups.dispatch import Enforcer
 from thunder_contracts.ir import history, in_torch, library
 from thunder_contracts.ir.proxies import tensors_in
-from thunder_contracts.ir.symbols import with_lines
+from thunder_contracts.ir.symbols import with_bsyms
 from thunder_contracts.plan.plan import direction_of
 from thunder_contracts.state import TraceState
 
@@ -54,4 +54,4 @@ def enforce_inside_calls(trace: TraceCtx, state: TraceState) -> TraceCtx:
             return _thunder.with_implementation(bsym, whole)
         return _thunder.with_implementation(bsym, backward) if bsym.sym == history.backward else bsym
 
-    return with_lines(trace, map(enforcing, trace.bound_symbols)) if library_operators() else trace
+    return with_bsyms(trace, map(enforcing, trace.bound_symbols)) if library_operators() else trace

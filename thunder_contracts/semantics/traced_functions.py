@@ -74,7 +74,7 @@ def _attention(
         elif attn_mask.dtype != query.dtype:
             attn_mask = ltorch.to(attn_mask, query.dtype)
     result = symbol(query, key, value, attn_mask, dropout_p, is_causal, scale=scale)
-    note_switches(_thunder.latest_line())
+    note_switches(_thunder.latest_bsym())
     return result
 
 

@@ -80,6 +80,10 @@ def _is_inexact(value: Any) -> bool:
     return _thunder.is_inexact(value) if isinstance(value, TensorProxy) else isinstance(static_value(value), float)
 
 
+def _is_bool(a: TensorProxy) -> bool:
+    return dtypes.is_boolean_dtype(a.dtype)
+
+
 def _has_known_alpha(a: Any, b: Any, alpha: Any = 1) -> bool:
     """Thunder takes 1 for one that is read from a tensor. Dynamo passes any float that varies so."""
     return not isinstance(alpha, NumberProxy) or alpha.value is not None
@@ -130,6 +134,9 @@ def _is_over_rows_or_images(a: TensorProxy, labels: TensorProxy, *options: Any) 
 
 FORMS: dict[str, Callable[..., bool]] = {
     "cross_entropy": _is_no_smoothed_mean,
+    # Thunder promotes a bool tensor to the dtype of the number, and finds no index of a maximum in one.
+    "masked_fill": lambda a, mask, value: not _is_bool(a) or isinstance(static_value(value), bool),
+    "torch_max": lambda a, *args, **kwargs: not _is_bool(a),
     "interpolate": _places_samples_exactly,
     "add": _has_known_alpha,
     "sub": _has_known_alpha,

@@ -21,6 +21,7 @@ from thunder.core.trace import TraceCtx, from_trace
 from thunder_contracts._compat import claiming as _claiming
 from thunder_contracts._compat import compilation as _compilation
 from thunder_contracts._compat import entries as _entries
+from thunder_contracts._compat import execution as _execution
 from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts.ir.liveness import free_after_last_use, needed_for
 from thunder_contracts.ir.primitives import free_proxies
@@ -87,7 +88,7 @@ def without_gradients(trace: TraceCtx, missing: Collection[str], state: TraceSta
 def _trimmed(fusion: BoundSymbol, wanted: set[str]) -> BoundSymbol:
     outputs = [output for output in fusion.output if output.name in wanted]
     parts = needed_for(fusion.subsymbols, {output.name for output in outputs})
-    return _thunder.fused_again(_thunder.rebound(fusion, args=tuple(free_proxies(parts)), output=outputs), parts)
+    return _execution.fused_again(_thunder.rebound(fusion, args=tuple(free_proxies(parts)), output=outputs), parts)
 
 
 class _Pruning:

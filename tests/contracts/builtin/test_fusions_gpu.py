@@ -5,6 +5,7 @@ from gpu_support import jit, operators, randn
 from support import layouts, relative_error
 
 from thunder_contracts import ContractError, ContractTransform, explain
+from thunder_contracts._compat import execution as _execution
 from thunder_contracts._compat import thunder as _thunder
 
 pytestmark = [pytest.mark.gpu, pytest.mark.nvfuser]
@@ -150,7 +151,7 @@ def test_equal_fusions_are_compiled_once_and_others_are_kept_apart():
     compiled, x, w = jit(function), randn(8, 8, dtype=torch.float64), randn(8, 8, dtype=torch.float64)
     torch.testing.assert_close(compiled(x, w), function(x, w))
     fusions = [bsym for bsym in thunder.last_traces(compiled)[-1].bound_symbols if bsym.sym.is_fusion]
-    kernels = [_thunder.latest_kernel(_thunder.implementation_of(bsym)) for bsym in fusions]
+    kernels = [_execution.latest_kernel(_thunder.implementation_of(bsym)) for bsym in fusions]
     assert [kernel is kernels[0] for kernel in kernels] == [True, True, True, False]
 
 

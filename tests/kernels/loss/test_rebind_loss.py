@@ -128,7 +128,7 @@ def test_logits_that_are_an_input_may_be_overwritten_in_the_same_graph(function)
         (lambda y, labels: (loss_of(y, labels),), False),
         (lambda y, labels: (loss_of(z := y * 2, labels), z), False),
         (lambda y, labels: (((z := y * 2) @ z.mT).mean() / 64 + loss_of(z, labels),), False),
-        (lambda y, labels: (loss_of(z := y * 2, labels) + loss_of(z[:1], labels[:1]),), False),
+        (lambda y, labels: (loss_of(z := y * 2, labels) + loss_of(z[:1], labels[:1]),), True),
     ],
     ids=["private", "input", "returned", "read again", "two losses"],
 )

@@ -19,7 +19,7 @@ from thunder_contracts.fixups.eager_strides.prediction import Prediction
 from thunder_contracts.fixups.eager_strides.restride import restride
 from thunder_contracts.ir.liveness import free_after_last_use
 from thunder_contracts.ir.proxies import static_shape, tensors_in
-from thunder_contracts.ir.sources import line_of, tag_lines
+from thunder_contracts.ir.sources import source_of, tag_origins
 from thunder_contracts.ir.symbols import bind, executor, renamed, with_tensors
 from thunder_contracts.plan.call import Call
 from thunder_contracts.plan.plan import Plan
@@ -89,7 +89,7 @@ class _Rewriter:
     def _taking(self, output: TensorProxy) -> Call:
         bsym = _caller.bind(output, output=None)
         if output.name in self._makers:
-            tag_lines([bsym], line_of(self._makers[output.name]))
+            tag_origins([bsym], source_of(self._makers[output.name]))
         return Call(bsym, None)
 
     def _restride(self, names: dict[tuple[Call, int], str], exact: bool, why: str, at: BoundSymbol) -> list[Any]:

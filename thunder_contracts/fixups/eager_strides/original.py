@@ -15,7 +15,7 @@ from thunder_contracts.ir import history
 from thunder_contracts.ir.dynamo import feeds_a_reader_of_strides
 from thunder_contracts.ir.proxies import static_shape, tensors_in
 from thunder_contracts.ir.sources import Origin, new_origin
-from thunder_contracts.ir.symbols import with_lines
+from thunder_contracts.ir.symbols import with_bsyms
 from thunder_contracts.plan.call import Call
 from thunder_contracts.state import TraceState
 
@@ -57,7 +57,7 @@ def prepare_original(trace: TraceCtx, state: TraceState) -> TraceCtx:
         *body, ending = written.bound_symbols
         returned = ending.args[0]["output"] if for_results else (), list(state.eager_arguments.values())
         *lines, ending = _claiming.claimed_by_torch(
-            with_lines(written, [*body, ending.from_bsym(args=returned)]), state.executors
+            with_bsyms(written, [*body, ending.from_bsym(args=returned)]), state.executors
         )
         shapes = {tensor.name: static_shape(tensor) for tensor in tensors_in(written.args)}
         results, tensors = ending.args

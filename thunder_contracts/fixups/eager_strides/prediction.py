@@ -22,6 +22,7 @@ from thunder_contracts._compat import torch as _torch
 from thunder_contracts.contracts.registry import contract_of
 from thunder_contracts.fixups.eager_strides.probing import RealStrides
 from thunder_contracts.ir import in_torch
+from thunder_contracts.ir.proxies import empty_like
 from thunder_contracts.ir.strides import Layout, Shape, dense_strides
 from thunder_contracts.plan.call import REMEMBERED_LAYOUTS, Call
 
@@ -69,7 +70,7 @@ class Prediction:
 
     def _run(self, described: Sequence[Any], backwards: bool) -> tuple[dict[str, Expected], bool]:
         values = {
-            proxy.name: _empty(proxy, *value) if isinstance(proxy, TensorProxy) else value
+            proxy.name: empty_like(proxy, value[1], value[0]) if isinstance(proxy, TensorProxy) else value
             for proxy, value in zip(self.inputs, described)
         }
         memories: dict[Any, int | None] = {v.untyped_storage(): None for v in values.values() if torch.is_tensor(v)}
@@ -82,7 +83,7 @@ class Prediction:
                 shape = self._shapes.get(leaf.name) or tuple(map(value_of, _thunder.shape_of(leaf)))
                 guessed |= leaf.name not in orders
                 order = orders.get(leaf.name, tuple(range(leaf.ndim))[:: -1 if backwards else 1])
-                values[leaf.name] = _empty(leaf, shape, dense_strides(shape, order))
+                values[leaf.name] = empty_like(leaf, dense_strides(shape, order), shape)
             if isinstance(leaf, NumberProxy):
                 return values.get(leaf.name, 1 if leaf.value is None else leaf.value)
             if isinstance(leaf, (dtype, Device)):
@@ -110,10 +111,6 @@ def _runs_on_fakes(call: Call) -> bool:
     return bsym.sym.executor in (*get_always_executors(), in_torch.executor) or _torch.is_torch_operator(
         _thunder.implementation_of(bsym)
     )
-
-
-def _empty(proxy: TensorProxy, shape: Sequence[int], strides: Sequence[int]) -> torch.Tensor:
-    return torch.empty_strided(shape, strides, dtype=to_torch_dtype(proxy.dtype), device=proxy.device.device_str())
 
 
 def _named(outputs: Any, results: Any) -> Iterator[tuple[str, Any]]:

@@ -19,7 +19,7 @@ from thunder_contracts.contracts.registry import contract_of, declares_writes
 from thunder_contracts.ir.attention import with_float32_mask
 from thunder_contracts.ir.gradients import Gradients
 from thunder_contracts.ir.proxies import static_shape, tensors_in
-from thunder_contracts.ir.symbols import kind_of, with_lines
+from thunder_contracts.ir.symbols import kind_of, with_bsyms
 from thunder_contracts.kernels.attention import operators
 from thunder_contracts.kernels.attention.masks import Masks, suits_block_mask
 from thunder_contracts.kernels.attention.patterns import Patterns
@@ -91,7 +91,7 @@ def rebind_where(
         given = masks.blocks(mask, position) if has_blocks else {"attn_mask": masks.bias(mask, query.dtype, position)}
         return given if factors is None else {**given, "factors": factors}
 
-    def lines_for(position: int, bsym: BoundSymbol) -> list[BoundSymbol]:
+    def replacement(position: int, bsym: BoundSymbol) -> list[BoundSymbol]:
         if not (
             bsym.sym in (ltorch.scaled_dot_product_attention, with_float32_mask) and _can_take(bsym) and chosen(bsym)
         ):
@@ -103,7 +103,7 @@ def rebind_where(
         origin = {"source_filename": bsym.source_filename, "source_positions": bsym.source_positions}
         return [_thunder.rebound(line, tags=set(bsym.tags), **origin) for line in lines]
 
-    return with_lines(trace, [line for position, bsym in enumerate(bsyms) for line in lines_for(position, bsym)])
+    return with_bsyms(trace, [line for position, bsym in enumerate(bsyms) for line in replacement(position, bsym)])
 
 
 def _can_take(bsym: BoundSymbol) -> bool:

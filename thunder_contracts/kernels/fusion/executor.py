@@ -16,6 +16,7 @@ from thunder.core.symbol import BoundSymbol, BoundSymbolTag, Symbol
 from thunder.core.trace import TraceCtx, TraceProvenance, from_trace
 from thunder.extend import FusionExecutor, register_executor
 
+from thunder_contracts._compat import execution as _execution
 from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts.ir.in_torch import Kind
 from thunder_contracts.ir.primitives import at_any_depth, free_proxies
@@ -67,7 +68,7 @@ class InductorExecutor(FusionExecutor):
             for output in tensors_in(results):
                 if not flow.is_exposed(output):
                     output.tags.add(ANY_LAYOUT)
-            fusion = _thunder.fusion(self, "Inductor", free_proxies(body), results, body)
+            fusion = _execution.fusion(self, "Inductor", free_proxies(body), results, body)
             fusion.tags.update([BoundSymbolTag.BACKWARD] * is_backward)
             return fusion
 
@@ -84,7 +85,7 @@ class InductorExecutor(FusionExecutor):
 
     def fuse(self, region: Any, fusion_counter: int) -> BoundSymbol:
         inputs, outputs = ([unvariableify(each) for each in side] for side in (region.inputs, region.outputs))
-        fusion = _thunder.fusion(self, "Inductor", inputs, outputs, region.bound_symbols)
+        fusion = _execution.fusion(self, "Inductor", inputs, outputs, region.bound_symbols)
         return self._with_function(fusion, fusion_counter)
 
     def _with_function(self, fusion: BoundSymbol, number: int) -> BoundSymbol:

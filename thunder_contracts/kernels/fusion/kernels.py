@@ -15,6 +15,7 @@ from thunder.core.proxies import TensorProxy, variableify
 from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx, tracectx
 
+from thunder_contracts._compat import execution as _execution
 from thunder_contracts._compat import inductor as _inductor
 from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts.fixups.specialized import Kernel, Kernels, Specialized
@@ -46,7 +47,7 @@ def _compile(fusion: BoundSymbol, any_layout: Sequence[int], args: Sequence[Any]
 
 def _in_torch(fusion: BoundSymbol) -> Callable[..., Any]:
     lines = list(map(_for_any_strides, fusion.subsymbols))
-    return _thunder.unfused(_thunder.rebound(fusion, subsymbols=list(_with_rows_for_linear(lines))))
+    return _execution.unfused(_thunder.rebound(fusion, subsymbols=list(_with_rows_for_linear(lines))))
 
 
 def _with_rows_for_linear(lines: Sequence[BoundSymbol]) -> Iterator[BoundSymbol]:

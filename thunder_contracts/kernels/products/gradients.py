@@ -13,6 +13,7 @@ from thunder.core.trace import TraceCtx
 from thunder.core.transforms import get_grad, put_grad, register_grad
 
 from thunder_contracts._compat import claiming as _claiming
+from thunder_contracts._compat import execution as _execution
 from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts.contracts.contract import Contract
 from thunder_contracts.contracts.requirements import padded_to
@@ -21,7 +22,7 @@ from thunder_contracts.ir.liveness import free_after_last_use
 from thunder_contracts.ir.primitives import solitary_outputs
 from thunder_contracts.ir.proxies import static_shape
 from thunder_contracts.ir.strides import round_up
-from thunder_contracts.ir.symbols import bind, executor, inherit, rewritten, with_lines
+from thunder_contracts.ir.symbols import bind, executor, inherit, rewritten, with_bsyms
 from thunder_contracts.kernels.products.operands import ZERO_PADDED, may_pay
 from thunder_contracts.kernels.products.padded import padded_by_torch, row_padder
 from thunder_contracts.plan.call import Call
@@ -93,7 +94,7 @@ def pad_gradients(trace: TraceCtx, state: TraceState) -> TraceCtx:
         else:
             lines[id(bsym)] = [_reported(planned, next(numbers), state)]
     bsyms = [line for old in trace.bound_symbols for line in lines[id(old)]]
-    return with_lines(trace, free_after_last_use(bsyms, moved))
+    return with_bsyms(trace, free_after_last_use(bsyms, moved))
 
 
 def _with_padding(
@@ -107,7 +108,7 @@ def _with_padding(
     if not (maker.sym.is_fusion and maker.sym.executor.can_execute(pad) and gradient.name in solitary_outputs(maker)):
         return None
     outputs = [output for output in maker.output if keeps or output.name != gradient.name]
-    return _thunder.fused_again(_thunder.rebound(maker, output=[*outputs, padded]), [*maker.subsymbols, pad])
+    return _execution.fused_again(_thunder.rebound(maker, output=[*outputs, padded]), [*maker.subsymbols, pad])
 
 
 def _reported(planned: CallPlan, number: int, state: TraceState) -> BoundSymbol:

@@ -13,7 +13,7 @@ from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts.ir.liveness import free_after_last_use
 from thunder_contracts.ir.primitives import primitives
 from thunder_contracts.ir.proxies import static_shape, tensors_in
-from thunder_contracts.ir.symbols import bind, with_lines
+from thunder_contracts.ir.symbols import bind, with_bsyms
 from thunder_contracts.kernels.products.costs import padding_may_pay
 from thunder_contracts.kernels.products.padded import PaddedProduct
 from thunder_contracts.plan.call import Call
@@ -47,7 +47,7 @@ def pad_products(trace: TraceCtx, state: TraceState) -> TraceCtx:
 
     lines = {id(p.call.bsym): padded(index, p) for index, p in enumerate(plan.calls) if may_pay(p.call)}
     bsyms = [lines.get(id(bsym), bsym) for bsym in trace.bound_symbols]
-    return with_lines(trace, free_after_last_use(bsyms, {tensor.name for tensor in zero_padded}))
+    return with_bsyms(trace, free_after_last_use(bsyms, {tensor.name for tensor in zero_padded}))
 
 
 def _may_have_gaps(result: TensorProxy, index: int, plan: Plan) -> bool:

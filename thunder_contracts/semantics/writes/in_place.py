@@ -22,8 +22,8 @@ from thunder_contracts.fixups.prologue import require_traced_sizes
 from thunder_contracts.ir.gradients import Gradients
 from thunder_contracts.ir.primitives import primitives, viewed_arguments
 from thunder_contracts.ir.proxies import tensors_in
-from thunder_contracts.ir.sources import line_of, new_origin, tag_lines
-from thunder_contracts.ir.symbols import with_lines
+from thunder_contracts.ir.sources import new_origin, source_of, tag_origins
+from thunder_contracts.ir.symbols import with_bsyms
 from thunder_contracts.semantics.writes import markers, operators
 from thunder_contracts.semantics.writes.memory import Memory, Node, has_write
 from thunder_contracts.semantics.writes.ordering import after_earlier_reads
@@ -41,10 +41,10 @@ _VIEWS_AT_SOME_SIZES = ("sum_to_size", "einsum")
 def without_alias_updates(trace: TraceCtx) -> TraceCtx:
     """Return `trace` as it was before Thunder's renaming, which takes inputs that share memory for one tensor."""
     written = _compilation.before_alias_updates(trace)
-    return with_lines(written, map(_with_one_write, written.bound_symbols))
+    return with_bsyms(written, map(_with_one_write, written.bound_symbols))
 
 
-def restate_writes(trace: TraceCtx, state: TraceState) -> TraceCtx:
+def functionalize_writes(trace: TraceCtx, state: TraceState) -> TraceCtx:
     bsyms = trace.bound_symbols
     memory = Memory(trace, state)
     if not memory.nodes and not any(map(has_write, bsyms)):
@@ -54,7 +54,7 @@ def restate_writes(trace: TraceCtx, state: TraceState) -> TraceCtx:
     require_traced_sizes((bsym for bsym in bsyms if bsym.sym.name in _VIEWS_AT_SOME_SIZES), state)
     with tracectx(from_trace(trace)):
         lines = _Rewriter(trace, state, memory).rewritten()
-    trace = with_lines(trace, after_earlier_reads(lines))
+    trace = with_bsyms(trace, after_earlier_reads(lines))
     return with_own_memory(trace, Memory(trace, state), state)
 
 
@@ -122,7 +122,7 @@ class _Rewriter:
     def _emit(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with _thunder.recording(self._trace) as lines:
             result = function(*args, **kwargs)
-        tag_lines(lines, line_of(self._at))
+        tag_origins(lines, source_of(self._at))
         self._add(*lines)
         return result
 
@@ -232,7 +232,7 @@ class _Rewriter:
             apart = [other for other in apart if has_gradient or self._gradients.reach(other)]
             if has_gradient and node.root.is_input and not is_detached:
                 self._tracked_inputs.setdefault(node.root, []).append(self._real[node])
-        options = {"tracked": tracked and not is_detached, "apart": apart, "line": line_of(self._at), "after": ()}
+        options = {"tracked": tracked and not is_detached, "apart": apart, "line": source_of(self._at), "after": ()}
         self._emit(operators.store, self._real[node], method, args, **options)
 
     def _end(self, line: BoundSymbol) -> None:

@@ -22,7 +22,7 @@ from thunder_contracts.errors import ContractError
 from thunder_contracts.ir import in_torch
 from thunder_contracts.ir.gradients import Gradients, passes_gradient
 from thunder_contracts.ir.proxies import tensors_in
-from thunder_contracts.ir.sources import line_of, tag_lines
+from thunder_contracts.ir.sources import source_of, tag_origins
 from thunder_contracts.ir.symbols import kind_of
 from thunder_contracts.plan.call import Call
 
@@ -116,7 +116,7 @@ class Lowering:
     def _expand(self, bsym: BoundSymbol, function: Callable[..., Any]) -> tuple[list[BoundSymbol], Any]:
         with _thunder.recording(self._trace) as parts:
             result = function(*bsym.args, **bsym.kwargs)
-        tag_lines(parts, line_of(bsym))
+        tag_origins(parts, source_of(bsym))
         return parts, result
 
     def _targets_of_rule(self, bsym: BoundSymbol, rule: Callable[..., Any]) -> tuple[TensorProxy, ...]:

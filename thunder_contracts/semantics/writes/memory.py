@@ -22,7 +22,7 @@ from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts.errors import ContractError
 from thunder_contracts.ir.primitives import is_elementwise, primitives
 from thunder_contracts.ir.proxies import tensors_in
-from thunder_contracts.ir.sources import line_of
+from thunder_contracts.ir.sources import source_of
 from thunder_contracts.semantics.writes.views import View, views_of
 from thunder_contracts.state import TraceState
 
@@ -182,8 +182,8 @@ class Memory:
             if targets and _has_own_backward(bsym):
                 if any(self._uses[tensor.name] > 1 and tensor.name in targets for tensor in tensors_in(bsym.args)):
                     raise ContractError(
-                        f"The autograd.Function at {line_of(bsym) or 'an unknown line'} writes to an argument that the "
-                        "program also uses elsewhere, and Thunder cannot keep the two in order. Pass it a clone."
+                        f"The autograd.Function at {source_of(bsym) or 'an unknown line'} writes to an argument that "
+                        "the program also uses elsewhere, and Thunder cannot keep the two in order. Pass it a clone."
                     )
                 yield bsym
             elif bsym.subsymbols and targets and not stays_whole:

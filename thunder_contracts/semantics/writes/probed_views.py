@@ -15,7 +15,7 @@ from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts._compat import torch as _torch
 from thunder_contracts.ir import in_torch
 from thunder_contracts.ir.primitives import viewed_arguments
-from thunder_contracts.ir.proxies import for_torch, static_shape, tensors_in
+from thunder_contracts.ir.proxies import empty_like, for_torch, static_shape, tensors_in
 
 Index = tuple[int, ...]
 
@@ -81,7 +81,7 @@ def _with_gaps(proxy: TensorProxy) -> torch.Tensor:
     """No two of its axes can be merged, so a distance in its memory stands for one index."""
     shape = static_shape(proxy)
     strides = [2 * math.prod(size + 1 for size in shape[axis + 1 :]) for axis in range(len(shape))]
-    return torch.empty_strided(shape, strides, dtype=_thunder.to_torch(proxy.dtype), device=proxy.device.device_str())
+    return empty_like(proxy, strides)
 
 
 def _index_at(distance: int, tensor: torch.Tensor) -> Index:

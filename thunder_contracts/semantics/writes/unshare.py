@@ -12,7 +12,7 @@ from thunder.core.trace import TraceCtx
 
 from thunder_contracts.fixups import results
 from thunder_contracts.ir.primitives import is_fused_clone
-from thunder_contracts.ir.symbols import bind, with_lines
+from thunder_contracts.ir.symbols import bind, with_bsyms
 from thunder_contracts.plan.call import Call
 from thunder_contracts.plan.plan import direction_of
 from thunder_contracts.plan.views import Views
@@ -46,7 +46,7 @@ def unshare_targets(trace: TraceCtx, state: TraceState) -> TraceCtx:
                 state.record.add_sites(bsym.sym.name, site)
             yield bsym
 
-    return with_lines(trace, lines())
+    return with_bsyms(trace, lines())
 
 
 def _first_writer(bsyms: list[BoundSymbol], state: TraceState) -> tuple[Call, int]:

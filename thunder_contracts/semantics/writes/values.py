@@ -14,7 +14,7 @@ from thunder_contracts.errors import ContractError
 from thunder_contracts.ir.gradients import Gradients
 from thunder_contracts.ir.primitives import permutation_of
 from thunder_contracts.ir.proxies import tensors_in
-from thunder_contracts.ir.sources import line_of
+from thunder_contracts.ir.sources import source_of
 from thunder_contracts.semantics.writes import operators
 from thunder_contracts.semantics.writes.memory import Node
 from thunder_contracts.semantics.writes.views import ProbedView
@@ -98,7 +98,7 @@ class Values:
         assert view is not None
         if not view.picks_elements:
             if self._gradients.reach(base, value) and not view.is_detached:
-                place = f" at {line}" if (line := line_of(view.line)) else ""
+                place = f" at {line}" if (line := source_of(view.line)) else ""
                 raise ContractError(
                     f"The program writes through the `{view.line.sym.name}`{place}, whose elements repeat or "
                     "reinterpret those of its base. No gradient can follow that write. Write to the base, or under "
