@@ -126,7 +126,7 @@ class Contract:
     is_backward: bool = False
     """Whether its results are linear in its first argument, so that it need not run for a missing gradient."""
     may_miscompile: bool = False
-    """Of a fusion: whether to run its parts in torch, if it raises without effect or first differs from them."""
+    """Of a fusion: whether to run its subsymbols in torch, if it raises without effect or first differs from them."""
     correction: Correction | None = None
     is_idle: Clause | None = None
     """The calls that may queue no kernel though they return no view, and so are not worth a CUDA graph."""

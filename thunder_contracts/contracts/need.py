@@ -143,7 +143,7 @@ class Need:
     def copy_of(self, layout: Layout) -> Layout:
         """Return the layout of the smallest copy that meets the need."""
         copies = (
-            next((_restated(need, c) for c in need._copies(layout) if need.is_met_by(c)), None)
+            next((_restrided(need, c) for c in need._copies(layout) if need.is_met_by(c)), None)
             for need in self.options()
         )
         if found := min(filter(None, copies), key=lambda copy: (copy.distinct_bytes, copy.span), default=None):
@@ -178,7 +178,7 @@ class Need:
                 strides = tuple(0 if axis in kept else stride for axis, stride in enumerate(strides))
                 yield Layout(layout.shape, strides, layout.itemsize, self.pointer_alignment)
 
-    def restate(self, layout: Layout) -> Strides:
+    def restride(self, layout: Layout) -> Strides:
         """Return strides that address the same elements, and pass even a check of the axes that address nothing."""
         if self.strides:
             return min(self.strides)
@@ -205,8 +205,8 @@ class Need:
         return max(self.stride_alignment // layout.itemsize, 1)
 
 
-def _restated(need: Need, layout: Layout) -> Layout:
-    return replace(layout, strides=need.restate(layout))
+def _restrided(need: Need, layout: Layout) -> Layout:
+    return replace(layout, strides=need.restride(layout))
 
 
 @lru_cache(maxsize=4096)
@@ -229,7 +229,7 @@ def cheapest_repair(need: Need, layout: Layout, written: bool = False, later: Se
             "Pass a clone, or use an operator that does not write to its input."
         )
     if not (need.converts or need.new_memory):
-        views = [_restated(option, source) for option in need.options() if option.is_met_by(source)]
+        views = [_restrided(option, source) for option in need.options() if option.is_met_by(source)]
         if views:
             return None if layout in views else Repair("view", views[0])
     if need.never_copy:

@@ -129,7 +129,10 @@ def library_operators() -> list[Any]:
 
 
 def _for_thunders_table(symbol: Symbol) -> Callable[..., Any]:
-    """Thunder's splitter keeps an operator only if it is in that table. Without the transform, it still gives it up."""
+    """Return the entry for `symbol` in Thunder's table of torch functions.
+
+    Thunder's splitter keeps an operator only if it is in that table. Without the transform, it still gives it up.
+    """
 
     def traced(*args: Any, **kwargs: Any) -> Any:
         splitting = _dynamo.transforms_of_splitter()

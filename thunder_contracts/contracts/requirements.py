@@ -323,7 +323,7 @@ def _order(ndim: int, axes: Sequence[int]) -> tuple[int, ...]:
 
 
 def _run(ndim: int, start: int, end: int) -> frozenset[tuple[int, int]]:
-    """A run may be empty, so that `flattenable(0, -2)` holds of a vector."""
+    """Return the first and last of some axes, as `Need.runs`. There may be none: `flattenable(0, -2)` of a vector."""
     first, last = (axis + ndim if axis < 0 else axis for axis in (start, end))
     if first > last and (start < 0) == (end < 0):
         raise UnmeetableError(f"Axis {start} comes after axis {end}. Correct the contract.")

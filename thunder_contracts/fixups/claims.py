@@ -27,12 +27,12 @@ def _met(bsym: BoundSymbol, trace: TraceCtx, state: TraceState) -> list[BoundSym
     call = Call(bsym, claim_contracts(claimant.name).get(bsym.sym.name) if claimant else None)
     if call.contract is None or not call.contract.needs:
         return [bsym]
-    lines, tensors = [], list(call.tensors)
+    expansions, tensors = [], list(call.tensors)
     for demand in call.demands:
         for shape in demand.need.shapes - {static_shape(tensors[demand.slot])}:
             with _thunder.recording(trace) as views:
                 tensors[demand.slot] = ltorch.expand(tensors[demand.slot], *shape)
             views[-1].header = f"{bsym.sym.name} {messages.asks(call.labels[demand.slot], demand.requirement)}"
             tag_origins(views, call.source)
-            lines += views
-    return [*lines, with_tensors(bsym, call.tensors, tensors, {})]
+            expansions += views
+    return [*expansions, with_tensors(bsym, call.tensors, tensors, {})]

@@ -78,7 +78,7 @@ def fill(target: torch.Tensor, layout: Layout, source: torch.Tensor) -> None:
 
 
 def resized(source: torch.Tensor, layout: Layout) -> torch.Tensor:
-    """Return a copy with `layout`, which is dense. Each axis is cut, or padded with zeros."""
+    """Return a copy with `layout`, which is dense. Each axis is sliced, or padded with zeros."""
     target = source.new_empty_strided(layout.shape, layout.strides)
     if _suits_triton(source) and (lengths := row_lengths(layout_of(source), layout)):
         _kernels().resize_rows(source, target, *lengths)

@@ -1,4 +1,4 @@
-"""Compare what a fusion returns with what its parts give in torch, once for each kind of fusion and layout."""
+"""Compare what a fusion returns with what its subsymbols give in torch, once for each kind of fusion and layout."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ class CrossCheck:
         unfused: Callable[[], Callable[..., Any]],
     ) -> None:
         self._function, self._fusion, self._written, self._unfused = function, fusion, written, unfused
-        self._repeats = not any(draws(part) or part.sym.id is PrimIDs.EMPTY for part in primitives(fusion))
+        self._repeats = not any(draws(prim) or prim.sym.id is PrimIDs.EMPTY for prim in primitives(fusion))
         self._layouts: dict[object, None] = {}
         self._compared: object = self
 

@@ -136,7 +136,7 @@ class _Rewriter:
             self.record.rebinds.append(entry)
 
     def _told_of_scratch(self, planned: CallPlan, bsym: BoundSymbol) -> BoundSymbol:
-        """`verify` reads a CUDA graph's arguments again, so they must last."""
+        """Return `bsym`, with `owns=True` if it may reuse its scratch. `verify` rereads a CUDA graph's arguments."""
         may_reuse = planned.owns and self._state.options.rebinds and not self._state.options.verify
         return _thunder.rebound(bsym, kwargs={**bsym.kwargs, "owns": True}) if may_reuse else bsym
 

@@ -67,7 +67,7 @@ class JointGuard:
             settled.update(twins)
             for twin in twins:
                 repaired[twin] = result
-        self._refuse_cut_aliases(demands, present, repaired)
+        self._refuse_split_aliases(demands, present, repaired)
         if passes:
             remember(self._passing, key, [d for d in call.demands if d.slot in present and _asks_about_memory(d)])
         return repaired
@@ -95,7 +95,7 @@ class JointGuard:
             )
         return demand if need is demand.need else replace(demand, need=need)
 
-    def _refuse_cut_aliases(
+    def _refuse_split_aliases(
         self, demands: dict[int, Demand], present: dict[int, torch.Tensor], repaired: list[Any]
     ) -> None:
         for demand in (demand for demand in demands.values() if demand.written):
@@ -103,8 +103,8 @@ class JointGuard:
             for slot, other in present.items():
                 if _is_kept_apart(demand, demands.get(slot)):
                     continue
-                parted = is_copy(repaired[demand.slot], target) or is_copy(repaired[slot], other)
-                if parted and repaired[slot] is not repaired[demand.slot] and overlap(target, other):
+                is_split = is_copy(repaired[demand.slot], target) or is_copy(repaired[slot], other)
+                if is_split and repaired[slot] is not repaired[demand.slot] and overlap(target, other):
                     reason = (
                         f"No fix-up is safe: it overlaps `{self._call.labels[slot]}`, with {layout_of(other)}, and a "
                         "copy of either would hide the write from the other. Pass a clone of one of them."

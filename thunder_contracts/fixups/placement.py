@@ -122,7 +122,7 @@ def _moved(trace: TraceCtx, plan: Plan, chains: list[Chain]) -> TraceCtx:
     transfers = {id(call.bsym) for chain in chains for call in chain.transfers}
     moved, swaps = from_trace(trace), {}
 
-    def lines() -> Iterator[BoundSymbol]:
+    def bsyms() -> Iterator[BoundSymbol]:
         for bsym in trace.bound_symbols:
             for output in tensors_in(bsym.output):
                 if device := devices.get(plan.aliasing.canonical(output).name):
@@ -138,5 +138,5 @@ def _moved(trace: TraceCtx, plan: Plan, chains: list[Chain]) -> TraceCtx:
             yield new
 
     with tracectx(moved):
-        moved.bound_symbols = list(lines())
+        moved.bound_symbols = list(bsyms())
     return moved

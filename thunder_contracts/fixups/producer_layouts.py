@@ -105,7 +105,7 @@ def _ordered(fusion: BoundSymbol, preferred: Mapping[str, PreferredOrder]) -> Bo
     if not orderings or not all(map(fusion.sym.executor.can_execute, orderings)):
         return fusion
     return _execution.fused_again(
-        fusion, [*(part.from_bsym_swap_proxies(inner) for part in fusion.subsymbols), *orderings]
+        fusion, [*(sub.from_bsym_swap_proxies(inner) for sub in fusion.subsymbols), *orderings]
     )
 
 

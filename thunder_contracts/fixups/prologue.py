@@ -70,15 +70,15 @@ def _join_checks(state: TraceState) -> None:
     is_last = all(getattr(transform, "keeps_contracts", False) for transform in _compilation.transforms_in_use()[-1:])
     if not is_last or state.symbolic:
         return
-    lines = state.prologue.bound_symbols
-    checks = [bsym for bsym in lines if bsym.sym.id is PrimIDs.CHECK_TENSOR_SHAPE_AND_METADATA]
+    bsyms = state.prologue.bound_symbols
+    checks = [bsym for bsym in bsyms if bsym.sym.id is PrimIDs.CHECK_TENSOR_SHAPE_AND_METADATA]
     described = (bsym.args[1:] for bsym in checks)
     tensors = [
         (shape, torch.device(device), _thunder.to_torch(dtype), grad) for shape, device, dtype, grad in described
     ]
     state.prologue = _joined(state.prologue, checks, "tensors", partial(_check_tensors, tensors))
     # NaN equals nothing, so it keeps Thunder's check.
-    checks = [b for b in lines if b.sym.id is PrimIDs.CHECK_NUMBER_TYPE_AND_VALUE and b.args[1] == b.args[1]]
+    checks = [b for b in bsyms if b.sym.id is PrimIDs.CHECK_NUMBER_TYPE_AND_VALUE and b.args[1] == b.args[1]]
     numbers = tuple(bsym.args[1] for bsym in checks)
     state.prologue = _joined(state.prologue, checks, "numbers", partial(_check_numbers, [*map(type, numbers)], numbers))
 
@@ -86,10 +86,10 @@ def _join_checks(state: TraceState) -> None:
 def _joined(prologue: TraceCtx, checks: Sequence[BoundSymbol], kind: str, check: Callable[..., None]) -> TraceCtx:
     if len(checks) < _WORTH_JOINING:
         return prologue
-    line = bind(kind, 0, check, [bsym.args[0] for bsym in checks], None, "Each is as it was traced", checks[0])
+    joined = bind(kind, 0, check, [bsym.args[0] for bsym in checks], None, "Each is as it was traced", checks[0])
     replaced = set(map(id, checks))
     others = (bsym for bsym in prologue.bound_symbols if id(bsym) not in replaced)
-    return _compilation.extended(with_bsyms(prologue, others), [line])
+    return _compilation.extended(with_bsyms(prologue, others), [joined])
 
 
 def _check_tensors(expected: Sequence[tuple[Any, ...]], *tensors: torch.Tensor) -> None:
@@ -102,10 +102,10 @@ def _check_numbers(types: list[type], expected: tuple[Any, ...], *numbers: Any) 
         raise ContractError("A number has another type or value than when it was traced.")
 
 
-def require_traced_sizes(lines: Iterator[BoundSymbol], state: TraceState) -> None:
-    """If there are any `lines`, have Thunder compile again for other sizes or numbers, though those are symbolic."""
+def require_traced_sizes(bsyms: Iterator[BoundSymbol], state: TraceState) -> None:
+    """If there are any `bsyms`, have Thunder compile again for other sizes or numbers, though those are symbolic."""
     assert state.prologue is not None
-    if state.symbolic and (first := next(lines, None)):
+    if state.symbolic and (first := next(bsyms, None)):
         made = (output for bsym in state.prologue.bound_symbols for output in bsym.flat_proxy_outs)
         inputs = list({p.name: p for p in made if isinstance(p, TensorProxy) or _is_comparable(p)}.values())
         expected = [static_shape(p) if isinstance(p, TensorProxy) else static_value(p) for p in inputs]

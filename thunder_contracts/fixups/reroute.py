@@ -91,7 +91,7 @@ def _description(state: TraceState, executor: Executor, bsym: BoundSymbol) -> st
 
 
 def _checker_fails(executor: Executor, bsym: BoundSymbol) -> Declined:
-    """With symbolic sizes, a fusion's checker may take `numel` for a number.
+    """Decline a call for which a fusion's checker says no or raises. It may take a symbolic `numel` for a number.
 
     A veto also keeps every checker from adding to the trace, for tensors that autodiff has since renamed.
     """
@@ -118,16 +118,16 @@ def _operators_declined(state: TraceState, trains: bool, executor: Executor, bsy
 def _first_declined(state: TraceState, trains: bool, executor: Executor, bsym: BoundSymbol) -> Declined:
     implementation = executor.implmap.get(bsym.sym.id)
     if isinstance(executor, FusionExecutor):
-        parts = [_thunder.with_executor(bsym, executor)]
+        bsyms = [_thunder.with_executor(bsym, executor)]
     elif implementation is None:
-        parts = [bsym]
+        bsyms = [bsym]
     else:
         rule = implementation.grad_transform if trains and not _autodiff.is_constant(bsym) else None
-        with _thunder.scratch_trace(bsym) as parts:
+        with _thunder.scratch_trace(bsym) as bsyms:
             (rule or implementation.execution_transform or implementation.symbol)(*bsym.args, **bsym.kwargs)
-    for part in parts:
-        if part.sym.executor == executor and (reason := declined_because(state.call(part))):
-            return part.sym.name, reason
+    for each in bsyms:
+        if each.sym.executor == executor and (reason := declined_because(state.call(each))):
+            return each.sym.name, reason
     return None
 
 

@@ -18,7 +18,7 @@ from thunder_contracts.report.record import RESULT, Site
 
 
 def write_back(site: Site, guarded: Site, original: Any, repaired: Any) -> None:
-    """Return a write to the tensor that the guard at `guarded` copied."""
+    """Copy a write back to the original tensor, if the guard at `guarded` copied that."""
     site.latest = None
     # Where `writes` is decided at run time, every argument comes here. The guard has refused any write into overlap.
     if is_copy(repaired, original) and not layout_of(original).overlaps_itself() and repaired.shape == original.shape:

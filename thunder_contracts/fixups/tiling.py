@@ -1,4 +1,4 @@
-"""Cut a strided copy into tiles that read and write whole cache lines. This is pure, and needs no Triton."""
+"""Split a strided copy into tiles that read and write whole cache lines. This is pure, and needs no Triton."""
 
 from __future__ import annotations
 

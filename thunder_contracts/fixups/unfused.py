@@ -1,4 +1,4 @@
-"""Run a fusion's parts one by one in torch, where its executor cannot compile it, or compiles it wrongly."""
+"""Run a fusion's subsymbols one by one in torch, where its executor cannot compile it, or compiles it wrongly."""
 
 from __future__ import annotations
 
@@ -65,7 +65,7 @@ class Fallback(Wrapper):
     def _agrees(self, args: Any, results: Any) -> bool:
         try:
             error = self._check.error(args, results)
-        except Exception as failure:  # torch lacks one of its parts, or the memory for what lies between them.
+        except Exception as failure:  # torch lacks one of its subsymbols, or the memory for their results.
             if _is_device_error(failure) and not isinstance(failure, torch.OutOfMemoryError):
                 raise
             logger.info("%s could not be compared with torch: %r", self._call, failure)
@@ -75,7 +75,10 @@ class Fallback(Wrapper):
         return error is None
 
     def _has_traced_dtypes(self, args: Any) -> bool:
-        """If not, the fault lies earlier. torch would promote, and hand the next kernel what it cannot read."""
+        """Return whether `args` have the dtypes in the trace.
+
+        If not, the fault lies earlier. torch would promote, and hand the next kernel what it cannot read.
+        """
         pairs = zip(self._call.bsym.args, args)
         return all(arg.dtype == _thunder.to_torch(proxy.dtype) for proxy, arg in pairs if isinstance(arg, torch.Tensor))
 
@@ -83,7 +86,7 @@ class Fallback(Wrapper):
         return [bits_of(args[position]) for position in self._written]
 
     def _wrote_nothing(self, args: Any, before: list[torch.Tensor] | None) -> bool:
-        """What a fusion writes to is copied before its first call alone, so a later failure there is final."""
+        """Return whether a failed call surely wrote nothing. Targets are copied before the first call alone."""
         return not self._call.written or (before is not None and all(map(torch.equal, before, self._targets(args))))
 
     def _fall_back(self, reason: str) -> None:

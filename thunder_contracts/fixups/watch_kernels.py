@@ -1,4 +1,4 @@
-"""Wrap each call of a contracted kernel in what must stand right around it, where no line of a trace can."""
+"""Wrap each call of a contracted kernel in what must stand right around it, where no bound symbol can."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ from thunder_contracts.state import TraceState
 
 
 class Consumer(NamedTuple):
-    """A planned call, its line now, and the site of each slot that its kernel guards by itself."""
+    """A planned call, its current bound symbol, and the site of each slot that its kernel guards by itself."""
 
     planned: CallPlan
     bsym: BoundSymbol

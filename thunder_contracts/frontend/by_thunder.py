@@ -49,7 +49,7 @@ class _UnlikeEagerError(Exception):
 
 
 class ByThunder:
-    """Adds lines to `trace`, and binds their results in `values`."""
+    """Adds bound symbols to `trace`, and binds their results in `values`."""
 
     def __init__(self, trace: TraceCtx, values: Values) -> None:
         self._trace, self._values = trace, values
@@ -83,72 +83,72 @@ class ByThunder:
         if call.name == "wait_tensor" and not self._is_thunders_collective(call.args[0]):
             return False
         for dtype in _casts_to_try(call):
-            with self._attempt(call) as lines:
-                self._check(call, lines, call.result, result := self._called(symbol, call, dtype))
+            with self._attempt(call) as bsyms:
+                self._check(call, bsyms, call.result, result := self._called(symbol, call, dtype))
                 self._bind(call.result, result)
                 return True
         return False
 
     def _is_thunders_collective(self, tensor: torch.Tensor) -> bool:
-        """Thunder's collectives have finished when they return, so its `wait_tensor` does nothing."""
+        """Return whether Thunder's `all_reduce` made `tensor`. That blocks, so Thunder's `wait_tensor` does nothing."""
         name = self._values.proxies(tensor).name
-        lines = (line for line in self._trace.peek_scope() if line.sym is ltorch.all_reduce)
-        return any(line.output.name == name for line in lines)
+        bsyms = (bsym for bsym in self._trace.peek_scope() if bsym.sym is ltorch.all_reduce)
+        return any(bsym.output.name == name for bsym in bsyms)
 
-    def in_parts(self, call: Rehearsal) -> bool:
+    def decomposed(self, call: Rehearsal) -> bool:
         """Trace the operators that `call` dispatched, if they are all views, casts and products."""
-        needed, parts = set(map(id, call.made)), list[_fakes.Dispatched]()
-        for part in reversed(call.dispatched):
-            if not needed.isdisjoint(map(id, part.outputs)):
-                needed.update(map(id, part.inputs))
-                parts.insert(0, part)
-        made = {id(output) for part in parts for output in part.outputs}
-        # Without autograd between them, the parts may belong to an `autograd.Function`.
+        needed, ops = set(map(id, call.made)), list[_fakes.Dispatched]()
+        for op in reversed(call.dispatched):
+            if not needed.isdisjoint(map(id, op.outputs)):
+                needed.update(map(id, op.inputs))
+                ops.insert(0, op)
+        made = {id(output) for op in ops for output in op.outputs}
+        # Without autograd between them, the operators may belong to an `autograd.Function`.
         is_plain = _torch.is_torchs(call.function) and not call.written and made >= set(map(id, call.made))
-        if not parts or not is_plain or not all(part.is_aten and part.name in SPELLINGS for part in parts):
+        if not ops or not is_plain or not all(op.is_aten and op.name in SPELLINGS for op in ops):
             return False
         with self._attempt(call):
-            for part in parts:
-                function, args, kwargs = SPELLINGS[part.name](*part.args, **part.kwargs)  # type: ignore[misc]
-                with _thunder.tentatively(self._trace) as lines:
+            for op in ops:
+                function, args, kwargs = SPELLINGS[op.name](*op.args, **op.kwargs)  # type: ignore[misc]
+                with _thunder.tentatively(self._trace) as bsyms:
                     args, kwargs = self._values.proxies((args, kwargs))
-                    self._check(call, lines, part.result, result := _symbol_for(function)(*args, **kwargs))  # type: ignore[misc]
-                    self._values.bind(part.result, result)
+                    self._check(call, bsyms, op.result, result := _symbol_for(function)(*args, **kwargs))  # type: ignore[misc]
+                    self._values.bind(op.result, result)
             return True
         return False
 
     @contextmanager
     def _attempt(self, call: Rehearsal) -> Iterator[list[BoundSymbol]]:
-        """Thunder has no one kind of error for a call that it cannot take."""
+        """Trace tentatively, and undo that on any error. Thunder has no one kind for a call that it cannot take."""
         try:
-            with _thunder.tentatively(self._trace) as lines:
-                yield lines
+            with _thunder.tentatively(self._trace) as bsyms:
+                yield bsyms
         except Exception as error:
             logger.debug("Thunder does not take this call of %s: %r", call.name, error)
 
     def _bind(self, expected: Any, result: Any) -> None:
-        """An argument that is returned keeps its name, as it does where Thunder's interpreter holds it."""
+        """Bind each new tensor to its proxy. A returned argument keeps its name, as in Thunder's interpreter."""
         for value, proxy in zip(leaves_of(expected), leaves_of(result)):
             if isinstance(value, torch.Tensor) and not self._values.knows(value):
                 self._values.bind(value, proxy)
 
-    def _check(self, call: Rehearsal, lines: Sequence[BoundSymbol], expected: Any, result: Any) -> None:
-        """Raise unless `lines` give tensors like eager's, and have the gradient that is wanted."""
+    def _check(self, call: Rehearsal, bsyms: Sequence[BoundSymbol], expected: Any, result: Any) -> None:
+        """Raise unless `bsyms` give tensors like eager's, and have the gradient that is wanted."""
         if expected is not None and _described(result) != _described(expected):
             raise _UnlikeEagerError
-        if not all(trust.is_trusted(line, call.has_gradient) for line in lines):
+        if not all(trust.is_trusted(bsym, call.has_gradient) for bsym in bsyms):
             raise NotImplementedError("No test shows that Thunder's formula is right.")
-        others = [line for line in lines if not _entries.is_implemented(line, with_gradient=call.has_gradient)]
+        others = [bsym for bsym in bsyms if not _entries.is_implemented(bsym, with_gradient=call.has_gradient)]
         # For these Thunder only calls torch, and runs forward again for a gradient. But it knows their views.
-        if any(OpTags.AUTO_REGISTERED in (line.sym.tags or ()) for line in others) and not call.returns_views:
+        if any(OpTags.AUTO_REGISTERED in (bsym.sym.tags or ()) for bsym in others) and not call.returns_views:
             raise NotImplementedError("Thunder has no rule of its own.")
-        is_thunders = len(others) == len(lines) and all(line.sym.executor is not history.executor for line in lines)
-        # Thunder applies its rules to every line that reads a float, whether a gradient reaches that or not.
-        inputs = [arg for arg in tensors_in(free_proxies(lines)) if _thunder.is_inexact(arg)]
+        is_thunders = len(others) == len(bsyms) and all(bsym.sym.executor is not history.executor for bsym in bsyms)
+        # Thunder applies its rules to every call that reads a float, whether a gradient reaches that or not.
+        inputs = [arg for arg in tensors_in(free_proxies(bsyms)) if _thunder.is_inexact(arg)]
         if is_thunders and inputs and torch.is_grad_enabled():
-            key = repr([(line.sym.id, mapped(_described_leaf, (line.args, line.kwargs))) for line in lines])
+            key = repr([(bsym.sym.id, mapped(_described_leaf, (bsym.args, bsym.kwargs))) for bsym in bsyms])
             if key not in self._differentiable:
-                self._differentiable[key] = _entries.differentiates(self._trace, lines, inputs)
+                self._differentiable[key] = _entries.differentiates(self._trace, bsyms, inputs)
             if call.has_gradient and not self._differentiable[key]:
                 raise NotImplementedError("Thunder passes no gradient where eager does.")
 

@@ -1,4 +1,4 @@
-"""Trace a call as one line that torch runs. Its rehearsal says what it writes, views and needs."""
+"""Trace a call as one bound symbol that torch runs. Its rehearsal says what it writes, views and needs."""
 
 from __future__ import annotations
 
@@ -24,14 +24,14 @@ from thunder_contracts.semantics import aten
 
 
 class _Function:
-    """The call as a function of the line's arguments.
+    """The call as a function of the bound symbol's arguments.
 
     Args:
         function: What the program called.
-        template: Its arguments, with a `_Reference` for each that the line supplies.
+        template: Its arguments, with a `_Reference` for each that the bound symbol supplies.
         state: The settings that it must run under.
         copied: The positions of arguments of which it gets a copy to write to. The copies are returned last.
-        picked: The positions of the line's results among the leaves of the call's.
+        picked: The positions of the bound symbol's results among the leaves of the call's.
     """
 
     def __init__(
@@ -67,7 +67,7 @@ class _Function:
 
 
 class _Reference:
-    """An argument of the line, or a view of it with the shape, strides and offset in `geometry`."""
+    """An argument of the bound symbol, or a view of it with the shape, strides and offset in `geometry`."""
 
     def __init__(self, position: int, geometry: Any = None) -> None:
         self.position, self.geometry = position, geometry
@@ -80,7 +80,7 @@ class _Arguments:
     """Collects the tensors and symbolic numbers of a call.
 
     Attributes:
-        values: The line's arguments.
+        values: The bound symbol's arguments.
         wanted: The positions of those that need a gradient.
         positions: By its id, the position of each of the call's tensors, or of its base.
     """
@@ -105,7 +105,10 @@ class _Arguments:
         return _Reference(position, None if base is leaf else mapped(self._reference, geometry))
 
     def _dense_base_of(self, tensor: torch.Tensor) -> torch.Tensor:
-        """A view with gaps gets eager's strides by being taken again, once a contract has had its base laid out so."""
+        """Return `tensor` if it is dense, else a known dense base of it, if any.
+
+        A view with gaps gets eager's strides by being taken again, once a contract has had its base laid out so.
+        """
         bases = [_torch.base_of(tensor), *([] if tensor.requires_grad else self._known.sharing(tensor)[:1])]
         known = (base for base in bases if base is not None and self._known.knows(base) and base.dtype is tensor.dtype)
         return next((each for each in (tensor, *known) if _order_of(each) is not None), tensor)
@@ -117,7 +120,7 @@ class _Arguments:
 
 
 def _is_only_a_pattern(tensor: torch.Tensor, call: Rehearsal) -> bool:
-    """A user's function may give a gradient to an argument that it does not read."""
+    """Return whether a torch function never reads `tensor`. A user's may give a gradient to an unread argument."""
     return _torch.is_torchs(call.function) and bool(call.dispatched) and not aten.is_read(tensor, call.dispatched)
 
 
@@ -131,14 +134,14 @@ def _order_of(tensor: torch.Tensor) -> tuple[int, ...] | None:
 def by_torch(
     call: Rehearsal, values: Values, state: settings.Settings, before_backward: set[Any] | None, instead: Any
 ) -> list[TensorProxy]:
-    """Add the lines for `call`. Return what the trace must compute even if nothing reads it.
+    """Add the bound symbols for `call`. Return what the trace must compute even if nothing reads it.
 
     Args:
         call: Its rehearsal.
         values: Where its arguments are looked up, and its results bound.
         state: The settings that it must run under.
-        before_backward: If a gradient rule will make the line, the memory that backward did not make. There, no other
-            line may write.
+        before_backward: If a gradient rule will make the call, the memory that backward did not make. There, no other
+            call may write.
         instead: A function to run in place of the rehearsed one, of which nothing else is known.
     """
     in_backward = before_backward is not None
@@ -153,23 +156,30 @@ def by_torch(
     picked = [places[id(leaf)] for leaf in call.made]
     function = _Function(instead or call.function, arguments.template, state, copied, picked)
 
-    custom = [part.op for part in call.dispatched if _torch.is_custom_operator(part.op)]
+    custom = [inner.op for inner in call.dispatched if _torch.is_custom_operator(inner.op)]
     name = library.name_of(call.function) if _torch.is_custom_operator(call.function) else call.name.strip("_")
-    line = TorchCall(function, name, repr(function), kind)
-    line.outputs = [_output(call, arguments, result) for result in results] or [Output(torch.bool, torch.device("cpu"))]
-    line.draws = any(aten.draws(part) or not part.is_aten for part in call.dispatched)
-    line.wanted = [call.has_gradient and position in arguments.wanted for position in range(len(arguments.values))]
+    torch_call = TorchCall(function, name, repr(function), kind)
+    torch_call.outputs = [_output(call, arguments, result) for result in results] or [
+        Output(torch.bool, torch.device("cpu"))
+    ]
+    torch_call.draws = any(aten.draws(inner) or not inner.is_aten for inner in call.dispatched)
+    torch_call.wanted = [
+        call.has_gradient and position in arguments.wanted for position in range(len(arguments.values))
+    ]
     read = call.leading_to(call.saved)
-    line.unread = [p for p, v in enumerate(arguments.values) if _torch.is_inexact(v) and memory_of(v) not in read]
-    line.orders = _orders(arguments.values) if exact else {}
-    line.custom, line.is_checked = custom, all(op in library_operators() or needs_by_tags(op) for op in custom)
+    torch_call.unread = [p for p, v in enumerate(arguments.values) if _torch.is_inexact(v) and memory_of(v) not in read]
+    torch_call.orders = _orders(arguments.values) if exact else {}
+    torch_call.custom, torch_call.is_checked = (
+        custom,
+        all(op in library_operators() or needs_by_tags(op) for op in custom),
+    )
     if is_in_place:
         is_kept = [not in_backward or memory_of(arguments.values[position]) in values.inputs for position in written]
-        line.writes = [position for position, kept in zip(written, is_kept) if kept]
-        line.destroys = [position for position, kept in zip(written, is_kept) if not kept]
+        torch_call.writes = [position for position, kept in zip(written, is_kept) if kept]
+        torch_call.destroys = [position for position, kept in zip(written, is_kept) if not kept]
 
     shapes = values.proxies([tuple(getattr(result, "shape", ())) for result in results]) or [(0,)]
-    outputs = leaves_of(in_torch.symbol_for(name)(line, *values.proxies(arguments.values), shapes=shapes))
+    outputs = leaves_of(in_torch.symbol_for(name)(torch_call, *values.proxies(arguments.values), shapes=shapes))
     for output in outputs if call.wanted and not call.has_gradient else ():
         output.tags.add(ProxyTag.DETACHED_AUTOGRAD_GRAPH)
     values.bind(call.made, outputs[: len(call.made)])
@@ -194,7 +204,7 @@ def _writes_in_place(call: Rehearsal, values: Values, kind: Kind, before_backwar
     targets = set(map(memory_of, call.written))
     others = [tensor for tensor in (*call.tensors, *call.made) if isinstance(tensor, torch.Tensor)]
     is_shared = sum(memory_of(tensor) in targets for tensor in others) > len(targets)
-    if any(part.op is _fakes.TRITON_LAUNCH for part in call.dispatched) or (is_shared and len(call.dispatched) > 1):
+    if any(inner.op is _fakes.TRITON_LAUNCH for inner in call.dispatched) or (is_shared and len(call.dispatched) > 1):
         return True
     if before_backward is not None:
         return not targets.isdisjoint(before_backward)

@@ -42,7 +42,7 @@ class _Traced(NamedTuple):
 
 
 class CompiledGraph:
-    """Dynamo's guards vouch for a call's arguments, so it checks only what they leave open.
+    """Runs one of Dynamo's graphs. Of a call's arguments, it checks only what Dynamo's guards leave open.
 
     Args:
         module: The graph.

@@ -36,23 +36,25 @@ def _checkpoint(tracer: Tracer, node: fx.Node, args: Sequence[Any], kwargs: dict
     saves, kept = _dynamo.checkpoint_policy(args[0]), list[torch.Tensor]()
 
     def observe(call: Rehearsal) -> None:
-        answers = [saves(part.op, *part.args, **part.kwargs) for part in call.dispatched]  # A policy may count them.
+        answers = [
+            saves(inner.op, *inner.args, **inner.kwargs) for inner in call.dispatched
+        ]  # A policy may count them.
         if any(answers):
             kept.extend(tensors_of(call.made))
 
     tracer.observers.append(observe)
-    with _thunder.tentatively(tracer.trace) as lines:
+    with _thunder.tentatively(tracer.trace) as bsyms:
         results = tracer.run(args[0], args[1:])
     tracer.observers.pop()
-    saved = {proxy.name for proxy in (*free_proxies(lines), *tracer.values.proxies(tensors_of((results, kept))))}
-    for output in (output for line in lines for output in line.flat_proxy_outs):
+    saved = {proxy.name for proxy in (*free_proxies(bsyms), *tracer.values.proxies(tensors_of((results, kept))))}
+    for output in (output for bsym in bsyms for output in bsym.flat_proxy_outs):
         if output.name not in saved:
             output.tags.add(ProxyTag.RECOMPUTE_IN_BACKWARD)
     return results
 
 
 def _cond(tracer: Tracer, node: fx.Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """Each branch gets a trace of its own, so that executors claim its calls."""
+    """Trace `cond`. Each branch gets a trace of its own, so that executors claim its calls."""
     predicate, if_true, if_false, operands = args
     if not isinstance(predicate, torch.Tensor) and _fakes.value_of(predicate) is not None:
         return tracer.run(if_true if predicate else if_false, operands)
@@ -68,7 +70,7 @@ def _cond(tracer: Tracer, node: fx.Node, args: Sequence[Any], kwargs: dict[str, 
 
 
 def _by_inductor(tracer: Tracer, node: fx.Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """On a GPU, torch's own way without Inductor is far slower, and writes every score to memory."""
+    """Trace a call that Inductor runs on a GPU. torch's own way is far slower, and writes every score to memory."""
     module, operands = graph_of(node, args, kwargs)
     call = Rehearsal(node.target, args, kwargs)  # type: ignore[arg-type]
     call.args, call.kwargs = operands, {}
@@ -77,10 +79,10 @@ def _by_inductor(tracer: Tracer, node: fx.Node, args: Sequence[Any], kwargs: dic
 
 
 class _Backward:
-    """The lines of an `autograd.Function`'s backward, to be traced anew each time that autodiff asks for them."""
+    """The bound symbols of an `autograd.Function`'s backward, traced anew each time that autodiff asks for them."""
 
-    def __init__(self, lines: Sequence[BoundSymbol], parameters: Sequence[Proxy], results: Sequence[Any]) -> None:
-        self._lines, self._parameters, self._results = lines, parameters, results
+    def __init__(self, bsyms: Sequence[BoundSymbol], parameters: Sequence[Proxy], results: Sequence[Any]) -> None:
+        self._bsyms, self._parameters, self._results = bsyms, parameters, results
 
     def __call__(self, *args: Proxy) -> list[Any]:
         current = {old.name: new for old, new in zip(self._parameters, args)}
@@ -88,9 +90,9 @@ class _Backward:
         def read(leaf: Any) -> Any:
             return current.get(leaf.name, leaf) if isinstance(leaf, Proxy) else leaf
 
-        for line in self._lines:
-            result = line.sym(*mapped(read, line.args), **mapped(read, line.kwargs))
-            pairs = zip(leaves_of(line.output), leaves_of(result))
+        for bsym in self._bsyms:
+            result = bsym.sym(*mapped(read, bsym.args), **mapped(read, bsym.kwargs))
+            pairs = zip(leaves_of(bsym.output), leaves_of(result))
             current.update((old.name, new) for old, new in pairs if isinstance(old, Proxy))
         return mapped(read, self._results)
 
@@ -112,7 +114,7 @@ register_grad(_with_backward, _function_gradient)
 
 
 def _autograd_function(tracer: Tracer, node: fx.Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """Forward's lines are the trace's own. A last one ties them to the lines of backward."""
+    """Inline the forward of an `autograd.Function`, and add a bound symbol that ties it to its backward."""
     forward, backward, *operands = args
     context, inputs = _dynamo.autograd_function_arguments(operands, kwargs)
     is_wanted = [getattr(each, "requires_grad", False) and torch.is_grad_enabled() for each in inputs]
@@ -126,7 +128,7 @@ def _autograd_function(tracer: Tracer, node: fx.Node, args: Sequence[Any], kwarg
         for position, leaf in enumerate(leaves)
         if _torch.is_inexact(leaf) and position not in kwargs["non_differentiable_idx"]
     ]
-    with torch.no_grad(), _thunder.recording(tracer.trace) as lines:
+    with torch.no_grad(), _thunder.recording(tracer.trace) as bsyms:
         incoming = [_new_gradient(tracer, leaves[position]) for position in chosen]
         given = [
             incoming[chosen.index(position)] if position in chosen else _zeros(tracer, leaf)
@@ -138,9 +140,9 @@ def _autograd_function(tracer: Tracer, node: fx.Node, args: Sequence[Any], kwarg
             (t, _as_autograd(tracer, g, t)) for t, g, flag in zip(inputs, found, is_wanted) if flag and g is not None
         ]
         gradients = tracer.values.proxies([gradient for _, gradient in pairs])
-    lines = [line for line in lines if not _thunder.switches_a_mode(line)]
+    bsyms = [bsym for bsym in bsyms if not _thunder.switches_a_mode(bsym)]
     ending = prims.python_return.bind(gradients, output=None)
-    free = [proxy for proxy in free_proxies([*lines, ending]) if proxy.name not in {p.name for p in parameters}]
+    free = [proxy for proxy in free_proxies([*bsyms, ending]) if proxy.name not in {p.name for p in parameters}]
     _entries.follow_grad_mode()
     outputs, tensors = tracer.values.proxies(([leaves[position] for position in chosen], [t for t, _ in pairs]))
     given_memory = set(map(memory_of, tensors_of(operands)))
@@ -148,7 +150,7 @@ def _autograd_function(tracer: Tracer, node: fx.Node, args: Sequence[Any], kwarg
         if memory_of(leaves[position]) in given_memory:  # Autograd must not get the argument itself as a result.
             outputs[index] = with_gradient(outputs[index], None)
             outputs[index].tags.add(ProxyTag.DETACHED_AUTOGRAD_GRAPH)
-    proxies = _with_backward(outputs, tensors, free, _Backward(lines, [*parameters, *free], gradients))
+    proxies = _with_backward(outputs, tensors, free, _Backward(bsyms, [*parameters, *free], gradients))
     for position, proxy in zip(chosen, proxies):
         leaves[position] = _fakes.with_history(leaves[position])
         tracer.values.bind(leaves[position], proxy)
@@ -156,10 +158,10 @@ def _autograd_function(tracer: Tracer, node: fx.Node, args: Sequence[Any], kwarg
 
 
 def _run_backward(tracer: Tracer, backward: fx.GraphModule, args: Sequence[Any]) -> list[Any]:
-    """If it writes to shared memory or launches a Triton kernel, torch runs it as one call."""
+    """Trace `backward` and return its results. If it writes to shared memory or launches Triton, it is one call."""
 
     def whole_backward(*args: Any) -> list[Any]:
-        """An argument that is returned may be a copy by then. The graph ends by turning gradients on."""
+        """Return detached results: a returned argument may be a copy by then. The graph ends by enabling gradients."""
         with torch.no_grad():
             return [None if result is None else result.detach() for result in leaves_of(backward(*args))]
 
@@ -189,7 +191,7 @@ def _zeros(tracer: Tracer, result: Any) -> torch.Tensor | None:
 
 
 def _as_autograd(tracer: Tracer, gradient: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
-    """Autograd sums and casts what a backward returns, to fit its tensor."""
+    """Return `gradient` summed and cast to fit `tensor`, as autograd does with what a backward returns."""
     summed = tracer.call(torch.Tensor.sum_to_size, (gradient, tensor.shape), {})
     return tracer.call(torch.Tensor.to, (summed, tensor.device, tensor.dtype), {})
 

@@ -26,7 +26,7 @@ class Rehearsal:
 
     Attributes:
         function: What was called, with `args` and `kwargs`.
-        name: Its name, fit for a line of a trace.
+        name: Its name, fit for a symbol in a trace.
         tensors: The tensors among the arguments.
         wanted: The ids of those that need a gradient.
         is_guessed: Whether it ran only with guesses for the values of some arguments.
@@ -65,7 +65,10 @@ class Rehearsal:
                 return self.function(*args, **kwargs), watch.calls
 
     def _run_on_guesses(self, error: Exception) -> tuple[Any, list[_fakes.Dispatched]]:
-        """torch reads some arguments on the host, such as an index with no axes. Their values must change no size."""
+        """Run the call with 0 and with 1 for each value that torch may read on the host, and return the first run.
+
+        An index with no axes is such a value. It must change no size.
+        """
         runs, self.is_guessed = [], True
         for guess in (0, 1):
             with suppress(Exception):
@@ -82,7 +85,7 @@ class Rehearsal:
         return tensor.detach()
 
     def _written(self) -> list[torch.Tensor]:
-        """A write counts for the argument that it names, or else for each one in that memory."""
+        """Return the written arguments: the one that a write names, or else each one in that memory."""
         targets = [target for call in self.dispatched for target in call.written()]
         named = {id(target) for target in targets} & set(map(id, self.tensors))
         memories = {memory_of(target) for target in targets if id(target) not in named}
@@ -98,7 +101,7 @@ class Rehearsal:
 
     @property
     def tracks_its_writes(self) -> bool:
-        return any(part.is_tracked and part.written() for part in self.dispatched)
+        return any(inner.is_tracked and inner.written() for inner in self.dispatched)
 
     @property
     def returns_views(self) -> bool:

@@ -41,11 +41,11 @@ Rule = Callable[["Tracer", fx.Node, Sequence[Any], dict[str, Any]], Any]
 
 
 class OutOfOrderError(Exception):
-    """A line of a gradient rule would write to shared memory, or have another effect, which nothing keeps in order."""
+    """A call in a gradient rule would write to shared memory, or have another effect, which nothing keeps in order."""
 
 
 class Tracer:
-    """Adds the lines of a graph to `trace`.
+    """Adds the bound symbols of a graph to `trace`.
 
     Args:
         trace: The current trace.
@@ -129,16 +129,16 @@ class Tracer:
         return call.result
 
     def add(self, call: Rehearsal, instead: Callable[..., Any] | None = None, is_whole: bool = False) -> None:
-        """Add the lines for a call that has been rehearsed.
+        """Add the bound symbols for a call that has been rehearsed.
 
         Args:
             call: Its rehearsal.
             instead: A function for torch to run in place of the rehearsed one.
             is_whole: Whether it is a whole backward, which may write as it likes.
         """
-        for part in call.dispatched:
-            if "inplace_view" in part.tags and any(part.args[0] is tensor for tensor in call.tensors):
-                raise UntraceableError(f"`{part.name}` changes the size or memory of a tensor; make a new one")
+        for inner in call.dispatched:
+            if "inplace_view" in inner.tags and any(inner.args[0] is tensor for tensor in call.tensors):
+                raise UntraceableError(f"`{inner.name}` changes the size or memory of a tensor; make a new one")
         if any(memory_of(tensor) in self.values.inputs for tensor in call.written):
             self.writes_inputs = True
             self.gives_inputs_a_history |= bool(call.wanted)
@@ -150,7 +150,7 @@ class Tracer:
         with _fakes.not_faking():
             if not in_backward:
                 _entries.follow_grad_mode()
-            if is_for_torch or not (thunder.by_executor(call) or thunder.whole(call) or thunder.in_parts(call)):
+            if is_for_torch or not (thunder.by_executor(call) or thunder.whole(call) or thunder.decomposed(call)):
                 self.effects += by_torch(call, self.values, state, self.before_backward, instead)
         for observe in self.observers:
             observe(call)
@@ -163,7 +163,7 @@ class Tracer:
         assert self.before_backward is not None
         if not call.made and not call.written:
             raise OutOfOrderError
-        launches = any(part.op is _fakes.TRITON_LAUNCH for part in call.dispatched)
+        launches = any(inner.op is _fakes.TRITON_LAUNCH for inner in call.dispatched)
         for tensor in call.written:
             if launches or memory_of(tensor) in self.before_backward or len(self.values.sharing(tensor)) > 1:
                 raise OutOfOrderError

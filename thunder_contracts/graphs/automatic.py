@@ -42,7 +42,7 @@ _graphed: WeakSet[Schedule] = WeakSet()
 
 
 def capture_where_it_pays(trace: TraceCtx, state: TraceState) -> TraceCtx:
-    """Return `trace` with a first line that may hand a call to its graphs, and a last that stops the clock."""
+    """Return `trace` with a first bound symbol that may hand a call to its graphs, and a last that stops the clock."""
     is_forward = direction_of(trace) == "forward"
     backward = _compilation.pending_backward() if is_forward else None
     schedule = _schedule_for(trace, backward, state) if is_forward else _tagged(trace)
@@ -51,9 +51,9 @@ def capture_where_it_pays(trace: TraceCtx, state: TraceState) -> TraceCtx:
     if backward:
         backward.tags.add(schedule)
     graphed = _Graphed(trace, state, schedule, unwraps=is_forward and not backward)
-    *lines, ending = trace.bound_symbols
+    *bsyms, ending = trace.bound_symbols
     stop = _thunder.operator(executor, "stop_clock", schedule.stop_clock).bind(output=None)
-    timed = with_bsyms(trace, [*lines, stop, ending])
+    timed = with_bsyms(trace, [*bsyms, stop, ending])
     choose = partial(schedule.before_forward if is_forward else schedule.before_backward, graphed)
     return with_variants(timed, "graphs", choose, "CUDA graphs run instead, once they are found to pay")
 
@@ -63,15 +63,15 @@ def _tagged(backward: TraceCtx) -> Schedule | None:
 
 
 def _schedule_for(forward: TraceCtx, backward: TraceCtx | None, state: TraceState) -> Schedule | None:
-    """Return None for a function that has collectives, or runs on several GPUs or none."""
+    """Return a function's schedule, or None if it has collectives, or runs on several GPUs or none."""
     traces = [forward, *filter(None, [backward])]
-    lines = [line for trace in traces for line in trace.bound_symbols]
-    devices = {t.device.index for line in lines for t in tensors_in(line.output) if t.device.type == "cuda"}
-    if len(devices) != 1 or any(isinstance(a, (ProcessGroup, FutureTensorProxy)) for b in lines for a in b.flat_args):
+    bsyms = [bsym for trace in traces for bsym in trace.bound_symbols]
+    devices = {t.device.index for bsym in bsyms for t in tensors_in(bsym.output) if t.device.type == "cuda"}
+    if len(devices) != 1 or any(isinstance(a, (ProcessGroup, FutureTensorProxy)) for b in bsyms for a in b.flat_args):
         return None
     promises = (promise for planned in state.plan(forward).calls for promise in planned.call.promises)
     made = sum(static_bytes(promise.output) for promise in promises if not promise.aliases)
-    inside = (p.output for line in lines for p in primitives(line) if p.sym.id in LIBRARY_CALLS)
+    inside = (p.output for bsym in bsyms for p in primitives(bsym) if p.sym.id in LIBRARY_CALLS)
     returned = [forward.bound_symbols[-1].args[0]["output"], backward and backward.bound_symbols[-1].args]
     sizes = list(map(static_bytes, tensors_in(returned)))
     held = made + sum(sizes) + 2 * max(map(static_bytes, inside), default=0)
@@ -79,7 +79,7 @@ def _schedule_for(forward: TraceCtx, backward: TraceCtx | None, state: TraceStat
 
 
 class _Graphed:
-    """One pass with its CUDA graphs. It is cut into them when it is first wanted."""
+    """One pass with its CUDA graphs. It is partitioned into them when it is first wanted."""
 
     def __init__(self, trace: TraceCtx, state: TraceState, schedule: Schedule, unwraps: bool) -> None:
         self._trace, self._state, self._schedule, self._unwraps = trace, state, schedule, unwraps
@@ -105,7 +105,7 @@ class _Lap:
         self._last.record(self._stream)
 
     def gpu_seconds(self) -> float:
-        """This never waits. A GPU that is still behind is not what waits."""
+        """Return the time on the GPU without waiting: infinity if it is still behind, and so is not the idle side."""
         return self._first.elapsed_time(self._last) / 1000 if self._last.query() else float("inf")
 
 

@@ -30,10 +30,10 @@ from thunder_contracts.state import TraceState
 
 
 def with_graphs(trace: TraceCtx, state: TraceState, allows: Callable[[int], bool]) -> tuple[TraceCtx, list[Region]]:
-    """Return that trace and its regions. Before a capture they ask `allows`, with the bytes that it would copy in."""
+    """Return `trace` with graphs, and its regions. Before a capture they ask `allows`, with the bytes to copy in."""
     plan, record = state.plan(trace), state.record
-    *lines, ending = trace.bound_symbols
-    calls = [state.call(bsym) for bsym in lines if not _unpacks(bsym) and bsym.sym.id is not PrimIDs.DEL]
+    *original, ending = trace.bound_symbols
+    calls = [state.call(bsym) for bsym in original if not _unpacks(bsym) and bsym.sym.id is not PrimIDs.DEL]
     aliasing = Aliasing(calls, list(tensors_in(ending.args[:1])), list(tensors_in(ending.args[1:])), to_user=True)
     # Memory now orders the calls, so the symbols that only rename tensors can go, and tie nothing together.
     groups, reasons = partition([call for call in calls if not call.only_renames], aliasing, activations(trace))
@@ -59,7 +59,7 @@ def with_graphs(trace: TraceCtx, state: TraceState, allows: Callable[[int], bool
     }
     saved = list(tensors_in(trace.args[0])) if plan.direction == "backward" else []
     alignment = max((edge.demand.need.widest_alignment for t in plan.calls for edge in t.edges), default=1)
-    bsyms, regions = [bsym for bsym in lines if _unpacks(bsym)], list[Region]()
+    bsyms, regions = [bsym for bsym in original if _unpacks(bsym)], list[Region]()
     reuses_saved = plan.direction == "backward" and any(c.destroyed or c.bsym.kwargs.get("owns") for c in calls)
     for index, (group, body) in enumerate(zip(groups, bodies)):
         if group.device is None:
@@ -108,7 +108,7 @@ def _unpooled(*tensors: object) -> list[object]:
 
 
 def _unpacks(bsym: BoundSymbol) -> bool:
-    """Return whether `bsym` belongs to the lines that take a trace's arguments apart."""
+    """Return whether `bsym` is one of the bound symbols that take a trace's arguments apart."""
     return bsym.sym.id is PrimIDs.UNPACK_TRIVIAL or any(isinstance(p, CollectionProxy) for p in bsym.flat_proxy_args)
 
 

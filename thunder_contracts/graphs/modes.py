@@ -23,7 +23,10 @@ def capture_graphs(trace: TraceCtx, state: TraceState) -> TraceCtx:
 
 
 def _for_thunders_graphs(bsym: BoundSymbol) -> BoundSymbol:
-    """`CUDAGraphTransform` checks no device, and leaves on the host only a symbol whose id is `PrimIDs.ITEM`."""
+    """Return `bsym`, with the id `PrimIDs.ITEM` if it must stay on the host.
+
+    `CUDAGraphTransform` checks no device, and leaves out only a symbol with that id.
+    """
     devices = {tensor.device for tensor in tensors_in((bsym.args, bsym.output)) if tensor.device.type != "meta"}
     kind = kind_of(bsym)
     runs_on_host = kind in ("restore_device", "eager", "announce") or (kind is not None and len(devices) > 1)

@@ -1,4 +1,4 @@
-"""Cut a trace into as few CUDA graphs as its operators allow. This is pure, and names no executor.
+"""Partition a trace into as few CUDA graphs as its operators allow. This is pure, and names no executor.
 
 Calls are put into stages that alternate between the host and a graph. Captured calls keep their order, and so do the
 others; a call passes one of the other kind only if neither data nor memory links them.
@@ -38,10 +38,10 @@ def partition(calls: Sequence[Call], aliasing: Aliasing, moving: set[str]) -> tu
     reasons |= {call: reason for call in calls if (reason := _obstacle(call))}
     while True:
         groups = list(_groups(_stages(calls, aliasing, reasons)))
-        parted = [call for call in _parted_collectives(groups) if call not in reasons]
-        if not parted:
+        split = [call for call in _split_collectives(groups) if call not in reasons]
+        if not split:
             return groups, reasons
-        reasons.update(dict.fromkeys(parted, "a collective and its wait must share a graph, or both stay outside"))
+        reasons.update(dict.fromkeys(split, "a collective and its wait must share a graph, or both stay outside"))
 
 
 def _devices(call: Call) -> set[str]:
@@ -129,7 +129,7 @@ def _may_launch(call: Call) -> bool:
     return makes_future or bool(call.written) or any(not (p.surely_aliases or p.as_on_meta) for p in call.promises)
 
 
-def _parted_collectives(groups: Sequence[Group]) -> Iterator[Call]:
+def _split_collectives(groups: Sequence[Group]) -> Iterator[Call]:
     """Yield each collective and wait whose handle would cross the edge of a graph."""
     pending: dict[str, tuple[Call, Group]] = {}
     for group in groups:

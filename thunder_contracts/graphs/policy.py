@@ -35,7 +35,7 @@ def is_cheap(copied_bytes: int, host_seconds: float) -> bool:
 
 
 def has_headroom(held: int, unused: int) -> bool:
-    """Eager code cannot take memory back from a graph's pool, as it can from the allocator's cache."""
+    """Return whether graphs may hold `held` bytes. Eager code can take back cached memory, but not a pool's."""
     return (held + OVERHEAD) * HEADROOM <= unused
 
 

@@ -135,7 +135,10 @@ class Region:
         self._cases, self._graphs = {}, {}
 
     def _run_plainly(self, args: list[Any]) -> list[Any]:
-        """Some kernels leave state on the host that a capture puts on the GPU. Checkpointing compares the two runs."""
+        """Run without a graph, and move results on the CPU to the GPU.
+
+        Some kernels leave state on the host that a capture puts on the GPU. Checkpointing compares the two runs.
+        """
         self._plain_runs += 1
         results = self._function([_taken(args)])
         return [r.to(self._device, non_blocking=True) if getattr(r, "is_cpu", False) else r for r in results]

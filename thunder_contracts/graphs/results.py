@@ -61,7 +61,7 @@ class Results:
         self._dataless: dict[int, Tensor] = {}
         self._uncopied: dict[int, Tensor] = {}
         self._wholes: list[Tensor] = []
-        self._parts: list[tuple[int, int, View | None]] = []
+        self._copy_views: list[tuple[int, int, View | None]] = []
         own: dict[torch.UntypedStorage, dict[int, Tensor]] = defaultdict(dict)
         for position, result in enumerate(results):
             if is_resident(result) and (source := sources.find(result)):
@@ -91,7 +91,7 @@ class Results:
     def _add_copied(self, storage: torch.UntypedStorage, tensors: dict[int, Tensor]) -> None:
         whole = whole_of(list(tensors.values()))
         for position, tensor in tensors.items():
-            self._parts.append(
+            self._copy_views.append(
                 (position, len(self._wholes), None if tensor is whole else View(tensor, whole.data_ptr()))
             )
         self._wholes.append(moved_to(storage, whole))
@@ -105,7 +105,7 @@ class Results:
         with _torch.device_guard(self._device):
             copies = list(starmap(_torch.empty_on_current_gpu, self._blanks))
         self._copier.write(copies)
-        for bases, views in ((args, self._views), (copies, self._parts)):
+        for bases, views in ((args, self._views), (copies, self._copy_views)):
             for position, index, view in views:
                 results[position] = view.of(bases[index]) if view else bases[index]
         return results

@@ -22,7 +22,7 @@ from thunder_contracts.plan.dtype_clauses import as_in_torch, speaks_of_torch_dt
 
 
 class Arguments:
-    """A slot is a position among the call's tensors, with lists flattened.
+    """A call's arguments, by name and by slot. A slot is a position among its tensors, with lists flattened.
 
     Args:
         bsym: The call.
@@ -69,13 +69,13 @@ class Arguments:
         return self._run(clause, {n: v if n == "bsym" else tree_map(shown, v) for n, v in asked.items()})
 
     def evaluate_on(self, clause: Clause, values: Sequence[Any]) -> Any:
-        """Return what it says when it is given real `values`, one for each of `variables`."""
+        """Return what `clause` says when it is given real `values`, one for each of `variables`."""
         real = {proxy.name: value for proxy, value in zip(self.variables, values)}
         asked = {name: value for name, value in self._asked_by(clause).items() if name != "bsym"}
         return self._run(clause, tree_map(lambda leaf: real[leaf.name] if isinstance(leaf, Proxy) else leaf, asked))
 
     def asked_with(self, clause: Clause, tensors: Sequence[Any]) -> dict[str, Any]:
-        """Return the arguments that it asks for, with one of `tensors` in each slot."""
+        """Return the arguments that `clause` asks for, with one of `tensors` in each slot."""
         given = {proxy.name: tensor for proxy, tensor in zip(self.tensors, tensors)}
         asked = {name: value for name, value in self._asked_by(clause).items() if name != "bsym"}
         return tree_map(lambda leaf: given[leaf.name] if isinstance(leaf, TensorProxy) else leaf, asked)

@@ -20,7 +20,7 @@ def linked_need(slot: int, demands: Mapping[int, Demand], layouts: Mapping[int, 
         settled: The slots that have been repaired already.
 
     Raises:
-        UnmeetableError: If the tensors cannot be brought into line.
+        UnmeetableError: If the tensors cannot be made to agree.
     """
     need = _ordered(demands[slot], layouts)
     group = [slot]

@@ -309,7 +309,7 @@ def _judge_distributed(call: Call, demand: Demand, raises: bool) -> Verdict:
 
 
 def _are_coupled(edges: list[Edge], open_edges: list[Edge], uses: list[Use]) -> bool:
-    """Return whether repairing one argument of a call can break the contract, or cut an alias, of another."""
+    """Return whether repairing one argument of a call can break the contract, or split an alias, of another."""
     demands = [edge.demand for edge in edges]
     if open_edges and any(demand.like or demand.matches or demand.apart for demand in demands):
         return True

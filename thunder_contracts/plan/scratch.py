@@ -20,7 +20,7 @@ class Scratch:
     """When one destroyed argument must be copied first.
 
     Attributes:
-        always: The caller or a later line may read it.
+        always: The caller or a later call may read it.
         if_retained: Forward saved it, so it is needed again under `retain_graph`.
         if_overlapping: The other slots of the call that it may share elements with.
     """

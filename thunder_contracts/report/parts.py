@@ -62,7 +62,7 @@ class Part:
         return [meta[RECORD] for meta in metas if RECORD in meta]
 
     def compilation(self) -> Compilation:
-        """Under Dynamo, count for the Python frame that was compiled most often."""
+        """Return how often it was compiled. Under Dynamo, that is for the Python frame that was compiled most often."""
         firsts = [(_dynamo.frame_of(g.original_graph_module), g.thunder_compiled_fns[:1]) for g in self.graphs]
         counts, sizes = Counter[int](), set()
         for frame, functions in firsts or [(0, self.functions)]:

@@ -256,6 +256,6 @@ class Record:
     """The variant that ran last, if one did."""
 
     def add_sites(self, symbol: str, *sites: Site) -> None:
-        """Note the sites that a line writes to, so that a CUDA graph that replays the line can report them."""
+        """Note the sites that a bound symbol writes to, so that a CUDA graph that replays it can report them."""
         self.sites += sites
         self.sites_by_symbol[symbol] = list(sites)

@@ -94,8 +94,8 @@ class Report:
         def annotated(bsym: BoundSymbol) -> BoundSymbol:
             edges = [edge for recorded, edge in self._notes.items() if recorded.consumer in bsym.tags]
             lines = [bsym.header, *(f"{e.argument}: {layout_text(e.shape, e.strides)} ({e.verdict})" for e in edges)]
-            parts = list(map(annotated, bsym.subsymbols)) if kind_of(bsym) == "graph" else ()
-            return _thunder.rebound(bsym, header="\n".join(filter(None, lines)), subsymbols=parts)
+            subsymbols = list(map(annotated, bsym.subsymbols)) if kind_of(bsym) == "graph" else ()
+            return _thunder.rebound(bsym, header="\n".join(filter(None, lines)), subsymbols=subsymbols)
 
         def text(final: TraceCtx) -> str:
             trace = from_trace(final)

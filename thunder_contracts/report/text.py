@@ -58,7 +58,7 @@ def lines_of(report: Report, sentence: str, every_reroute: Iterable[Reroute]) ->
 
 
 def _folded(totals: Iterable[Total]) -> Iterator[Row]:
-    """Add up the fix-ups of one line, over layers and compilations. The row stands once for each of them."""
+    """Add up the fix-ups of one source line, over layers and compilations. The row stands once for each of them."""
     groups = defaultdict(list)
     for total in totals:
         groups[total.direction, total.op, total.argument, total.kind, total.source].append(total)
@@ -74,7 +74,7 @@ def layout_text(shape: Sequence[int] | None, strides: Sequence[int] | None) -> s
 
 
 def _at(source: str | None) -> str | None:
-    """A path is shown from the working directory, unless that is no shorter."""
+    """Return "at" and `source`, with its path from the working directory unless that is no shorter."""
     if source is None:
         return None
     return f"at {min(source, os.path.relpath(source), key=len) if os.path.isabs(source) else source}"

@@ -74,13 +74,19 @@ def difference(
 
 
 def _rounding(tensor: Tensor) -> float:
-    """Half precision is rounded a few times. Wider types also add up long sums in their own precision."""
+    """Return the relative error that rounding may cause in `tensor`.
+
+    Half precision is rounded a few times. Wider types also add up long sums in their own precision.
+    """
     epsilon = torch.finfo(tensor.dtype).eps
     return 4 * epsilon if tensor.itemsize <= 2 else epsilon**0.6
 
 
 def _floor(found: Tensor, size: Tensor) -> float:
-    """A formula such as `1 + tanh(x)` cancels against a constant, and no perturbation of x shows that."""
+    """Return the absolute error that is always allowed.
+
+    A formula such as `1 + tanh(x)` cancels against a constant, and no perturbation of x shows that.
+    """
     kind = torch.finfo(found.dtype)
     return 8 * min(kind.eps, torch.finfo(torch.float32).eps) * min(size.max().item(), 1) + 2 * kind.tiny * kind.eps
 

@@ -97,7 +97,7 @@ def on_layouts(examination: Examination, mixes_only: int | None = None) -> Itera
 
 
 def with_gradients(examination: Examination) -> Iterator[Finding]:
-    """A kernel may compute its gradient in forward, over its input, and only if that requires one."""
+    """Yield undeclared writes when arguments require gradients: forward may then compute one over its input."""
     outcome = examination.ask("run", examination.dense, True)
     yield from examination.found(Outcome(changed=outcome.changed), "its arguments require gradients")
 
@@ -118,7 +118,10 @@ def aliasing_pairs(examination: Examination) -> Iterator[tuple[int, int]]:
 
 
 def on_aliases(examination: Examination, judges_results: bool) -> Iterator[Finding]:
-    """A writer may mean its results to see the write, as eager's would. Only a reference can say otherwise."""
+    """Yield what goes wrong when two arguments are one tensor.
+
+    A writer may mean its results to see the write, as eager's would. Only a reference can say otherwise.
+    """
     labels = examination.subject.labels
     for first, second in aliasing_pairs(examination):
         only = first if first in examination.call.written and not judges_results else None
@@ -145,7 +148,7 @@ def past_32_bits(examination: Examination, slots: Collection[int]) -> Iterator[F
 
 
 def lying_meta(examination: Examination, results: Sequence[Seen | None]) -> Iterator[Finding]:
-    """Some operators leave None behind a tensor proxy, which is no lie that another could trip on."""
+    """Yield where `results` differ from what the meta function declares. None behind a tensor proxy is harmless."""
     declared = list(tree_iter([examination.call.bsym.output]))
     if sum(isinstance(leaf, TensorProxy) for leaf in declared) < sum(map(bool, results)) or len(declared) > len(
         results

@@ -99,7 +99,7 @@ def _call_of(subject: Subject) -> Call:
 def _faults(
     examination: Examination, axes: Axes | None, reference: Callable[..., Any] | None, tolerance: float | None
 ) -> Iterator[Finding]:
-    """`axes` is None at another size, where fewer layouts are tried."""
+    """Yield the faults on one example. `axes` is None at another size, where fewer layouts are tried."""
     expected = examination.ask("reference") if reference else None
     if expected and expected.problem == "the reference raised":
         yield Finding(examination.dense, expected.problem, "", expected.traceback)

@@ -119,7 +119,7 @@ def _uses_cuda(example: Example) -> bool:
 
 
 def _plain(value: Any) -> Any:
-    """The other process has classes of its own for named tuples."""
+    """Return `value` with plain tuples for named ones. The other process has classes of its own for those."""
     return tuple(map(_plain, value)) if isinstance(value, tuple) else value
 
 

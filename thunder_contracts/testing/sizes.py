@@ -77,7 +77,10 @@ class Axes:
         )
 
     def _values(self, slot: int, shape: list[int]) -> torch.Tensor:
-        """What is kept repeats the example along each axis. The rest is drawn from between its values, with no ties."""
+        """Return values for a slot at `shape`.
+
+        What is kept repeats the example along each axis. The rest is drawn from between its values, with no ties.
+        """
         example = self._subject.examples[slot]
         if list(example.shape) == shape:
             return example

@@ -46,7 +46,7 @@ MIXES = 30
 
 
 class Subject:
-    """`op` is an executor's symbol, a `torch.library` operator, or a plain function."""
+    """An operator and one example. `op` is an executor's symbol, a `torch.library` operator, or a plain function."""
 
     def __init__(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         self.overload = _torch.overload_of(op)
@@ -78,7 +78,7 @@ class Subject:
         return self.bound(lambda *args, **kwargs: Subject(self.op, args, kwargs))(tensors)
 
     def learn_outputs(self, results: Sequence[Seen | None]) -> None:
-        """A plain function has no meta function, so its first run stands in for one."""
+        """Take the outputs of a plain function from its first run, since it has no meta function."""
         if self.is_plain:
             with detached_trace():
                 outputs = tuple(seen and _proxy(seen) for seen in results)

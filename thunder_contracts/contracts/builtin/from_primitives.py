@@ -12,7 +12,7 @@ from thunder_contracts.ir.primitives import memory_roots, primitives, viewed_arg
 @structural
 def written_positions(bsym: BoundSymbol) -> list[int]:
     """The arguments that a `copy_` among its primitives writes to."""
-    targets = {part.args[1].name for part in primitives(bsym) if part.sym.id is PrimIDs.COPY_}
+    targets = {prim.args[1].name for prim in primitives(bsym) if prim.sym.id is PrimIDs.COPY_}
     if not targets:
         return []
     roots = memory_roots(bsym)

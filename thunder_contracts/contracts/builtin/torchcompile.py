@@ -10,7 +10,7 @@ from thunder.core.symbol import BoundSymbol
 from thunder_contracts._compat import compilation as _compilation
 from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts.contracts.builtin.from_primitives import fresh_unless_viewed, written_positions
-from thunder_contracts.contracts.builtin.torch_capture import CAPTURE_OF_PARTS
+from thunder_contracts.contracts.builtin.torch_capture import CAPTURE_OF_SUBSYMBOLS
 from thunder_contracts.contracts.contract import Correction, declare, structural, unsupported
 from thunder_contracts.ir.primitives import primitives
 from thunder_contracts.ir.proxies import tensors_in
@@ -27,8 +27,8 @@ def _without_autocast(region: Callable[..., Any], *args: Any) -> Any:
 
 
 def _would_be_cast(later: Sequence[BoundSymbol]) -> bool:
-    parts = (part for bsym in later if not bsym.sym.is_fusion for part in primitives(bsym))
-    return bool(_compilation.callers_autocast()) and any(part.sym.id in _PRODUCTS for part in parts)
+    later_prims = (prim for bsym in later if not bsym.sym.is_fusion for prim in primitives(bsym))
+    return bool(_compilation.callers_autocast()) and any(prim.sym.id in _PRODUCTS for prim in later_prims)
 
 
 CONTRACTS = [
@@ -37,7 +37,7 @@ CONTRACTS = [
         None,
         gives=fresh_unless_viewed,
         writes=written_positions,
-        capture=CAPTURE_OF_PARTS,
+        capture=CAPTURE_OF_SUBSYMBOLS,
         reads_lazy_bits=True,
         takes_gaps="in forward",
         correction=Correction("An Inductor region turns autocast on again", _without_autocast, _would_be_cast),

@@ -31,7 +31,7 @@ _caller = _thunder.operator(executor, "caller", lambda result: None, meta=lambda
 
 
 def follow_eager(trace: TraceCtx, state: TraceState) -> TraceCtx:
-    """Return the final `trace` with a line wherever eager's strides are wanted. The record gains their sites."""
+    """Return the final `trace` with a restride wherever eager's strides are wanted. The record gains their sites."""
     if not state.has(Original) or TraceTag.BACKWARD in trace.tags:
         return trace
     followed, original = from_trace(trace), state.shared(Original)
@@ -61,7 +61,7 @@ class _Rewriter:
         tensors = [
             tensor for tensor in tensors_in(trace.args) if original.shapes.get(tensor.name) == static_shape(tensor)
         ]
-        self._prediction = Prediction(original.lines, [*tensors, *numbers], original.shapes, self._wanted)
+        self._prediction = Prediction(original.bsyms, [*tensors, *numbers], original.shapes, self._wanted)
 
     def add_call(self, bsym: BoundSymbol) -> None:
         names = next((self._arguments[tag] for tag in bsym.tags if tag in self._arguments), None)
@@ -93,7 +93,7 @@ class _Rewriter:
         return Call(bsym, None)
 
     def _restride(self, names: dict[tuple[Call, int], str], exact: bool, why: str, at: BoundSymbol) -> list[Any]:
-        """Add a line for some slots of some calls, given the name that each one's tensor had in the original."""
+        """Add a restride for some slots of some calls, given the name that each one's tensor had in the original."""
         tensors = [call.tensors[slot] for call, slot in names]
         producers = (self._makers[t.name].sym.name if t.name in self._makers else "input" for t in tensors)
         sites = [Site(*place, producer, "forward", self._record.mode) for place, producer in zip(names, producers)]

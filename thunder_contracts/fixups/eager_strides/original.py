@@ -22,9 +22,9 @@ from thunder_contracts.state import TraceState
 
 @dataclass(frozen=True)
 class Original:
-    """A program, with each line as torch runs it."""
+    """A program, with each bound symbol as torch runs it."""
 
-    lines: list[BoundSymbol]
+    bsyms: list[BoundSymbol]
     results: Any
     """What it returns, if those strides are wanted."""
     shapes: dict[str, tuple[int, ...]]
@@ -56,13 +56,13 @@ def prepare_original(trace: TraceCtx, state: TraceState) -> TraceCtx:
         # Claiming renames tensors, but keeps the place of each in what the trace returns.
         *body, ending = written.bound_symbols
         returned = ending.args[0]["output"] if for_results else (), list(state.eager_arguments.values())
-        *lines, ending = _claiming.claimed_by_torch(
+        *bsyms, ending = _claiming.claimed_by_torch(
             with_bsyms(written, [*body, ending.from_bsym(args=returned)]), state.executors
         )
         shapes = {tensor.name: static_shape(tensor) for tensor in tensors_in(written.args)}
         results, tensors = ending.args
         arguments = {origin: [t.name for t in its] for origin, its in zip(state.eager_arguments, tensors)}
-        state.share(Original([line for line in lines if line.sym.executor is not None], results, shapes, arguments))
+        state.share(Original([bsym for bsym in bsyms if bsym.sym.executor is not None], results, shapes, arguments))
     return trace
 
 

@@ -49,13 +49,13 @@ class Prediction:
 
     def __init__(
         self,
-        lines: Sequence[BoundSymbol],
+        bsyms: Sequence[BoundSymbol],
         inputs: Sequence[Proxy],
         shapes: Mapping[str, Shape],
         wanted: Collection[str],
     ) -> None:
         self.inputs = inputs
-        self._calls = [Call(bsym, contract_of(bsym.sym)) for bsym in lines]
+        self._calls = [Call(bsym, contract_of(bsym.sym)) for bsym in bsyms]
         self._shapes, self._wanted = shapes, wanted
         self._remembered = lru_cache(maxsize=REMEMBERED_LAYOUTS)(self._predict)
 

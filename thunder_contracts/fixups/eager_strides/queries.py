@@ -31,14 +31,14 @@ def layout_queries() -> dict[Any, Callable[..., bool]]:
 def _is_contiguous(real: Mapping[str, Any], tensor: TensorProxy, memory_format: Any = torch.contiguous_format) -> bool:
     """Predict the answer from the strides of the inputs, and compile again for inputs that give another."""
     so_far = from_trace(get_tracectx())
-    lines = needed_for([line for scope in get_tracectx().scopes for line in scope], {tensor.name})
-    lines.append(prims.python_return.bind(tensor, output=None))
-    so_far.args = free_proxies(lines)
-    so_far.bound_symbols = [*(prims.unpack_trivial.bind(arg, name=arg.name, output=arg) for arg in so_far.args), *lines]
-    *lines, ending = _claiming.claimed_by_torch(so_far, _compilation.executors_in_use())
+    bsyms = needed_for([bsym for scope in get_tracectx().scopes for bsym in scope], {tensor.name})
+    bsyms.append(prims.python_return.bind(tensor, output=None))
+    so_far.args = free_proxies(bsyms)
+    so_far.bound_symbols = [*(prims.unpack_trivial.bind(arg, name=arg.name, output=arg) for arg in so_far.args), *bsyms]
+    *bsyms, ending = _claiming.claimed_by_torch(so_far, _compilation.executors_in_use())
     inputs = [proxy for proxy in so_far.args if proxy.name in real or isinstance(proxy, NumberProxy)]
     name = ending.args[0].name
-    prediction = Prediction([line for line in lines if line.sym.executor is not None], inputs, {}, [name])
+    prediction = Prediction([bsym for bsym in bsyms if bsym.sym.executor is not None], inputs, {}, [name])
 
     def predicted(*values: Any) -> bool:
         if (expected := prediction(values).get(name)) is None:

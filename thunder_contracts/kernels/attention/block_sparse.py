@@ -54,7 +54,7 @@ def _geometry(problem: Problem, is_backward: bool) -> _Geometry:
 
 
 def forward(problem: Problem, blocks: Tensor, *operands: Any) -> list[Tensor | None]:
-    """The operands are query, key, value and mask."""
+    """Return the output and the statistics. The operands are query, key, value and mask."""
     geometry = _geometry(problem, False)
     out, stats = results = _allocate(geometry.results, blocks)
     inputs = _inputs(geometry, operands)

@@ -38,7 +38,7 @@ class InTorch:
     def run(
         self, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, *rest: Tensor | None
     ) -> list[Tensor | None]:
-        """In backward, the last argument is the output's gradient."""
+        """Return what a plan would. In backward, the last argument is the output's gradient."""
         problem, is_backward = self._problem, len(rest) > 1
         inputs = [t.detach().requires_grad_(is_backward) for t in (query, key, value, bias) if t is not None]
         q, k, v, mask = (*inputs, None)[:4]

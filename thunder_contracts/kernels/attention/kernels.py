@@ -61,7 +61,7 @@ def backward(
 
 
 def _as_bias(mask: Tensor | None, query: Tensor) -> Tensor | None:
-    """The transform converts a bool mask beforehand. A caller of the operator itself need not."""
+    """Return `mask` as a bias. The transform converts a bool mask beforehand, but a direct caller need not."""
     return additive(mask, query.dtype) if mask is not None and mask.dtype is torch.bool else mask
 
 

@@ -82,7 +82,7 @@ def forward_launcher(problem: Problem) -> Callable[..., None]:
 
 
 def backward_launcher(problem: Problem) -> Callable[..., None]:
-    """As in forward. The function also takes the gradients of key and value, and zeroes those of hidden keys.
+    """Return a launcher as in forward, which also takes the key and value gradients and zeroes those of hidden keys.
 
     cuDNN does not promise to write the gradients of the keys that it skips.
     """
@@ -98,7 +98,7 @@ def backward_launcher(problem: Problem) -> Callable[..., None]:
 def _launcher(
     kernel: Any, problem: Problem, programs: int, gradients: tuple[torch.dtype, ...], more: tuple[int, ...]
 ) -> Callable[..., None]:
-    """Compile for aligned pointers on the current device."""
+    """Return a launcher of `kernel`, compiled for aligned pointers on the current device."""
     assert problem.bias is not None
     bias = problem.described_bias(False)
     assert bias.shape[3] == problem.operand(1).shape[2], "The contract gives the bias a column for each key."

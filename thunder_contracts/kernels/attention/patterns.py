@@ -43,7 +43,7 @@ class Patterns:
         self._writes = [position for position, bsym in enumerate(bsyms) if may_write(bsym)]
         self._written_sizes = {p: {t.dtype.bytes for t in tensors_in(bsyms[p].flat_args)} for p in self._writes}
         self._sizes_may_mix = _compilation.has_aliased_inputs() or any(
-            part.sym.name == "bitcast" for bsym in bsyms for part in primitives(bsym)
+            prim.sym.name == "bitcast" for bsym in bsyms for prim in primitives(bsym)
         )
         """Whether tensors whose elements differ in size may share memory."""
         self._positions = {t.name: position for position, bsym in enumerate(bsyms) for t in tensors_in(bsym.output)}
@@ -86,7 +86,7 @@ class Patterns:
         if self._symbolic or producer is None or any(other.name != source.name for other, _ in origins):
             return None
         # Only these are known to be row-major, which spares a copy.
-        if not any(part.sym.id in (PrimIDs.LINEAR, PrimIDs.MATMUL) for part in primitives(producer)):
+        if not any(prim.sym.id in (PrimIDs.LINEAR, PrimIDs.MATMUL) for prim in primitives(producer)):
             return None
         windows = [window for _, steps in origins if (window := _replay(source, steps))]
         layouts = [Layout(w.shape, w.strides, _HALF, math.gcd(16, w.offset * _HALF)) for w in windows]
@@ -146,12 +146,12 @@ def _path(bsym: BoundSymbol, output: TensorProxy) -> list[BoundSymbol]:
     if not (_thunder.may_view(bsym) or bsym.sym.id in PRIMITIVE_VIEWS or bsym.sym.name == "repeat_interleave"):
         return []
     path, name = [], output.name
-    for part in reversed([part for part in primitives(bsym) if part.sym.id is not PrimIDs.SHAPE]):
-        if part.sym.id not in PRIMITIVE_VIEWS or len(part.flat_proxy_args) != 1:
+    for prim in reversed([prim for prim in primitives(bsym) if prim.sym.id is not PrimIDs.SHAPE]):
+        if prim.sym.id not in PRIMITIVE_VIEWS or len(prim.flat_proxy_args) != 1:
             return []
-        if part.output.name == name:
-            path.append(part)
-            name = part.args[0].name
+        if prim.output.name == name:
+            path.append(prim)
+            name = prim.args[0].name
     return path[::-1] if name == bsym.flat_proxy_args[0].name else []
 
 

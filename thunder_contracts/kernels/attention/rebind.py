@@ -96,14 +96,16 @@ def rebind_where(
             bsym.sym in (ltorch.scaled_dot_product_attention, with_float32_mask) and _can_take(bsym) and chosen(bsym)
         ):
             return [bsym]
-        with _thunder.recording(trace) as lines:
+        with _thunder.recording(trace) as recorded:
             rng = operators.draw_rng(bsym.output.device.device_str(), next(draws)) if bsym.args[4] else None
             given = prepared(bsym, position)
-        lines.append(_rebound(bsym, patterns, len(bsyms) if gradients.reach(bsym.output) else position, rng, **given))
+        recorded.append(
+            _rebound(bsym, patterns, len(bsyms) if gradients.reach(bsym.output) else position, rng, **given)
+        )
         origin = {"source_filename": bsym.source_filename, "source_positions": bsym.source_positions}
-        return [_thunder.rebound(line, tags=set(bsym.tags), **origin) for line in lines]
+        return [_thunder.rebound(new, tags=set(bsym.tags), **origin) for new in recorded]
 
-    return with_bsyms(trace, [line for position, bsym in enumerate(bsyms) for line in replacement(position, bsym)])
+    return with_bsyms(trace, [new for position, bsym in enumerate(bsyms) for new in replacement(position, bsym)])
 
 
 def _can_take(bsym: BoundSymbol) -> bool:

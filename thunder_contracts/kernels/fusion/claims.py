@@ -1,4 +1,4 @@
-"""Which lines of a trace may go into a region, and what each costs to compute again."""
+"""Which bound symbols of a trace may go into a region, and what each costs to compute again."""
 
 from __future__ import annotations
 
@@ -47,14 +47,14 @@ _DTYPES = {
 }
 
 
-def _is_exact(part: BoundSymbol) -> bool:
-    return not _thunder.is_inexact(part.output)
+def _is_exact(prim: BoundSymbol) -> bool:
+    return not _thunder.is_inexact(prim.output)
 
 
-def _prefers_padding(part: BoundSymbol) -> bool:
-    is_half = part.output.device.type == "cuda" and part.output.dtype.bytes == 2
-    shapes = [static_shape(tensor) for tensor in tensors_in(part.args)]
-    return is_half and costs.padding_may_pay(shapes, part.sym.id is PrimIDs.LINEAR, multiple=8, itemsize=2)
+def _prefers_padding(prim: BoundSymbol) -> bool:
+    is_half = prim.output.device.type == "cuda" and prim.output.dtype.bytes == 2
+    shapes = [static_shape(tensor) for tensor in tensors_in(prim.args)]
+    return is_half and costs.padding_may_pay(shapes, prim.sym.id is PrimIDs.LINEAR, multiple=8, itemsize=2)
 
 
 DECLINED: dict[Any, Callable[[BoundSymbol], bool]] = {
@@ -62,13 +62,13 @@ DECLINED: dict[Any, Callable[[BoundSymbol], bool]] = {
     PrimIDs.DIV: _is_exact,
     PrimIDs.POW: _is_exact,
     # Inductor steps in the result's dtype, and torch in a wider one.
-    PrimIDs.IOTA: lambda part: not _is_exact(part),
+    PrimIDs.IOTA: lambda prim: not _is_exact(prim),
     # Inductor draws 24 bits.
-    PrimIDs.UNIFORM: lambda part: part.output.dtype.bytes > 4,
+    PrimIDs.UNIFORM: lambda prim: prim.output.dtype.bytes > 4,
     # torch spreads the elements by a write.
-    PrimIDs.PAD: lambda part: any(dilation for _, _, dilation in part.args[2]),
+    PrimIDs.PAD: lambda prim: any(dilation for _, _, dilation in prim.args[2]),
     # The gradient is sparse.
-    PrimIDs.EMBEDDING_BACKWARD: lambda part: bool(part.args[-1]),
+    PrimIDs.EMBEDDING_BACKWARD: lambda prim: bool(prim.args[-1]),
     # The transform pads these, and reports the copies.
     PrimIDs.LINEAR: _prefers_padding,
     PrimIDs.MATMUL: _prefers_padding,
@@ -76,17 +76,17 @@ DECLINED: dict[Any, Callable[[BoundSymbol], bool]] = {
 """The calls of a primitive that stay outside."""
 
 
-def takes(part: BoundSymbol, devices: Collection[str]) -> bool:
+def takes(prim: BoundSymbol, devices: Collection[str]) -> bool:
     """Return whether Inductor gets this call of a primitive in `TAKEN`."""
-    proxies = (*part.flat_proxy_args, *part.flat_proxy_outs)
+    proxies = (*prim.flat_proxy_args, *prim.flat_proxy_outs)
     tensors = [proxy for proxy in proxies if not _is_known_integer(proxy)]
     return (
         all(type(t) is TensorProxy and _thunder.to_torch(t.dtype) in _DTYPES for t in tensors)
         and all(
             t.device == tensors[0].device and t.device.type in devices and 0 not in static_shape(t) for t in tensors
         )
-        and any(isinstance(output, TensorProxy) for output in part.flat_proxy_outs)
-        and not (part.sym.id in DECLINED and DECLINED[part.sym.id](part))
+        and any(isinstance(output, TensorProxy) for output in prim.flat_proxy_outs)
+        and not (prim.sym.id in DECLINED and DECLINED[prim.sym.id](prim))
     )
 
 
@@ -108,14 +108,14 @@ def counts(bsym: BoundSymbol) -> bool:
 
 def kinds_of(bsym: BoundSymbol) -> set[Any]:
     """Return the ids of the primitives by which `bsym` makes its tensors, and the kinds of torch's calls."""
-    return {kind_in_torch(part, part.sym.id) for part in primitives(bsym) if not counts(part)}
+    return {kind_in_torch(prim, prim.sym.id) for prim in primitives(bsym) if not counts(prim)}
 
 
-def kind_in_torch(part: BoundSymbol, otherwise: Any = None) -> Any:
+def kind_in_torch(prim: BoundSymbol, otherwise: Any = None) -> Any:
     """Return the kind of a call that torch runs. Its gradient may sum over a broadcast."""
-    if (call := in_torch.call_of(part)) is None:
+    if (call := in_torch.call_of(prim)) is None:
         return otherwise
-    return max(call.kind, Kind.FUSIBLE) if in_torch.is_gradient(part) else call.kind
+    return max(call.kind, Kind.FUSIBLE) if in_torch.is_gradient(prim) else call.kind
 
 
 def is_view(bsym: BoundSymbol) -> bool:

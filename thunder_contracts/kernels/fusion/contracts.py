@@ -17,12 +17,12 @@ def _gives(bsym: BoundSymbol) -> tuple[Requirement | None, ...]:
     """What it computes is `fresh`, `dense` and starts aligned. A product is `contiguous`, and any other result is in
     the order that its consumer needs, or else in that of its inputs."""
     makers, promises = last_primitives(bsym), []
-    products = {line.output.name for line in bsym.subsymbols if line.sym.name in ("linear", "matmul")}
+    products = {sub.output.name for sub in bsym.subsymbols if sub.sym.name in ("linear", "matmul")}
     for output, promise in zip(bsym.output, fresh_unless_viewed(bsym)):
         maker = makers[output.name]
         if promise is None or ANY_LAYOUT in output.tags:
             promises.append(promise)
-        elif maker.sym.id is PrimIDs.STRIDE_ORDER and any(maker is line for line in bsym.subsymbols):
+        elif maker.sym.id is PrimIDs.STRIDE_ORDER and any(maker is sub for sub in bsym.subsymbols):
             ranks = maker.args[1]
             promises.append(fresh & dense_in(*sorted(range(output.ndim), key=lambda axis: -ranks[axis])) & POINTER)
         elif may_view(maker):

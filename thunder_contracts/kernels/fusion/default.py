@@ -15,7 +15,7 @@ _for_gpus = InductorExecutor(("cuda",))
 
 
 def choose_fuser(trace: TraceCtx, state: TraceState) -> TraceCtx:
-    """`inductor_ex` takes the place of Thunder's own fusion executors. Only the backend prefers it to nvFuser."""
+    """Put `inductor_ex` in place of Thunder's own fusion executors. Only the backend prefers it to nvFuser."""
     if state.may_get_graphs:  # Else nvFuser reads torch's generator on the host, which a replay cannot.
         _compilation.options().setdefault("disable_replace_uniform", True)
     always, executors = get_always_executors(), state.executors

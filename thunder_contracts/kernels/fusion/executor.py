@@ -1,4 +1,4 @@
-"""The executor: it claims lines, groups them, and gives each region a function."""
+"""The executor: it claims bound symbols, groups them, and gives each region a function."""
 
 from __future__ import annotations
 
@@ -43,20 +43,22 @@ class InductorExecutor(FusionExecutor):
         return is_known and claims.takes(bsym, self._devices)
 
     def can_fuse(self, bsym: BoundSymbol) -> bool:
-        """An operator is taken whole, and then means what it does in torch, whatever its parts in Thunder say."""
+        """Return whether `bsym` can be fused whole. It then means what it does in torch, whatever its subsymbols."""
         if bsym.sym.executor is not None or not bsym.subsymbols:
             return self.can_execute(bsym)
-        parts = [part for part in bsym.subsymbols if not claims.counts(part) and not _does_nothing(part)]
-        return bool(parts) and bsym.sym != ltorch.scaled_dot_product_attention and all(map(self.can_fuse, parts))
+        subsymbols = [sub for sub in bsym.subsymbols if not claims.counts(sub) and not _does_nothing(sub)]
+        return (
+            bool(subsymbols) and bsym.sym != ltorch.scaled_dot_product_attention and all(map(self.can_fuse, subsymbols))
+        )
 
     def can_execute_or_fuse(self, bsym: BoundSymbol) -> bool:
-        """Autodiff asks this, and after a yes would skip the gradient rules of the executors that come later."""
+        """Say no unless `bsym` has a gradient rule here: after a yes, autodiff skips the rules of later executors."""
         return self.get_grad_transform(bsym.sym) is not None and self.can_execute(bsym)
 
     def fusion_pass(self, trace: TraceCtx) -> TraceCtx:
         result = from_trace(trace)
-        *lines, ending = trace.bound_symbols
-        forward, backward = forward_and_backward(lines, ending)
+        *bsyms, ending = trace.bound_symbols
+        forward, backward = forward_and_backward(bsyms, ending)
         forward, backward = self._seeded(result, forward, "forward"), self._seeded(result, backward, "backward")
         backward = without_transposed_products(backward, ending, self.can_fuse, result)
         forward, backward = merged([forward, backward], Dataflow([*forward, *backward, ending], self.can_fuse))
@@ -75,10 +77,10 @@ class InductorExecutor(FusionExecutor):
         backward = fused(runs_of(backward, flow, again), wanted, partial(region, True))
         forward = fused(runs_of(forward, flow, {}), wanted, partial(region, False))
         result.bound_symbols = [
-            self._with_function(line, next(numbers))
-            if line.sym.executor is self and line.sym.name == "Inductor"
-            else line
-            for line in (*forward, *backward, ending)
+            self._with_function(bsym, next(numbers))
+            if bsym.sym.executor is self and bsym.sym.name == "Inductor"
+            else bsym
+            for bsym in (*forward, *backward, ending)
         ]
         result.set_provenance(TraceProvenance("Fusion for Inductor"))
         return result
@@ -92,38 +94,36 @@ class InductorExecutor(FusionExecutor):
         named = _thunder.rebound(fusion, sym=Symbol(f"Inductor{number}", is_fusion=True, executor=self))
         return _thunder.with_implementation(named, function_for(named))
 
-    def _seeded(self, trace: TraceCtx, lines: Sequence[BoundSymbol], direction: str) -> list[BoundSymbol]:
+    def _seeded(self, trace: TraceCtx, bsyms: Sequence[BoundSymbol], direction: str) -> list[BoundSymbol]:
         """Draw all seeds of a pass at once. A mask then does not depend on how the regions fall, or on gradients."""
-        lines = [part for line in lines for part in self._down_to_draws(line)]
+        bsyms = [sub for bsym in bsyms for sub in self._down_to_draws(bsym)]
         draws = defaultdict(list)
-        for line in lines:
-            if line.sym.id is PrimIDs.UNIFORM and self.can_execute(line):
-                draws[line.output.device.device_str()].append(line)
+        for bsym in bsyms:
+            if bsym.sym.id is PrimIDs.UNIFORM and self.can_execute(bsym):
+                draws[bsym.output.device.device_str()].append(bsym)
         seeded = {}
         with _thunder.recording(trace) as seeding:
             for device, its in draws.items():
-                for seed, line in zip(operators.seeds(len(its), device, direction), its):
-                    dtype = _thunder.to_torch(line.output.dtype)
-                    seeded[id(line)] = line.from_bsym(sym=operators.uniform, args=(seed, *line.args, dtype), kwargs={})
-        start = next((i for i, line in enumerate(lines) if line.sym.id not in _ARGUMENTS), 0)
-        return [*lines[:start], *seeding, *(seeded.get(id(line), line) for line in lines[start:])]
+                for seed, bsym in zip(operators.seeds(len(its), device, direction), its):
+                    dtype = _thunder.to_torch(bsym.output.dtype)
+                    seeded[id(bsym)] = bsym.from_bsym(sym=operators.uniform, args=(seed, *bsym.args, dtype), kwargs={})
+        start = next((i for i, bsym in enumerate(bsyms) if bsym.sym.id not in _ARGUMENTS), 0)
+        return [*bsyms[:start], *seeding, *(seeded.get(id(bsym), bsym) for bsym in bsyms[start:])]
 
-    def _down_to_draws(self, line: BoundSymbol) -> Iterator[BoundSymbol]:
-        draws = any(part.sym.id is PrimIDs.UNIFORM for part in at_any_depth(line.subsymbols))
-        if draws and self.can_fuse(line):
-            yield from (
-                part for each in line.subsymbols if not _does_nothing(each) for part in self._down_to_draws(each)
-            )
+    def _down_to_draws(self, bsym: BoundSymbol) -> Iterator[BoundSymbol]:
+        draws = any(sub.sym.id is PrimIDs.UNIFORM for sub in at_any_depth(bsym.subsymbols))
+        if draws and self.can_fuse(bsym):
+            yield from (sub for each in bsym.subsymbols if not _does_nothing(each) for sub in self._down_to_draws(each))
         else:
-            yield line
+            yield bsym
 
 
 _ARGUMENTS = (PrimIDs.UNPACK_TRIVIAL, PrimIDs.GET_GRAD)
 
 
-def _does_nothing(part: BoundSymbol) -> bool:
-    given = {arg.name for arg in part.flat_proxy_args}
-    return not part.sym.is_prim and not part.subsymbols and {out.name for out in part.flat_proxy_outs} <= given
+def _does_nothing(bsym: BoundSymbol) -> bool:
+    given = {arg.name for arg in bsym.flat_proxy_args}
+    return not bsym.sym.is_prim and not bsym.subsymbols and {out.name for out in bsym.flat_proxy_outs} <= given
 
 
 inductor_ex = register_executor(InductorExecutor(("cpu", "cuda")))

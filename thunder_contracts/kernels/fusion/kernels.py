@@ -46,31 +46,31 @@ def _compile(fusion: BoundSymbol, any_layout: Sequence[int], args: Sequence[Any]
 
 
 def _in_torch(fusion: BoundSymbol) -> Callable[..., Any]:
-    lines = list(map(_for_any_strides, fusion.subsymbols))
-    return _execution.unfused(_thunder.rebound(fusion, subsymbols=list(_with_rows_for_linear(lines))))
+    bsyms = list(map(_for_any_strides, fusion.subsymbols))
+    return _execution.unfused(_thunder.rebound(fusion, subsymbols=list(_with_rows_for_linear(bsyms))))
 
 
-def _with_rows_for_linear(lines: Sequence[BoundSymbol]) -> Iterator[BoundSymbol]:
+def _with_rows_for_linear(bsyms: Sequence[BoundSymbol]) -> Iterator[BoundSymbol]:
     """Write row-major what the region computes for a `linear`. On another order, that is a slow batch of products."""
     wanted: set[str] = set()
-    for line in reversed(lines):
-        is_renamed = line.sym.id is PrimIDs.SHALLOW_COPY and line.output.name in wanted
-        if is_renamed or (PrimIDs.LINEAR in claims.kinds_of(line) and getattr(line.args[0], "ndim", 0) > 2):
-            wanted.add(line.args[0].name)
-    for line in lines:
-        output = line.output
-        if isinstance(output, TensorProxy) and output.name in wanted and not claims.is_view(line):
+    for bsym in reversed(bsyms):
+        is_renamed = bsym.sym.id is PrimIDs.SHALLOW_COPY and bsym.output.name in wanted
+        if is_renamed or (PrimIDs.LINEAR in claims.kinds_of(bsym) and getattr(bsym.args[0], "ndim", 0) > 2):
+            wanted.add(bsym.args[0].name)
+    for bsym in bsyms:
+        output = bsym.output
+        if isinstance(output, TensorProxy) and output.name in wanted and not claims.is_view(bsym):
             with tracectx(TraceCtx()):
                 unordered = TensorProxy(f"unordered_{output.name}", like=output)
-            yield line.from_bsym_swap_proxies({variableify(output): unordered})
+            yield bsym.from_bsym_swap_proxies({variableify(output): unordered})
             yield operators.ordered.bind(unordered, tuple(reversed(range(output.ndim))), output=output)
         else:
-            yield line
+            yield bsym
 
 
-def _for_any_strides(line: BoundSymbol) -> BoundSymbol:
-    if line.sym.id is PrimIDs.STRIDE_ORDER:
-        return operators.ordered.bind(*line.args, output=line.output)
-    if line.sym in (ltorch.view, ltorch.view_as):
-        return ltorch.reshape.bind(line.args[0], _thunder.shape_of(line.output), output=line.output)
-    return line
+def _for_any_strides(bsym: BoundSymbol) -> BoundSymbol:
+    if bsym.sym.id is PrimIDs.STRIDE_ORDER:
+        return operators.ordered.bind(*bsym.args, output=bsym.output)
+    if bsym.sym in (ltorch.view, ltorch.view_as):
+        return ltorch.reshape.bind(bsym.args[0], _thunder.shape_of(bsym.output), output=bsym.output)
+    return bsym

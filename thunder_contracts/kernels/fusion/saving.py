@@ -1,4 +1,4 @@
-"""Choose what forward saves. Backward's regions compute the rest again, from the cut that moves the fewest bytes."""
+"""Choose what forward saves: the minimum cut, which moves the fewest bytes. Backward's regions recompute the rest."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _SOURCE, _SINK = ("source", ""), ("sink", "")
 def recomputed(
     forward: Sequence[BoundSymbol], backward: Sequence[BoundSymbol], results: Any, flow: Dataflow
 ) -> dict[str, BoundSymbol]:
-    """Return, by name, the line of each tensor of `forward` that a region of `backward` should not be given.
+    """Return, by name, the producer of each tensor of `forward` that a region of `backward` should not be given.
 
     `results` are the tensors that the caller gets.
     """
@@ -33,27 +33,27 @@ def recomputed(
     theirs -= {values.source_of(name, stop_at=WRITTEN_CAST) for name in wanted}
     edges: list[Any] = []
     for name in values.upstream_of(wanted, kept):
-        line = values.repeatable.get(name)
-        sources = [] if line is None or name in kept else list(tensors_in(line.flat_args))
-        if line is None or name in kept or any(flow.root(source).name in theirs for source in sources):
+        bsym = values.repeatable.get(name)
+        sources = [] if bsym is None or name in kept else list(tensors_in(bsym.flat_args))
+        if bsym is None or name in kept or any(flow.root(source).name in theirs for source in sources):
             edges.append((_SOURCE, ("in", name), {}))
         else:
             edges += [(("out", source.name), ("in", name), {}) for source in sources]
-        is_view = line is not None and flow.is_view(line) and name not in kept
+        is_view = bsym is not None and flow.is_view(bsym) and name not in kept
         cost = {} if is_view and not any(flow.root(s).name in theirs for s in sources) else values.cost(name, kept)
         edges.append((("in", name), ("out", name), cost))
         edges += [(("out", name), _SINK, {})] * (name in wanted)
     later = {name for side, name in _behind_the_cut(edges) if side == "in"}
-    return {name: line for name, line in values.repeatable.items() if name in later and name not in kept}
+    return {name: bsym for name, bsym in values.repeatable.items() if name in later and name not in kept}
 
 
 def _behind_the_cut(edges: list[Any]) -> Iterator[tuple[str, str]]:
-    """Yield the nodes on the sink's side. Products part the graph into many small pieces, which are cut one by one."""
+    """Yield the nodes on the sink's side. Products split the graph into small pieces, each with its minimum cut."""
     graph = networkx.DiGraph(edges)
     graph.add_nodes_from([_SOURCE, _SINK])
     for piece in networkx.weakly_connected_components(graph.subgraph(set(graph) - {_SOURCE, _SINK})):
-        part = graph.subgraph([*piece, _SOURCE, _SINK]).copy()
-        yield from networkx.minimum_cut(part, _SOURCE, _SINK)[1][1]
+        subgraph = graph.subgraph([*piece, _SOURCE, _SINK]).copy()
+        yield from networkx.minimum_cut(subgraph, _SOURCE, _SINK)[1][1]
 
 
 class _Forward:
@@ -61,44 +61,44 @@ class _Forward:
 
     Attributes:
         inputs: Those that it is given.
-        repeatable: The line of each one that a kernel of backward could compute on the way.
+        repeatable: The producer of each one that a kernel of backward could compute on the way.
     """
 
-    def __init__(self, lines: Sequence[BoundSymbol], flow: Dataflow) -> None:
+    def __init__(self, bsyms: Sequence[BoundSymbol], flow: Dataflow) -> None:
         self._flow = flow
-        self._lines = {tensor.name: line for line in lines for tensor in tensors_in(line.output)}
-        self._tensors = {tensor.name: tensor for line in lines for tensor in tensors_in(line.output)}
-        self.inputs = [t for line in lines if line.sym.name == "unpack_trivial" for t in tensors_in(line.output)]
-        self._written = self._written_anyway(lines)
+        self._producers = {tensor.name: bsym for bsym in bsyms for tensor in tensors_in(bsym.output)}
+        self._tensors = {tensor.name: tensor for bsym in bsyms for tensor in tensors_in(bsym.output)}
+        self.inputs = [t for bsym in bsyms if bsym.sym.name == "unpack_trivial" for t in tensors_in(bsym.output)]
+        self._written = self._written_anyway(bsyms)
         self.repeatable = {
-            name: line
-            for name, line in self._lines.items()
-            if flow.is_fusible(line) and flow.may_be_repeated(line)
-            if claims.kinds_of(line) <= claims.POINTWISE | claims.VIEWS | {Kind.POINTWISE}
-            if flow.is_view(line) or name not in self._written
+            name: bsym
+            for name, bsym in self._producers.items()
+            if flow.is_fusible(bsym) and flow.may_be_repeated(bsym)
+            if claims.kinds_of(bsym) <= claims.POINTWISE | claims.VIEWS | {Kind.POINTWISE}
+            if flow.is_view(bsym) or name not in self._written
         }
 
-    def _ends_a_kernel(self, line: BoundSymbol) -> bool:
-        return not self._flow.is_fusible(line) or not claims.PRODUCTS.isdisjoint(claims.kinds_of(line))
+    def _ends_a_kernel(self, bsym: BoundSymbol) -> bool:
+        return not self._flow.is_fusible(bsym) or not claims.PRODUCTS.isdisjoint(claims.kinds_of(bsym))
 
-    def _written_anyway(self, lines: Sequence[BoundSymbol]) -> set[str]:
-        """Return what forward has in memory whether it is saved or not: what a product or its like parts from a use."""
+    def _written_anyway(self, bsyms: Sequence[BoundSymbol]) -> set[str]:
+        """Return what forward has in memory even if unsaved: what a product or its like separates from a use."""
         written, depths = set[str](), dict[str, int]()
-        for line in lines:
-            sources = list(tensors_in(line.flat_args))
+        for bsym in bsyms:
+            sources = list(tensors_in(bsym.flat_args))
             depth = max((depths.get(source.name, 0) for source in sources), default=0)
-            if self._ends_a_kernel(line):
-                written.update(self._flow.root(tensor).name for tensor in (*sources, *tensors_in(line.output)))
+            if self._ends_a_kernel(bsym):
+                written.update(self._flow.root(tensor).name for tensor in (*sources, *tensors_in(bsym.output)))
                 depth += bool(sources)
             else:
                 written.update(self.source_of(s.name) for s in sources if 0 < depths.get(s.name, 0) < depth)
-            depths.update((output.name, depth) for output in tensors_in(line.output))
+            depths.update((output.name, depth) for output in tensors_in(bsym.output))
         return written
 
     def source_of(self, name: str, stop_at: object = None) -> str:
-        """Return the tensor from which views and widening casts lead to this one, by no line with the tag `stop_at`."""
-        while (line := self._lines.get(name)) and self._flow.is_fusible(line) and claims.is_free(line):
-            if (source := next(tensors_in(line.flat_args), None)) is None or stop_at in line.tags:
+        """Return the tensor from which views and widening casts lead to this one, by no call with the tag `stop_at`."""
+        while (bsym := self._producers.get(name)) and self._flow.is_fusible(bsym) and claims.is_free(bsym):
+            if (source := next(tensors_in(bsym.flat_args), None)) is None or stop_at in bsym.tags:
                 break
             name = source.name
         return name
@@ -106,12 +106,12 @@ class _Forward:
     def read_by(self, backward: Sequence[BoundSymbol]) -> tuple[set[str], set[str]]:
         """Return the tensors that `backward` reads, and those that it needs in memory, and so gets as they are."""
         wanted, kept = set(), set()
-        for line in (line for line in backward if line.sym.id is not PrimIDs.GET_GRAD):
-            for tensor in tensors_in(line.flat_args):
+        for bsym in (bsym for bsym in backward if bsym.sym.id is not PrimIDs.GET_GRAD):
+            for tensor in tensors_in(bsym.flat_args):
                 names = {tensor.name, self._flow.root(tensor).name} & self._tensors.keys()
                 wanted |= names & {tensor.name}
-                if self._ends_a_kernel(line):
-                    kept |= names & {self._flow.root(tensor).name} if self._flow.is_fusible(line) else names
+                if self._ends_a_kernel(bsym):
+                    kept |= names & {self._flow.root(tensor).name} if self._flow.is_fusible(bsym) else names
         return wanted, kept
 
     def upstream_of(self, wanted: set[str], kept: set[str]) -> list[str]:
@@ -122,7 +122,10 @@ class _Forward:
         return [name for name in self._tensors if name in found]
 
     def cost(self, name: str, kept: set[str]) -> dict[str, int]:
-        """A saved tensor costs its memory and a read in backward, and more if forward writes it for that alone."""
+        """Return the edge capacity for saving a tensor.
+
+        That is its memory and a read in backward, and more if forward writes it for that alone.
+        """
         tensor: TensorProxy = self._tensors[name]
         root = self._flow.root(tensor).name
         return {"capacity": 0 if root in kept else static_bytes(tensor) * (5 if root in self._written else 7)}

@@ -20,7 +20,7 @@ from thunder_contracts.kernels.fusion.dataflow import Dataflow
 
 
 def merged(passes: Sequence[Sequence[BoundSymbol]], flow: Dataflow) -> list[list[BoundSymbol]]:
-    """Return the lines of each pass, without those that repeat an earlier one of their region.
+    """Return the bound symbols of each pass, without those that repeat an earlier one of their region.
 
     Autocast's casts of one tensor for three products are such. What leaves the regions is left alone, since
     someone may write to it.
@@ -28,48 +28,48 @@ def merged(passes: Sequence[Sequence[BoundSymbol]], flow: Dataflow) -> list[list
     swaps: dict[Any, Proxy] = {}
     first_names: dict[str, str] = {}
     results = []
-    for lines in passes:
+    for bsyms in passes:
         earlier: dict[str, BoundSymbol] = {}
         results.append(kept := list[BoundSymbol]())
-        for line in lines:
-            if not flow.is_fusible(line):
+        for bsym in bsyms:
+            if not flow.is_fusible(bsym):
                 earlier.clear()
-                kept.append(line)
+                kept.append(bsym)
                 continue
-            first = earlier.setdefault(_described(line, first_names), line)
-            pairs = list(zip(tensors_in(line.output), tensors_in(first.output)))
+            first = earlier.setdefault(_described(bsym, first_names), bsym)
+            pairs = list(zip(tensors_in(bsym.output), tensors_in(first.output)))
             first_names.update((new.name, old.name) for new, old in pairs)
-            if first is not line and not flow.is_view(line) and not any(flow.is_exposed(t) for p in pairs for t in p):
+            if first is not bsym and not flow.is_view(bsym) and not any(flow.is_exposed(t) for p in pairs for t in p):
                 swaps.update((variableify(new), old) for new, old in pairs)
             else:
-                is_stale = any(variableify(arg) in swaps for arg in line.flat_proxy_args)
-                kept.append(_thunder.swapped(line, swaps) if is_stale else line)
+                is_stale = any(variableify(arg) in swaps for arg in bsym.flat_proxy_args)
+                kept.append(_thunder.swapped(bsym, swaps) if is_stale else bsym)
     return results
 
 
-def _described(line: BoundSymbol, first_names: dict[str, str]) -> str:
+def _described(bsym: BoundSymbol, first_names: dict[str, str]) -> str:
     def described(leaf: Any) -> Any:
         return (first_names.get(leaf.name, leaf.name),) if isinstance(leaf, Proxy) else leaf
 
-    return repr((line.sym.id, tree_map(described, (line.args, line.kwargs))))
+    return repr((bsym.sym.id, tree_map(described, (bsym.args, bsym.kwargs))))
 
 
 def without_transposed_products(
-    lines: Sequence[BoundSymbol], ending: BoundSymbol, can_fuse: Callable[[BoundSymbol], bool], trace: TraceCtx
+    bsyms: Sequence[BoundSymbol], ending: BoundSymbol, can_fuse: Callable[[BoundSymbol], bool], trace: TraceCtx
 ) -> list[BoundSymbol]:
     """Compute `(a @ b).T` as `b.T @ a.T`. A weight's gradient then lies as the weight does, and autograd keeps it."""
-    readers = Counter(arg.name for line in (*lines, ending) for arg in line.flat_proxy_args)
+    readers = Counter(arg.name for bsym in (*bsyms, ending) for arg in bsym.flat_proxy_args)
     products = {
-        line.output.name: line
-        for line in lines
-        if line.sym.name == "matmul" and all(arg.ndim == 2 for arg in line.args) and readers[line.output.name] == 1
-        if can_fuse(line)
+        bsym.output.name: bsym
+        for bsym in bsyms
+        if bsym.sym.name == "matmul" and all(arg.ndim == 2 for arg in bsym.args) and readers[bsym.output.name] == 1
+        if can_fuse(bsym)
     }
 
-    def rewritten(line: BoundSymbol) -> list[BoundSymbol]:
-        product = products.get(getattr(line.args[0], "name", "")) if line.args and can_fuse(line) else None
-        if product is None or permutation_of(line) != (1, 0):
-            return [line]
-        return replaced(trace, line, lambda *args, **kwargs: ltorch.matmul(product.args[1].mT, product.args[0].mT))
+    def rewritten(bsym: BoundSymbol) -> list[BoundSymbol]:
+        product = products.get(getattr(bsym.args[0], "name", "")) if bsym.args and can_fuse(bsym) else None
+        if product is None or permutation_of(bsym) != (1, 0):
+            return [bsym]
+        return replaced(trace, bsym, lambda *args, **kwargs: ltorch.matmul(product.args[1].mT, product.args[0].mT))
 
-    return [new for line in lines for new in rewritten(line)]
+    return [new for bsym in bsyms for new in rewritten(bsym)]

@@ -103,11 +103,11 @@ def _is_large_and_plain(wide: TensorProxy, labels: TensorProxy, *options: Any) -
 
 def _source(tensor: TensorProxy, earlier: Sequence[BoundSymbol], gradients: Gradients) -> TensorProxy:
     """Return the earliest tensor that has the same rows, if nothing can have written to either since."""
-    for line in reversed(earlier):
-        if has_write(line) or _thunder.is_in_place(line) or any(part.sym.executor for part in primitives(line)):
+    for bsym in reversed(earlier):
+        if has_write(bsym) or _thunder.is_in_place(bsym) or any(prim.sym.executor for prim in primitives(bsym)):
             break
-        if line.sym in (*_CASTS, *_RESHAPES) and line.output.name == tensor.name:
-            before = line.args[0]
+        if bsym.sym in (*_CASTS, *_RESHAPES) and bsym.output.name == tensor.name:
+            before = bsym.args[0]
             has_same_rows = before.ndim in (2, 3) and before.shape[-1] == tensor.shape[-1]
             is_exact = tensor.dtype == before.dtype or (tensor.dtype == dtypes.float32 and before.dtype.bytes == 2)
             if not (has_same_rows and is_exact and before.device == tensor.device and gradients.reach(before)):

@@ -21,15 +21,15 @@ MARGIN = 2
 
 
 class Padding(NamedTuple):
-    """The shapes that a matrix product's operands get, and that of its result before and after it is cut back."""
+    """The shapes that a matrix product's operands get, and that of its result before and after it is sliced back."""
 
     operands: tuple[Shape, ...]
     padded_result: Shape
     result: Shape
 
     @property
-    def cuts_columns(self) -> bool:
-        """Whether cutting the result back takes a copy."""
+    def slices_columns(self) -> bool:
+        """Whether slicing the result back takes a copy."""
         return self.padded_result[-1] != self.result[-1]
 
 
@@ -58,7 +58,7 @@ def padding_for(operands: Sequence[Layout], transposed: bool, multiple: int) -> 
         (batch + shapes[0], *shapes[1:]), (*batch, padded["m"], padded["n"]), (*batch, sizes["m"], sizes["n"])
     )
     copies = [shape for shape, layout in zip(padding.operands, operands) if shape != layout.shape]
-    copies += [padding.result] * padding.cuts_columns
+    copies += [padding.result] * padding.slices_columns
     cost = sum(SECONDS_A_COPY + math.prod(shape) * a.itemsize * SECONDS_A_BYTE for shape in copies)
     saved = 2 * math.prod((*batch, *sizes.values())) * SECONDS_SAVED_A_FLOP
     saved *= ODD_SIZES if any(sizes[axis] % 2 for axis in innermost) else 1

@@ -51,7 +51,10 @@ register_grad(_mark, _gradient)
 
 
 def mark_padded_results(trace: TraceCtx, state: TraceState) -> TraceCtx:
-    """The product itself stays as it is, for other transforms to find, and its gradient keeps its shape."""
+    """Mark the result of each product that may be padded, so that autodiff pads its gradient.
+
+    The product itself stays as it is, for other transforms to find, and its gradient keeps its shape.
+    """
     gradients = Gradients.of(trace)
 
     def replacement(bsym: BoundSymbol) -> list[BoundSymbol]:
@@ -82,18 +85,18 @@ def pad_gradients(trace: TraceCtx, state: TraceState) -> TraceCtx:
     reading = (bsym for bsym in trace.bound_symbols if bsym.sym.id is not prims.PrimIDs.DEL)
     readers, moved = Counter(proxy.name for bsym in reading for proxy in bsym.flat_proxy_args), set()
     makers = {p.output.name: planned.call.bsym for planned in calls for p in planned.call.promises if not p.aliases}
-    lines = {id(bsym): [bsym] for bsym in trace.bound_symbols}
+    replacements = {id(bsym): [bsym] for bsym in trace.bound_symbols}
     for planned in (planned for planned in calls if planned.call.bsym.sym.name == _pad.name):
         bsym, gradient = planned.call.bsym, planned.call.tensors[0]
         bsym.output.tags.add(ZERO_PADDED)
         maker = makers.get(gradient.name)
         contract, keeps = maker and state.contract_of(maker.sym), readers[gradient.name] > 1
-        if fused := maker and _with_padding(lines[id(maker)][0], contract, bsym, keeps):
-            lines[id(maker)], lines[id(bsym)] = [fused], []
+        if fused := maker and _with_padding(replacements[id(maker)][0], contract, bsym, keeps):
+            replacements[id(maker)], replacements[id(bsym)] = [fused], []
             moved.add(gradient.name)
         else:
-            lines[id(bsym)] = [_reported(planned, next(numbers), state)]
-    bsyms = [line for old in trace.bound_symbols for line in lines[id(old)]]
+            replacements[id(bsym)] = [_reported(planned, next(numbers), state)]
+    bsyms = [new for old in trace.bound_symbols for new in replacements[id(old)]]
     return with_bsyms(trace, free_after_last_use(bsyms, moved))
 
 
@@ -114,6 +117,6 @@ def _with_padding(
 def _reported(planned: CallPlan, number: int, state: TraceState) -> BoundSymbol:
     bsym, site = planned.call.bsym, Site(planned.call, 0, planned.producers[0], "backward", for_speed=True)
     why = f"The products that follow prefer this gradient {padded_to(bsym.args[1])}"
-    line = bind("padded_rows", number, row_padder(site), bsym.args, bsym.output, why, bsym)
-    state.record.add_sites(line.sym.name, site)
-    return line
+    new = bind("padded_rows", number, row_padder(site), bsym.args, bsym.output, why, bsym)
+    state.record.add_sites(new.sym.name, site)
+    return new

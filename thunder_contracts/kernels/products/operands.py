@@ -36,17 +36,19 @@ def pad_products(trace: TraceCtx, state: TraceState) -> TraceCtx:
         call, bsym, requirement = planned.call, planned.call.bsym, planned.call.preferences[0].requirement
         places = (*enumerate(planned.producers), (0, bsym.sym.name))
         sites = [Site(call, slot, producer, direction_of(trace), for_speed=True) for slot, producer in places]
-        cuts = not _may_have_gaps(bsym.output, index, plan)
-        function = PaddedProduct(_thunder.implementation_of(bsym), _is_transposed(call), requirement, sites, cuts)
+        copies_result = not _may_have_gaps(bsym.output, index, plan)
+        function = PaddedProduct(
+            _thunder.implementation_of(bsym), _is_transposed(call), requirement, sites, copies_result
+        )
         ready = [t for t in zero_padded if made[t.name] < index and memory(t) in map(memory, call.tensors)]
         why = f"{bsym.sym.name} prefers its operands {requirement}"
-        kind = "padded" if cuts else "uncut"
-        line = bind(kind, next(numbers), function, [*call.tensors, *ready], bsym.output, why, bsym)
-        state.record.add_sites(line.sym.name, *sites)
-        return line
+        kind = "padded" if copies_result else "uncut"
+        new = bind(kind, next(numbers), function, [*call.tensors, *ready], bsym.output, why, bsym)
+        state.record.add_sites(new.sym.name, *sites)
+        return new
 
-    lines = {id(p.call.bsym): padded(index, p) for index, p in enumerate(plan.calls) if may_pay(p.call)}
-    bsyms = [lines.get(id(bsym), bsym) for bsym in trace.bound_symbols]
+    replacements = {id(p.call.bsym): padded(index, p) for index, p in enumerate(plan.calls) if may_pay(p.call)}
+    bsyms = [replacements.get(id(bsym), bsym) for bsym in trace.bound_symbols]
     return with_bsyms(trace, free_after_last_use(bsyms, {tensor.name for tensor in zero_padded}))
 
 
@@ -73,7 +75,7 @@ def _takes_gaps(call: Call) -> bool:
 
 
 def _is_transposed(call: Call) -> bool:
-    return any(part.sym.id is PrimIDs.LINEAR for part in primitives(call.bsym))
+    return any(prim.sym.id is PrimIDs.LINEAR for prim in primitives(call.bsym))
 
 
 def may_pay(call: Call) -> int | None:

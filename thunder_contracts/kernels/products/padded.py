@@ -23,7 +23,7 @@ _LAYOUTS = 8
 class PaddedProduct:
     """A matrix product that may run on zero-padded copies. After its operands it takes tensors that are padded already.
 
-    `sites` are the operands', and last the result's. Unless it `cuts`, the result may have gaps between its rows.
+    `sites` are the operands', and last the result's. Unless it `copies_result`, that may have gaps between rows.
     """
 
     def __init__(
@@ -32,9 +32,9 @@ class PaddedProduct:
         transposed: bool,
         requirement: Requirement,
         sites: Sequence[Site],
-        cuts: bool,
+        copies_result: bool,
     ) -> None:
-        self._kernel, self._sites, self._cuts = kernel, sites, cuts
+        self._kernel, self._sites, self._copies_result = kernel, sites, copies_result
         self._plan = lru_cache(_LAYOUTS)(partial(_plan_product, transposed, requirement, sites))
 
     def __call__(self, *tensors: torch.Tensor) -> torch.Tensor:
@@ -43,15 +43,15 @@ class PaddedProduct:
             site.latest = None
         if not all(map(is_ordinary, tensors)) or (plan := self._plan(*map(layout_of, operands))) is None:
             return self._kernel(*operands)
-        padding, *pads, cut = plan
+        padding, *pads, unpad = plan
         result = self._kernel(*[_padded(t, pad, ready) if pad else t for t, pad in zip(operands, pads)])
-        if not padding.cuts_columns:
+        if not padding.slices_columns:
             return result.resize_(padding.result)  # It loses its last rows, and is still no view.
-        return cut(result) if self._cuts else result.as_strided(padding.result, result.stride())
+        return unpad(result) if self._copies_result else result.as_strided(padding.result, result.stride())
 
 
 def _plan_product(transposed: bool, asked: Requirement, sites: Sequence[Site], *operands: Layout) -> Any:
-    """Return the padding, a copy or None for each operand, and the copy that cuts the result."""
+    """Return the padding, a copy or None for each operand, and the copy that slices the result."""
     if (padding := padding_for(operands, transposed, *asked.args_of("padded_to"))) is None:
         return None
     pads = [
