@@ -61,7 +61,7 @@ def always(state: TraceState) -> bool:
 
 
 def repairing(state: TraceState) -> bool:
-    """An audit changes nothing."""
+    """Return whether passes may change the trace. An audit changes nothing."""
     return state.options.mode != "audit"
 
 
@@ -82,11 +82,11 @@ class Pass:
     """One step of the pipeline.
 
     Attributes:
-        run: Returns a new trace, or the one that it got if it has nothing to change. It leaves that one's lines alone.
+        run: Returns a new trace, or the given one if it has nothing to change. It mutates none of its bound symbols.
         reason: Why the pass exists. It heads the trace that the pass returns.
         when: Whether to run it. By default it runs in every mode but audit.
         replans: Whether a change that it makes outdates the plan. The next pass to ask then gets a new one.
-        due: Yields the lines on which Thunder alone would differ from eager, for the report. An audit asks it too.
+        due: Yields the calls on which Thunder alone would differ from eager, for the report. An audit asks it too.
     """
 
     run: Callable[[TraceCtx, TraceState], TraceCtx]

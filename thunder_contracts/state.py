@@ -80,7 +80,10 @@ class TraceState:
 
     @property
     def has_automatic_graphs(self) -> bool:
-        """With symbolic sizes, a graph's memory is not known. With `verify`, the host always seems to be the limit."""
+        """Whether CUDA graphs are captured where they help.
+
+        With symbolic sizes, a graph's memory is not known. With `verify`, the host always seems to be the limit.
+        """
         return self.options.cuda_graphs == "auto" and self.has_last_word and not (self.symbolic or self.options.verify)
 
     @property
@@ -91,7 +94,7 @@ class TraceState:
         return Call(bsym, self.contract_of(bsym.sym), symbolic=self.symbolic)
 
     def function_of(self, bsym: BoundSymbol) -> Callable[..., Any]:
-        """Return what runs for a line. Equal layers have equal fusions, which then are compiled only once."""
+        """Return the function that runs `bsym`. Equal layers have equal fusions, which are compiled only once."""
         function = _thunder.implementation_of(bsym)
         if not bsym.sym.is_fusion or not self.options.rebinds:
             return function
@@ -114,6 +117,6 @@ class TraceState:
         self._plan = None
 
     def _without_declines(self, symbol: Symbol) -> Contract | None:
-        """In an audit a declined call still runs. It is due a reroute, not a refusal."""
+        """Return the contract less its `declines`. In an audit a declined call runs: a reroute is due, no refusal."""
         found = self.contract_of(symbol)
         return replace(found, declines=()) if found and found.declines else found

@@ -53,7 +53,7 @@ def also_saving(forward: TraceCtx, tensors: Sequence[Proxy]) -> TraceCtx:
 
 
 def unpacking_all(backward: TraceCtx, also_saved: Sequence[Proxy]) -> TraceCtx:
-    """Return the executable trace of backward with lines that unpack and release each argument, read or not."""
+    """Return the executable trace of backward with calls that unpack and release each argument, read or not."""
     result = from_trace(backward)
     result.bound_symbols = [bsym for bsym in backward.bound_symbols if bsym.sym != clear_mutable_collection]
     tensors, others = backward.args[0]

@@ -21,14 +21,14 @@ from thunder_contracts._compat.thunder import operator, recording, torch_functio
 
 
 def claimant(bsym: BoundSymbol, executors: Sequence[Executor], trace: TraceCtx) -> Executor | None:
-    """Return the executor to which Thunder will give `bsym`, a line of `trace`."""
+    """Return the executor to which Thunder will give `bsym`, a bound symbol of `trace`."""
     with recording(trace):  # A checker may call symbols.
         claims = (ex.can_fuse(bsym) if isinstance(ex, FusionExecutor) else ex.can_execute(bsym) for ex in executors)
         return next(compress(executors, claims), None)
 
 
 def claimed_by_torch(trace: TraceCtx, executors: Sequence[Executor]) -> list[BoundSymbol]:
-    """Return the lines of `trace` as torch runs them, or else one of `executors`, unfused. The rest are left out."""
+    """Return the calls of `trace` as torch runs them, or else one of `executors`, unfused. The rest are left out."""
     choices = [torchex.ex, pythonex.ex, *(ex for ex in executors if not isinstance(ex, FusionExecutor))]
 
     def runnable(bsyms: Sequence[BoundSymbol]) -> Iterator[BoundSymbol]:
@@ -36,7 +36,7 @@ def claimed_by_torch(trace: TraceCtx, executors: Sequence[Executor]) -> list[Bou
             is_confused = bsym.sym is ltorch.unfold  # It has the id of `torch.nn.functional.unfold`.
             if bsym.sym.python_impl or bsym.sym.executor or (claimant(bsym, choices[:2], trace) and not is_confused):
                 yield bsym
-            elif bsym.subsymbols and (function := torch_function_of(bsym.sym)):  # Thunder would only run its parts.
+            elif bsym.subsymbols and (function := torch_function_of(bsym.sym)):  # Thunder would run its subsymbols.
                 whole = operator(choices[0], f"whole_{bsym.sym.name}", function)
                 yield whole.bind(*bsym.args, **bsym.kwargs, output=bsym.output)
             else:
@@ -48,12 +48,12 @@ def claimed_by_torch(trace: TraceCtx, executors: Sequence[Executor]) -> list[Bou
 
 
 def claimed_by_torch_alone(bsym: BoundSymbol, trace: TraceCtx) -> list[BoundSymbol]:
-    """Return the executable lines for a primitive, with its outputs."""
+    """Return the executable bound symbols for a primitive, with its outputs."""
     if bsym.sym is prims.shape:
         return [pythonex.ex.implmap[bsym.sym.id].symbol.bind(*bsym.args, output=bsym.output)]
-    with recording(trace) as lines:
+    with recording(trace) as calls:
         result = torchex.ex.get_execution_transform(bsym)(*bsym.args, **bsym.kwargs)
-    return [line.from_bsym_swap_proxies({variableify(result): bsym.output}) for line in lines]
+    return [call.from_bsym_swap_proxies({variableify(result): bsym.output}) for call in calls]
 
 
 def run_by_torch(bsym: BoundSymbol) -> BoundSymbol:
@@ -71,7 +71,7 @@ def with_veto(
 ) -> Executor:
     """Return a copy of `executor` that claims no call for which `veto` is true. That is asked before its checker.
 
-    Neither adds a line to the current trace. The checker is asked once about all calls with one `key`, if not None.
+    Neither adds a call to the current trace. The checker is asked once about all calls with one `key`, if not None.
     """
     copied, answers = copy.copy(executor), dict[str, bool]()
 
@@ -88,7 +88,7 @@ def with_veto(
 
     is_vetoed = partial(ask, veto)
     copied.can_execute = lambda bsym: not is_vetoed(bsym) and ask(checked, bsym)
-    if isinstance(executor, FusionExecutor):  # Thunder uses its rules for a call whenever it could fuse the parts.
+    if isinstance(executor, FusionExecutor):  # Thunder uses its rules for a call if it could fuse the subsymbols.
         copied.get_execution_transform = lambda bsym: (
             None if is_vetoed(bsym) else executor.get_execution_transform(bsym)
         )

@@ -156,7 +156,7 @@ def before_alias_updates(trace: TraceCtx) -> TraceCtx:
 def calls_under_no_grad(trace: TraceCtx) -> list[BoundSymbol]:
     """Return the operators with no output that run with gradients off. Thunder marks only outputs.
 
-    Its first trace still has the lines that switch the mode, and these operators in the same order.
+    Its first trace still has the calls that switch the mode, and these operators in the same order.
     """
 
     def is_silent(bsym: BoundSymbol) -> bool:
@@ -249,7 +249,7 @@ def differentiates() -> bool:
 
 
 def extended(trace: TraceCtx, bsyms: Sequence[BoundSymbol], more_args: Sequence[Proxy] = ()) -> TraceCtx:
-    """Return a prologue or an epilogue with more lines before its return, and more arguments after its last."""
+    """Return a prologue or an epilogue with `bsyms` before its return, and more arguments after its last."""
     result = from_trace(trace)
     unpacking = [prims.unpack_trivial.bind(arg, name=arg.name, output=arg) for arg in more_args]
     result.bound_symbols = [*unpacking, *trace.bound_symbols[:-1], *bsyms, trace.bound_symbols[-1]]
@@ -269,7 +269,7 @@ def also_giving_the_epilogue(prologue: TraceCtx, positions: Sequence[int]) -> Tr
 
 
 def starting_with(epilogue: TraceCtx, bsym: BoundSymbol, first_args: Sequence[Proxy]) -> TraceCtx:
-    """Return an epilogue with a line before its others, and more arguments before its first."""
+    """Return an epilogue with `bsym` before its other bound symbols, and more arguments before its first."""
     result = from_trace(epilogue)
     result.bound_symbols, result.args = [bsym, *epilogue.bound_symbols], (*first_args, *epilogue.args)
     result._siginfo = SigInfo.from_name_and_args(epilogue.siginfo().name, result.args)

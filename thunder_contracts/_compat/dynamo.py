@@ -84,7 +84,7 @@ def node_at(file: str, line: int) -> torch.fx.Node | None:
 
 
 def call_of_current_subgraph() -> torch.fx.Node | None:
-    """Return the node that calls the subgraph being compiled, in the graph that it was cut from.
+    """Return the node that calls the subgraph being compiled, in the graph that it was split from.
 
     A subgraph has no link to that graph. But it is compiled when that graph first calls it.
     """
@@ -99,26 +99,26 @@ def call_of_current_subgraph() -> torch.fx.Node | None:
 
 def graph_called_by(node: torch.fx.Node) -> torch.fx.Graph | None:
     """Return the subgraph, Thunder's or Inductor's, that a node of a split graph calls."""
-    part = getattr(node.graph.owning_module, str(node.target), None) if node.op == "call_module" else None
-    return getattr(getattr(part, "graph_module", part), "graph", None)
+    partition = getattr(node.graph.owning_module, str(node.target), None) if node.op == "call_module" else None
+    return getattr(getattr(partition, "graph_module", partition), "graph", None)
 
 
 def inductors_parts(split: torch.fx.Graph) -> Iterator[tuple[torch.fx.Node, Any]]:
     """Yield each call of a split graph that goes to Inductor, and the module whose `compiled_fn` runs it."""
     for node in split.find_nodes(op="call_module"):
-        if isinstance(part := getattr(split.owning_module, str(node.target)), utils.LazyInductorModule):
-            yield node, part
+        if isinstance(partition := getattr(split.owning_module, str(node.target)), utils.LazyInductorModule):
+            yield node, partition
 
 
 def calls_fed_by_current_subgraph() -> Iterator[torch.fx.Node]:
-    """Yield the nodes of each part that Thunder left to Inductor and that gets a result of the current subgraph."""
+    """Yield the nodes of each partition left to Inductor that gets a result of the current subgraph."""
     fed = [call] if (call := call_of_current_subgraph()) else []
     for node in fed:
         for user in node.users:
             if user.target is operator.getitem:
                 fed.append(user)
-            elif (part := graph_called_by(user)) and "inductor" in str(user.target):
-                yield from part.nodes
+            elif (partition := graph_called_by(user)) and "inductor" in str(user.target):
+                yield from partition.nodes
 
 
 def register_backend(name: str, backend: Callable[..., Any]) -> None:
@@ -190,7 +190,7 @@ external_object = get_external_object_by_index
 
 
 def current_subgraph() -> torch.fx.GraphModule | None:
-    """Return the part of Dynamo's graph that is being compiled, if Thunder's splitter has made it."""
+    """Return the partition of Dynamo's graph that is being compiled, if Thunder's splitter has made it."""
     function = getattr(compile_data.get_compile_data(), "fn", None)
     return function if isinstance(function, torch.fx.GraphModule) and not is_for_the_backend() else None
 
@@ -208,8 +208,8 @@ def nodes_outside(info: Any) -> Iterator[tuple[torch.fx.Node, str | None]]:
     reasons = {
         match[1]: match[2] for r in info.split_reasons if (match := re.search(r"name: (\w+) and target: (.*)", r.info))
     }
-    for part, compiled in info.submodule_to_compiled_functions.items():
-        modules = part.modules() if compiled.compiler is utils.CompilerType.TORCH_INDUCTOR else ()
+    for partition, compiled in info.submodule_to_compiled_functions.items():
+        modules = partition.modules() if compiled.compiler is utils.CompilerType.TORCH_INDUCTOR else ()
         for node in (
             node for module in modules if isinstance(module, torch.fx.GraphModule) for node in module.graph.nodes
         ):

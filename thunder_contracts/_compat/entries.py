@@ -69,15 +69,15 @@ def require_grad(proxy: TensorProxy) -> None:
     proxy._requires_grad = True
 
 
-def differentiates(trace: TraceCtx, lines: Sequence[BoundSymbol], inputs: Sequence[TensorProxy]) -> bool:
-    """Return whether Thunder's own rules, which may raise, take a gradient through `lines` to any of `inputs`."""
+def differentiates(trace: TraceCtx, bsyms: Sequence[BoundSymbol], inputs: Sequence[TensorProxy]) -> bool:
+    """Return whether Thunder's own rules, which may raise, take a gradient through `bsyms` to any of `inputs`."""
     trial = TraceCtx()
     trial.names, trial.name_ctr = set(trace.names), trace.name_ctr
-    outputs = tuple(leaf for leaf in tree_iter(lines[-1].output) if isinstance(leaf, TensorProxy))
+    outputs = tuple(leaf for leaf in tree_iter(bsyms[-1].output) if isinstance(leaf, TensorProxy))
     args = list(map(copy, inputs))
     for arg in args:
         require_grad(arg)
-    trial.bound_symbols = list(lines)
+    trial.bound_symbols = list(bsyms)
     as_function(trial, "trial", args, {"output": outputs, "flat_args": args})
     _claiming.use_executors(get_always_executors())
     try:
@@ -86,13 +86,13 @@ def differentiates(trace: TraceCtx, lines: Sequence[BoundSymbol], inputs: Sequen
         _claiming.restore_executors()
 
 
-def is_implemented(line: BoundSymbol, with_gradient: bool) -> bool:
-    """Return whether an executor that does not just call torch takes `line` by an implementation of its own."""
+def is_implemented(bsym: BoundSymbol, with_gradient: bool) -> bool:
+    """Return whether an executor that does not just call torch takes `bsym` by an implementation of its own."""
     executors = (each for each in compile_data.get_compile_data().executors_list if each not in get_always_executors())
     for executor in executors:
-        if (found := executor.implmap.get(line.sym.id)) and (found.grad_transform or not with_gradient):
-            with scratch_trace(line):  # A checker may call symbols.
-                if executor.can_execute(line):
+        if (found := executor.implmap.get(bsym.sym.id)) and (found.grad_transform or not with_gradient):
+            with scratch_trace(bsym):  # A checker may call symbols.
+                if executor.can_execute(bsym):
                     return True
     return False
 

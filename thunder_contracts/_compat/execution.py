@@ -24,10 +24,12 @@ from thunder_contracts._compat.thunder import attach_functions, implementation_o
 
 
 def fusion(
-    executor: Executor, name: str, inputs: Sequence[Proxy], outputs: Sequence[Proxy], parts: Sequence[BoundSymbol]
+    executor: Executor, name: str, inputs: Sequence[Proxy], outputs: Sequence[Proxy], subsymbols: Sequence[BoundSymbol]
 ) -> BoundSymbol:
-    """Return the line of a fusion that has no function yet."""
-    return BoundSymbol(Symbol(name, is_fusion=True, executor=executor), tuple(inputs), {}, list(outputs), tuple(parts))
+    """Return the bound symbol of a fusion that has no function yet."""
+    return BoundSymbol(
+        Symbol(name, is_fusion=True, executor=executor), tuple(inputs), {}, list(outputs), tuple(subsymbols)
+    )
 
 
 def fused_again(fusion: BoundSymbol, subsymbols: list[BoundSymbol]) -> BoundSymbol:
@@ -66,17 +68,17 @@ def compile_bsyms(
         box = AnyProxy(None, name="boxed_inputs")
     trace.args, trace._siginfo = [box], SigInfo.from_name_and_args(name, [box])
     unbox = operator(pythonex.ex, "unbox", list.pop).bind(box, output=tuple(inputs))
-    # Objects in the lines were named by their own trace, and this one names them anew.
-    lines = [rebound(bsym, _import_ctx={}, _object_ctx={}) for bsym in body]
-    trace.bound_symbols = [unbox, *lines, prims.python_return.bind(list(outputs), output=None)]
+    # Objects in the bound symbols were named by their own trace, and this one names them anew.
+    bsyms = [rebound(bsym, _import_ctx={}, _object_ctx={}) for bsym in body]
+    trace.bound_symbols = [unbox, *bsyms, prims.python_return.bind(list(outputs), output=None)]
     trace = del_last_used(trace)
     trace.bound_symbols = handing_over(trace.bound_symbols)
     function = trace.python_callable(include_decorators=False)
     return function, trace.python(include_decorators=False).splitlines()
 
 
-def handing_over(lines: Sequence[BoundSymbol]) -> list[BoundSymbol]:
-    """Return final lines in which a fusion that has a method `boxed` alone holds the arguments that it reads last.
+def handing_over(bsyms: Sequence[BoundSymbol]) -> list[BoundSymbol]:
+    """Return final `bsyms` in which a fusion with a method `boxed` alone holds the arguments that it reads last.
 
     It can then free each as it goes. A caller's variables would keep them all until it returned.
     """
@@ -89,18 +91,18 @@ def handing_over(lines: Sequence[BoundSymbol]) -> list[BoundSymbol]:
             f"[{outputs}] = {bsym.sym.name}.boxed(handed_over)",
         ]
 
-    result = list(lines)
-    for index, line in enumerate(lines):
-        if line.sym.is_fusion and hasattr(type(implementation_of(line)), "boxed"):
-            deletions = takewhile(lambda later: later.sym.id is prims.PrimIDs.DEL, islice(lines, index + 1, None))
+    result = list(bsyms)
+    for index, call in enumerate(bsyms):
+        if call.sym.is_fusion and hasattr(type(implementation_of(call)), "boxed"):
+            deletions = takewhile(lambda later: later.sym.id is prims.PrimIDs.DEL, islice(bsyms, index + 1, None))
             deleted = {proxy.name for deletion in deletions for proxy in deletion.flat_proxy_args}
-            if dying := [arg.name for arg in line.args if arg.name in deleted]:
-                result[index] = rebound(line, sym=dataclasses.replace(line.sym, python_printer=partial(printed, dying)))
+            if dying := [arg.name for arg in call.args if arg.name in deleted]:
+                result[index] = rebound(call, sym=dataclasses.replace(call.sym, python_printer=partial(printed, dying)))
     return result
 
 
 def unfused(fusion: BoundSymbol) -> Callable[..., Any]:
-    """Return a function that runs the parts of a fusion in torch. This needs no compilation to be under way."""
+    """Return a function that runs a fusion's subsymbols in torch. This needs no compilation to be under way."""
     trace = TraceCtx()
     trace.names.update(_names_in([fusion]))
     trace.bound_symbols = [*fusion.subsymbols, prims.python_return.bind(list(fusion.output), output=None)]
@@ -111,8 +113,8 @@ def unfused(fusion: BoundSymbol) -> Callable[..., Any]:
         # With symbolic sizes, the first round adds arithmetic on them.
         return reduce(_transform_for_operator_executor_execution, [[torchex.ex, pythonex.ex]] * 3, trace).bound_symbols
 
-    *lines, ending = claimed()
-    function, _ = compile_bsyms(f"unfused_{fusion.sym.name}", lines, fusion.args, ending.args[0])
+    *bsyms, ending = claimed()
+    function, _ = compile_bsyms(f"unfused_{fusion.sym.name}", bsyms, fusion.args, ending.args[0])
     return lambda *args: function([args])
 
 
@@ -129,7 +131,7 @@ def latest_kernel(fusion: Callable[..., Any]) -> object:
 
 
 def evictable_kernels(bsyms: Sequence[BoundSymbol]) -> Iterator[object]:
-    """Yield what these lines last ran, out of the bounded caches of nvFuser's wrapper and Thunder's cuDNN binding."""
+    """Yield what `bsyms` last ran, out of the bounded caches of nvFuser's wrapper and Thunder's cuDNN binding."""
     yield from (latest_kernel(implementation_of(bsym)) for bsym in bsyms if bsym.sym.is_fusion)
     if any(bsym.sym.name.startswith("cudnn_sdpa") for bsym in bsyms):
         yield from (entry[-1] for entry in list(import_module("thunder.executors.cudnn_sdpa")._cudnnex_cache.values()))

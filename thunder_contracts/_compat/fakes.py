@@ -116,7 +116,7 @@ def faking(examples: Sequence[Any]) -> Iterator[None]:
 
 @contextmanager
 def not_faking() -> Iterator[None]:
-    """Thunder's symbols and executors' checkers make real tensors, or fake ones of their own."""
+    """Leave fake mode. Thunder's symbols and executors' checkers make real tensors, or fake ones of their own."""
     with _disable_current_modes(), torch._C._DisablePythonDispatcher():
         yield
 
@@ -126,7 +126,7 @@ def is_fake(value: object) -> bool:
 
 
 def new_input(like: torch.Tensor, requires_grad: bool) -> torch.Tensor:
-    """Return a fake tensor that lies as `like` does. It is no leaf, so autograd lets the program write to it."""
+    """Return a fake tensor with the layout of `like`. It is no leaf, so autograd lets the program write to it."""
     with torch.inference_mode(False), torch.enable_grad():
         fake = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=like.device)
         torch._C._set_conj(fake, like.is_conj())

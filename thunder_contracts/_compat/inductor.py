@@ -117,7 +117,7 @@ def _with_symbols(run: Callable[[list[Any]], Sequence[Any]], lifted: Sequence[in
 
 @contextmanager
 def _compiling(mode: FakeTensorMode) -> Iterator[None]:
-    """Leave the caller's modes, which may be those of a backward pass."""
+    """Set Inductor up to compile in `mode`. Leave the caller's modes, which may be those of a backward pass."""
     with (
         compiling(),
         _disable_current_modes(),

@@ -70,7 +70,7 @@ def before_instructions(opnames: Collection[str], prepare: Callable[[Instruction
 
 
 def mark_new(wrapped: Wrapped) -> None:
-    """Thunder knows the result of `__new__` for a new object only if it has not come across that method before."""
+    """Mark a result of `__new__` as a new object. Thunder does so only if it has not met that method before."""
     wrapped.provenance.inst = PseudoInst.NEW
 
 
@@ -148,7 +148,10 @@ def attributes(owner: Wrapped) -> dict[str, Wrapped]:
 
 
 def _fetched(value: Any, origin: Any) -> AnyProxy:
-    """Thunder names such proxies in two traces, each counting from zero, so these need a prefix of their own."""
+    """Return a proxy that the prologue fetches from `origin`.
+
+    Thunder names such proxies in two traces, each counting from zero, so these need a prefix of their own.
+    """
     with tracectx(jit_ext.get_jit_ctx().computation_trace):
         return AnyProxy(value, prefix="fetched", history=origin)
 
@@ -247,8 +250,8 @@ def append_call(function: Callable[..., Any], *args: Any) -> Proxy:
     """Add a call of `function` to the epilogue, which is the current trace, and return its result."""
     result = AnyProxy(None, prefix="rebuilt")
     name = f"make_{result.name}"
-    line = Symbol(name, meta=lambda *_: result, is_prim=True).bind(*args, output=result, _call_ctx={name: function})
-    get_tracectx().bound_symbols.append(line)
+    bsym = Symbol(name, meta=lambda *_: result, is_prim=True).bind(*args, output=result, _call_ctx={name: function})
+    get_tracectx().bound_symbols.append(bsym)
     return result
 
 
@@ -258,7 +261,7 @@ def rebuilt(wrapped: Wrapped) -> Any:
 
 
 def unwrapped_module(value: Any) -> Any:
-    """The prologue gives Thunder's wrapper in place of the user's model."""
+    """Return the user's model for a `ThunderModule`, which the prologue gives in its place, or else `value`."""
     return value._model if isinstance(value, ThunderModule) else value
 
 
@@ -291,7 +294,7 @@ def _rebuild(wrapped: Wrapped) -> Any:
 
 
 def _rebuild_with_items(wrapped: Wrapped) -> Any:
-    """Thunder would leave as it is, with any proxies in it, an item that it has not tracked."""
+    """Track the items of `wrapped`, then rebuild it. Thunder leaves an untracked item as it is, proxies and all."""
     if isinstance(wrapped.value, (list, tuple, dict)) and not is_input(wrapped):
         interpreter.populate_item_wrappers(wrapped)
     if is_dataclass(wrapped.value) and is_new(wrapped):
@@ -300,7 +303,7 @@ def _rebuild_with_items(wrapped: Wrapped) -> Any:
 
 
 def _find_global(table: Wrapped, name: Wrapped) -> Any:
-    """Thunder interprets a function for each of these look-ups, which takes half the time of tracing a model."""
+    """Look up a global directly. Thunder interprets a function for each, which takes half of a model's tracing."""
     context = jit_ext._jit_ctx.get(None)
     if hasattr(context, "contract_steps") and isinstance(table, Wrapped) and type(table.value) is dict:
         get_item = interpreter.MutMappingWrapperMethods.__getitem__

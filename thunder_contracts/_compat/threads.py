@@ -29,7 +29,7 @@ def busy_threads(caller: int) -> Iterator[tuple[int, list[str]]]:
 
 
 def _module_of(frame: FrameType) -> str:
-    """A timer may call anything."""
+    """Return the name of a frame's module. A timer counts as `__main__`, since it may call anything."""
     return "__main__" if frame.f_code.co_qualname == "Timer.run" else frame.f_globals.get("__name__", "")
 
 

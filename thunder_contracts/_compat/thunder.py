@@ -105,14 +105,14 @@ def recording(trace: TraceCtx) -> Iterator[list[BoundSymbol]]:
 @contextmanager
 def tentatively(trace: TraceCtx) -> Iterator[list[BoundSymbol]]:
     """Collect the symbols called in this context, and add them to `trace` unless it ends with an error."""
-    lines: list[BoundSymbol] = []
+    bsyms: list[BoundSymbol] = []
     depth = len(trace.scopes)
-    trace.push_scope(lines)
+    trace.push_scope(bsyms)
     try:
-        yield lines
+        yield bsyms
     finally:
         del trace.scopes[depth:]  # A symbol that raises leaves its own scope open.
-    trace.peek_scope().extend(lines)
+    trace.peek_scope().extend(bsyms)
 
 
 def switches_a_mode(bsym: BoundSymbol) -> bool:
@@ -131,7 +131,7 @@ def _grad_enabled() -> Iterator[None]:
 
 
 def latest_bsym() -> BoundSymbol:
-    """Return the line that the current trace got last."""
+    """Return the bound symbol that the current trace got last."""
     return get_tracectx().peek_scope()[-1]
 
 
@@ -177,10 +177,10 @@ def functions_of(symbol: Symbol) -> list[Callable[..., Any]]:
 
 @cache
 def _functions_of(symbol: Symbol, meta: object) -> list[Callable[..., Any]]:
-    """Two symbols are equal by their name, as the two `unfold` are. Their meta functions tell them apart."""
+    """Cache `functions_of`. Symbols of one name are equal, as the two `unfold` are, so `meta` tells them apart."""
 
     def stands_for(traced: Any) -> bool:
-        """For an operator that also takes DTensors, Thunder has a closure over two symbols."""
+        """Return whether `traced` is or holds `symbol`. For DTensors too, Thunder has a closure over two symbols."""
         return traced is symbol or any(
             cell.cell_contents is symbol for cell in getattr(traced, "__closure__", None) or ()
         )
@@ -209,5 +209,5 @@ def scratch_trace(bsym: BoundSymbol) -> Iterator[list[BoundSymbol]]:
 
 
 def batch_norm_of_any_dtypes(a: TensorProxy, mean: Any, variance: Any, weight: Any, bias: Any, *options: Any) -> Any:
-    """Trace the parts of `batch_norm`, which itself refuses a float32 input with half-precision parameters."""
+    """Trace the subsymbols of `batch_norm`, which itself refuses a float32 input with half-precision parameters."""
     return ltorch._native_batch_norm(a, weight, bias, mean, variance, *options)

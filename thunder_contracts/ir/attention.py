@@ -29,9 +29,9 @@ def current_switches() -> Switches:
 
 
 def note_switches(bsym: BoundSymbol) -> None:
-    for line in at_any_depth([bsym]):
-        if line is bsym or line.sym is ltorch.scaled_dot_product_attention:
-            line.tags.add(current_switches())
+    for inner in at_any_depth([bsym]):
+        if inner is bsym or inner.sym is ltorch.scaled_dot_product_attention:
+            inner.tags.add(current_switches())
 
 
 def switches_of(bsym: BoundSymbol) -> Switches:

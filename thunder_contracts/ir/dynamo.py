@@ -1,4 +1,4 @@
-"""Thunder as a backend of `torch.compile`: its subgraphs, and the user's lines behind their generated code."""
+"""Thunder as a backend of `torch.compile`: its subgraphs, and the source lines behind their generated code."""
 
 from __future__ import annotations
 
@@ -21,9 +21,9 @@ _TORCH = os.path.dirname(torch.__file__) + os.sep
 CALLERS = "thunder_contracts_callers"
 """A key in the `meta` of a graph from Dynamo: the code of each function that was running when it was compiled."""
 FOLLOWERS = "thunder_contracts_followers"
-"""Another: the graphs that have run next in the same call. Dynamo may have compiled them for another function."""
+"""A key in that `meta`: the graphs that ran next in the same call, even if compiled for another function."""
 KEYWORDS = "thunder_contracts_keywords"
-"""Another: the `mode` and `options` that `torch.compile` was given."""
+"""A key in that `meta`: the `mode` and `options` that `torch.compile` was given."""
 
 
 def graphs_of(compiled: Any, backend: ThunderCompiler) -> list[Any]:
@@ -67,7 +67,7 @@ def _code_of(function: Any) -> CodeType | None:
 
 
 def _traced_in(module: torch.fx.GraphModule, code: CodeType) -> set[str]:
-    """Return the names under which lines of `code` are in a graph. After a graph break, it has another."""
+    """Return the function names under which a graph has source lines of `code`. A graph break changes the name."""
     lines = {str(line) for _, _, line in code.co_lines()}
     frames = (frame for node in module.graph.nodes for frame in _frames(node))
     return {name for file, line, name in frames if file == code.co_filename and line in lines}

@@ -31,14 +31,14 @@ def _differentiable_outputs(bsym: BoundSymbol) -> Any:
 
 
 class Gradients:
-    """The tensors that depend on an input that requires a gradient, among the lines that it has been shown."""
+    """The tensors that depend on an input that requires a gradient, in the bound symbols given to `follow`."""
 
     def __init__(self, trace: TraceCtx) -> None:
         self._names = {proxy.name for proxy in _compilation.inputs_with_grad(trace)}
 
     @classmethod
     def of(cls, trace: TraceCtx) -> Gradients:
-        """Return those of the whole of `trace`."""
+        """Return the `Gradients` of the whole of `trace`."""
         gradients = cls(trace)
         gradients.follow(trace.bound_symbols)
         return gradients

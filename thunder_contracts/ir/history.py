@@ -23,14 +23,14 @@ executor = OperatorExecutor("torch_library")
 """Its symbols are called by name, so it need not be in anyone's list of executors."""
 
 HISTORY = "autograd_history"
-"""The keyword by which a call that will be differentiated gets that list. It starts with a flag for each tensor of the
-call, which says whether that needs a gradient."""
+"""The keyword that gives a differentiated call the list for its autograd graph. The list's first item has a flag for
+each tensor of the call, which says whether that needs a gradient."""
 
 _numbers = count()
 
 
 def run(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Call `function`, and if there is a list for it, leave its autograd graph there."""
+    """Call `function`. If the keyword `HISTORY` gives a list, leave the call's autograd graph there."""
     if not isinstance(history := kwargs.pop(HISTORY, None), list):
         return function(*args, **kwargs)
     flags, leaves = iter(history[0]), []
@@ -61,7 +61,7 @@ def run_backward(
     like: Any,
     around: Callable[[], AbstractContextManager[Any]] = nullcontext,
 ) -> list[Any]:
-    """Run the call's own autograd formula, whatever that is written in."""
+    """Return the inputs' gradients from the autograd graph in `history`, whatever its formulas are written in."""
     _, inputs, outputs = history
     pairs = [(output, gradient) for output, gradient in zip(outputs, gradients) if output is not None]
     found: Any = [None] * len(inputs)
@@ -91,7 +91,7 @@ backward = executor.register_operator("library_backward", meta=_backward_meta, f
 
 
 def differentiate(symbol: Symbol, wanted: Sequence[bool], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """The gradient rule of a symbol that calls `run`. `wanted` says which of its tensors need a gradient."""
+    """Trace a symbol that calls `run`, and its gradient. `wanted` says which of its tensors need a gradient."""
     history = new_history(next(_numbers), tuple(wanted))
     result = symbol(*args, **{**kwargs, HISTORY: history})
     # Backward must depend on the call, which checkpointing may run again, without saving its results.

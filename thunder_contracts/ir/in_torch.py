@@ -91,7 +91,7 @@ class TorchCall:
 
 
 def call_of(bsym: BoundSymbol) -> TorchCall | None:
-    """Return the call that `bsym` makes or differentiates, if it is one of these."""
+    """Return the call that `bsym` makes or differentiates, if its symbol is from this module."""
     return bsym.args[0] if bsym.sym.executor is executor else None
 
 
@@ -123,7 +123,7 @@ def _meta(call: TorchCall, *args: Any, shapes: Any, autograd_history: Any = None
 
 
 def packed(results: list[Any]) -> Any:
-    """Other transforms take a line with one result to return that alone."""
+    """Return the only result, or else the list. Other transforms expect a call's single result to be bare."""
     return results[0] if len(results) == 1 else results
 
 

@@ -70,6 +70,6 @@ def _meta(op: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _gradient(symbol: Symbol, *args: Any, **kwargs: Any) -> Any:
-    """Before autodiff, the call's `HISTORY` may say which of its tensors need a gradient."""
+    """Trace a call and its gradient. Before autodiff, its `HISTORY` may say which of its tensors need one."""
     wanted = kwargs.pop(HISTORY, None) or list(map(_thunder.is_inexact, tensors_in((args, kwargs))))
     return history.differentiate(symbol, wanted, args, kwargs)

@@ -1,4 +1,4 @@
-"""What a trace still needs: free tensors as soon as it is done with them, and drop lines that nothing reads."""
+"""What a trace still needs: free tensors as soon as it is done with them, and drop calls that nothing reads."""
 
 from collections.abc import Sequence
 
@@ -27,11 +27,11 @@ def free_after_last_use(bsyms: list[BoundSymbol], names: set[str]) -> list[Bound
     return result[::-1]
 
 
-def needed_for(lines: Sequence[BoundSymbol], names: set[str]) -> list[BoundSymbol]:
-    """Return those of some pure lines on which the values with these names depend."""
+def needed_for(bsyms: Sequence[BoundSymbol], names: set[str]) -> list[BoundSymbol]:
+    """Return those of some pure bound symbols on which the values with these names depend."""
     wanted, kept = set(names), []
-    for line in reversed(lines):
-        if any(output.name in wanted for output in line.flat_proxy_outs):
-            wanted.update(arg.name for arg in line.flat_proxy_args)
-            kept.append(line)
+    for bsym in reversed(bsyms):
+        if any(output.name in wanted for output in bsym.flat_proxy_outs):
+            wanted.update(arg.name for arg in bsym.flat_proxy_args)
+            kept.append(bsym)
     return kept[::-1]

@@ -21,7 +21,7 @@ _MAY_RETURN_A_VIEW = {
     PrimIDs.UPDATE_ALIASES,
 }
 LIBRARY_CALLS = frozenset({PrimIDs.CONVOLUTION, PrimIDs.LINEAR, PrimIDs.MATMUL})
-"""A fusion that has one calls cuBLAS or cuDNN for it, and so could change the result's layout only by a copy."""
+"""Primitives for which a fusion calls cuBLAS or cuDNN, and so could change the result's layout only by a copy."""
 
 
 def viewed_arguments(bsym: BoundSymbol) -> dict[str, set[str]]:
@@ -42,16 +42,16 @@ def solitary_outputs(bsym: BoundSymbol) -> set[str]:
 
 def last_primitives(bsym: BoundSymbol) -> dict[str, BoundSymbol]:
     """Return, by name, the primitive that makes each value inside `bsym`."""
-    return {output.name: part for part in primitives(bsym) for output in part.flat_proxy_outs}
+    return {output.name: prim for prim in primitives(bsym) for output in prim.flat_proxy_outs}
 
 
-def free_proxies(lines: Sequence[BoundSymbol]) -> list[Proxy]:
-    """Return what `lines` read and do not make, in the order of first use."""
+def free_proxies(bsyms: Sequence[BoundSymbol]) -> list[Proxy]:
+    """Return the proxies that `bsyms` read and do not make, in the order of first use."""
     found: dict[str, Proxy] = {}
     made: set[str] = set()
-    for line in lines:
-        found.update((proxy.name, proxy) for proxy in line.flat_proxy_args if proxy.name not in made)
-        made.update(proxy.name for proxy in line.flat_proxy_outs)
+    for bsym in bsyms:
+        found.update((proxy.name, proxy) for proxy in bsym.flat_proxy_args if proxy.name not in made)
+        made.update(proxy.name for proxy in bsym.flat_proxy_outs)
     return list(found.values())
 
 
@@ -77,41 +77,41 @@ def permutation_of(bsym: BoundSymbol) -> tuple[int, ...] | None:
 def primitives(bsym: BoundSymbol) -> Iterator[BoundSymbol]:
     if not bsym.subsymbols:
         yield bsym
-    for part in bsym.subsymbols:
-        yield from primitives(part)
+    for prim in bsym.subsymbols:
+        yield from primitives(prim)
 
 
 def memory_roots(bsym: BoundSymbol) -> dict[str, set[str]]:
     """Map each tensor inside `bsym` to the arguments, or computed tensors, whose memory it may share."""
     roots = {arg.name: {arg.name} for arg in bsym.flat_proxy_args if isinstance(arg, TensorProxy)}
     everything = set(roots)
-    for part in primitives(bsym):
-        sources = [arg for arg in part.flat_proxy_args if isinstance(arg, TensorProxy)]
-        if part.sym.id is PrimIDs.COPY_:
+    for prim in primitives(bsym):
+        sources = [arg for arg in prim.flat_proxy_args if isinstance(arg, TensorProxy)]
+        if prim.sym.id is PrimIDs.COPY_:
             sources = sources[1:]
-        elif _computes(part, sources) and not is_fused_clone(bsym, part):
+        elif _computes(prim, sources) and not is_fused_clone(bsym, prim):
             sources = []
         shared = set().union(*(roots.get(source.name, everything) for source in sources))
-        roots.update((output.name, shared or {output.name}) for output in part.flat_proxy_outs)
+        roots.update((output.name, shared or {output.name}) for output in prim.flat_proxy_outs)
     return roots
 
 
-def is_fused_clone(bsym: BoundSymbol, part: BoundSymbol) -> bool:
-    """Return whether `part` is a clone that a fusion may answer with the tensor itself, as nvFuser does."""
-    return bool(bsym.sym.is_fusion) and part.sym.id is PrimIDs.CLONE
+def is_fused_clone(bsym: BoundSymbol, prim: BoundSymbol) -> bool:
+    """Return whether `prim` is a clone that a fusion may answer with the tensor itself, as nvFuser does."""
+    return bool(bsym.sym.is_fusion) and prim.sym.id is PrimIDs.CLONE
 
 
 def may_view(primitive: BoundSymbol) -> bool:
     return not _computes(primitive, [arg for arg in primitive.flat_proxy_args if isinstance(arg, TensorProxy)])
 
 
-def _computes(part: BoundSymbol, sources: list[TensorProxy]) -> bool:
-    primitive = part.sym.id
+def _computes(prim: BoundSymbol, sources: list[TensorProxy]) -> bool:
+    primitive = prim.sym.id
     if primitive is PrimIDs.CAT:
         return len(sources) > 1
     if not isinstance(primitive, PrimIDs) or primitive in _MAY_RETURN_A_VIEW:
         return False
-    return OpTags.SHAPE_OP not in (part.sym.tags or ())
+    return OpTags.SHAPE_OP not in (prim.sym.tags or ())
 
 
 def at_any_depth(bsyms: Iterable[BoundSymbol]) -> Iterator[BoundSymbol]:
@@ -121,7 +121,7 @@ def at_any_depth(bsyms: Iterable[BoundSymbol]) -> Iterator[BoundSymbol]:
 
 
 def is_elementwise(primitive: BoundSymbol) -> bool:
-    """Thunder has no tag for this, but lists its elementwise primitives in a row."""
+    """Return whether `primitive` is elementwise. Thunder has no tag for this, but lists such primitives in a row."""
     name = primitive.sym.id
     is_listed = isinstance(name, PrimIDs) and PrimIDs.ABS.value <= name.value <= PrimIDs.WHERE.value
     return is_listed and isinstance(primitive.output, TensorProxy)

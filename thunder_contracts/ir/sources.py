@@ -1,4 +1,4 @@
-"""The user's line behind each operation, backward ones included."""
+"""The user's source line behind each operation, backward ones included."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _THUNDER_MODELS = os.path.join(_THUNDER, "tests")
 
 @dataclass(frozen=True, eq=False)
 class Origin:
-    """The one tag that this package gives a bound symbol. It stands for that call, and holds the user's line.
+    """The one tag that this package gives a bound symbol. It stands for that call, and holds its source line.
 
     Thunder's passes replace bound symbols, and drop source lines in a gradient rule, but they hand tags on. So a call
     is found again in a later trace by its origin.
@@ -42,7 +42,7 @@ def new_origin(bsym: BoundSymbol) -> Origin:
 
 
 def source_of(bsym: BoundSymbol) -> str | None:
-    """Return the `file:line` that `bsym` came from. For a fusion it is the last known line of its parts."""
+    """Return the `file:line` that `bsym` came from. For a fusion it is the last known one of its subsymbols."""
     tagged = min((tag.line for tag in bsym.tags if isinstance(tag, Origin) and tag.line), default=None)
     return tagged or _recorded_line(bsym) or next(filter(None, map(source_of, reversed(bsym.subsymbols))), None)
 

@@ -40,7 +40,7 @@ class Layout:
 
     @cached_property
     def distinct_shape(self) -> Shape:
-        """The shape with each broadcast axis cut to one element."""
+        """The shape with each broadcast axis sliced to one element."""
         return tuple(size if stride else min(size, 1) for size, stride in zip(self.shape, self.strides))
 
     @property
@@ -84,10 +84,11 @@ class Layout:
 
     def can_view_as(self, shape: Shape) -> bool:
         """Return whether `Tensor.view` accepts `shape`: each run of axes that it joins must be evenly spaced."""
-        cuts = {math.prod(shape[axis:]) for axis in range(len(shape))}
+        boundaries = {math.prod(shape[axis:]) for axis in range(len(shape))}
         stepped = self.stepped
         return all(
-            self.strides[outer] == self.strides[inner] * self.shape[inner] or math.prod(self.shape[inner:]) in cuts
+            self.strides[outer] == self.strides[inner] * self.shape[inner]
+            or math.prod(self.shape[inner:]) in boundaries
             for outer, inner in pairwise(stepped)
         )
 
@@ -155,7 +156,7 @@ def _addresses(steps: Iterable[tuple[int, int]]) -> int:
 
 
 def transplant(view: Layout, offset: int, copy: Layout, original: Layout) -> tuple[Strides, int] | None:
-    """Restate a view of `copy` as the same view of `original`, or return None if no strides can express it.
+    """Rewrite a view of `copy` as the same view of `original`, or return None if no strides can express it.
 
     Args:
         view: A view into the copy's memory.

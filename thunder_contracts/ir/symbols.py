@@ -1,4 +1,4 @@
-"""The lines that this package puts into traces: its own, and others' with their tensors replaced."""
+"""The bound symbols that this package puts into traces: its own, and others' with their tensors replaced."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ executor = OperatorExecutor("contracts")
 
 
 def kind_of(bsym: BoundSymbol) -> str | None:
-    """Return the kind that `bind` gave a line, or None if it is not one of this package's."""
+    """Return the kind that `bind` gave a bound symbol, or None if it is not one of this package's."""
     return without_number(bsym.sym).removeprefix("contract_") if bsym.sym.executor is executor else None
 
 
@@ -34,10 +34,10 @@ def without_number(symbol: Symbol) -> str:
 def bind(
     kind: str, number: int, function: Callable[..., Any], args: Sequence[Proxy], output: Any, why: str, at: BoundSymbol
 ) -> BoundSymbol:
-    """Return an executable line that calls `function`, with `why` as its comment and the source line of `at`.
+    """Return an executable call of `function`, with `why` as its comment and the source line of `at`.
 
     It is named `contract_<kind><number>`, and `own` declares its contract. A trace looks functions up by name,
-    so each function of one kind needs a number of its own. A line whose `output` is None is never dropped as unused.
+    so each function of one kind needs a number of its own. A call whose `output` is None is never dropped as unused.
     """
     tags = (OpTags.DONT_DCE,) if output is None else ()
     symbol = _thunder.operator(executor, f"contract_{kind}{number}", function, tags=tags)
@@ -53,7 +53,7 @@ def renamed(tree: Any, tensors: dict[str, TensorProxy]) -> Any:
 def with_tensors(
     bsym: BoundSymbol, old: Sequence[TensorProxy], new: Sequence[TensorProxy], outputs: dict[str, TensorProxy]
 ) -> BoundSymbol:
-    """Return `bsym` with a tensor for each slot, and some outputs renamed."""
+    """Return `bsym` with the tensors `new` in place of its tensor arguments `old`, and some outputs renamed."""
     by_slot = iter(new)
     args, kwargs = tree_map(lambda a: next(by_slot) if isinstance(a, TensorProxy) else a, (bsym.args, bsym.kwargs))
     output = renamed(bsym.output, outputs)
@@ -64,36 +64,36 @@ def with_tensors(
 
 
 def replaced(trace: TraceCtx, bsym: BoundSymbol, function: Callable[..., Any]) -> list[BoundSymbol]:
-    """Return the lines that `function` makes of the arguments of `bsym`, with its outputs, before claiming."""
-    with _thunder.recording(trace) as lines:
+    """Return the bound symbols that `function` traces on the arguments of `bsym`, with its outputs, before claiming."""
+    with _thunder.recording(trace) as calls:
         result = function(*bsym.args, **bsym.kwargs)
-    inherit(lines, bsym)
+    inherit(calls, bsym)
     swaps = {variableify(new): old for old, new in zip(tensors_in(bsym.output), tensors_in(result))}
-    return [line.from_bsym_swap_proxies(swaps) for line in lines]
+    return [call.from_bsym_swap_proxies(swaps) for call in calls]
 
 
 def rewritten(trace: TraceCtx, replacement: Callable[[BoundSymbol], list[BoundSymbol] | None]) -> TraceCtx:
-    """Return `trace` with other lines for each call. Where `replacement` gives None, it is asked about the subsymbols.
+    """Return `trace` with each bound symbol replaced. Where `replacement` gives None, it is asked about subsymbols.
 
     A call with `inplace=True` is shown to it as the same call without, and a copy.
     """
 
-    def lines(bsym: BoundSymbol) -> list[BoundSymbol]:
-        parts = _pure_call_and_copy(bsym)
-        if not parts and (new := replacement(bsym)) is not None:
+    def rewrite(bsym: BoundSymbol) -> list[BoundSymbol]:
+        pair = _pure_call_and_copy(bsym)
+        if not pair and (new := replacement(bsym)) is not None:
             return new
-        new = [line for part in parts or bsym.subsymbols for line in lines(part)]
+        new = [call for sub in pair or bsym.subsymbols for call in rewrite(sub)]
         return [
             bsym if list(map(id, new)) == list(map(id, bsym.subsymbols)) else _thunder.rebound(bsym, subsymbols=new)
         ]
 
-    return with_bsyms(trace, (line for bsym in trace.bound_symbols for line in lines(bsym)))
+    return with_bsyms(trace, (call for bsym in trace.bound_symbols for call in rewrite(bsym)))
 
 
 def _pure_call_and_copy(bsym: BoundSymbol) -> Sequence[BoundSymbol]:
     if not bsym.subsymbols or (copy := bsym.subsymbols[-1]).sym.id is not PrimIDs.COPY_:
         return ()
-    if any(part.sym is bsym.sym for part in bsym.subsymbols):
+    if any(sub.sym is bsym.sym for sub in bsym.subsymbols):
         return bsym.subsymbols
     given = _thunder.signature_of(bsym.sym).bind(*bsym.args, **bsym.kwargs)
     if not given.arguments.get("inplace"):
@@ -103,18 +103,18 @@ def _pure_call_and_copy(bsym: BoundSymbol) -> Sequence[BoundSymbol]:
     return [pure, copy]
 
 
-def inherit(lines: Sequence[BoundSymbol], bsym: BoundSymbol) -> None:
-    """Give new `lines` the source line of `bsym`, and what `no_grad` or checkpointing say of its outputs."""
-    tag_origins(lines, source_of(bsym))
+def inherit(bsyms: Sequence[BoundSymbol], bsym: BoundSymbol) -> None:
+    """Give new `bsyms` the source line of `bsym`, and what `no_grad` or checkpointing say of its outputs."""
+    tag_origins(bsyms, source_of(bsym))
     tags = {tag for output in tensors_in(bsym.output) for tag in output.tags}
     tags &= {ProxyTag.DETACHED_AUTOGRAD_GRAPH, ProxyTag.RECOMPUTE_IN_BACKWARD}
-    for line in lines:
-        for output in tensors_in(line.output):
+    for new in bsyms:
+        for output in tensors_in(new.output):
             output.tags.update(tags)
 
 
 def with_bsyms(trace: TraceCtx, bsyms: Iterable[BoundSymbol]) -> TraceCtx:
-    """Return a trace like `trace` that has these lines, or `trace` itself if they are the very lines that it has."""
+    """Return a trace like `trace` with these bound symbols, or `trace` itself if they are the very ones it has."""
     changed = from_trace(trace)
     with tracectx(changed):  # A generator may make new proxies.
         changed.bound_symbols = list(bsyms)
@@ -136,8 +136,8 @@ def structure_of(fusion: BoundSymbol) -> str:
             return Proxy, leaf.name
         return Proxy, number, tuple(map(described, _thunder.shape_of(leaf))), leaf.dtype, leaf.device
 
-    lines = (fusion, *fusion.subsymbols)
-    return repr([(b is fusion or b.sym.id, tree_map(described, (b.args, b.kwargs, b.output))) for b in lines])
+    bsyms = (fusion, *fusion.subsymbols)
+    return repr([(b is fusion or b.sym.id, tree_map(described, (b.args, b.kwargs, b.output))) for b in bsyms])
 
 
 def signatures_of(owner: Executor) -> list[Signature]:

@@ -48,13 +48,13 @@ def _has_mask(bsym: BoundSymbol) -> bool:
 
 
 def _has_python_index(bsym: BoundSymbol) -> bool:
-    """A list of indices, or a number to store at a tensor of indices, is first made into a tensor on the host."""
+    """Return whether the host first makes a tensor: of a list of indices, or of a number to store at tensor indices."""
     stores_number = len(bsym.args) > 2 and not isinstance(bsym.args[2], TensorProxy)
     return any(isinstance(i, (list, tuple)) or (stores_number and isinstance(i, TensorProxy)) for i in _indices(bsym))
 
 
 def _reads_index(bsym: BoundSymbol) -> bool:
-    """torch turns an index with no axes into a Python integer."""
+    """Return whether an index is a tensor with no axes, which torch turns into a Python integer."""
     return any(isinstance(index, TensorProxy) and index.ndim == 0 for index in _indices(bsym))
 
 
@@ -63,7 +63,7 @@ def _fills_from_tensor(bsym: BoundSymbol) -> bool:
 
 
 def _checks_on_request(bsym: BoundSymbol) -> bool:
-    """The `_ex` routines of `torch.linalg` read their status if asked to, and `searchsorted` checks a sorter."""
+    """Return whether an `_ex` routine of `torch.linalg` must read its status, or `searchsorted` check a sorter."""
     return bool(bsym.kwargs.get("check_errors")) or bsym.kwargs.get("sorter") is not None
 
 
@@ -72,7 +72,7 @@ def _backward_reads_values(bsym: BoundSymbol) -> bool:
 
 
 def _is_spectral_norm(bsym: BoundSymbol) -> bool:
-    """Some orders of a matrix's norm take its singular values."""
+    """Return whether `bsym` is a matrix norm of an order that takes the singular values."""
     orders = (*bsym.args[1:2], *map(bsym.kwargs.get, ("p", "ord"))) if _is_norm(bsym) else ()
     spectral = ("nuc", 2, -2) if getattr(bsym.sym.module, "__name__", "") == "torch.linalg" else ("nuc",)
     return any(isinstance(order, (str, int, float)) and order in spectral for order in orders)
@@ -120,7 +120,7 @@ def _is_torchs(bsym: BoundSymbol) -> bool:
 
 def draws_nothing(bsym: BoundSymbol) -> bool:
     """Return whether `bsym` certainly takes no random number."""
-    return _is_plain(bsym) or all(isinstance(part.sym.id, PrimIDs) and not draws(part) for part in primitives(bsym))
+    return _is_plain(bsym) or all(isinstance(prim.sym.id, PrimIDs) and not draws(prim) for prim in primitives(bsym))
 
 
 def is_reproducible(bsym: BoundSymbol) -> bool:
@@ -139,7 +139,7 @@ def is_portable(bsym: BoundSymbol) -> bool:
         return False
     if bsym.sym.name == "arange":
         return all(isinstance(bsym.kwargs.get(name, 0), int) for name in ("start", "step"))
-    exact = (part.sym.id in _EXACT or OpTags.SHAPE_OP in (part.sym.tags or ()) for part in primitives(bsym))
+    exact = (prim.sym.id in _EXACT or OpTags.SHAPE_OP in (prim.sym.tags or ()) for prim in primitives(bsym))
     return _is_plain(bsym) or all(exact)
 
 

@@ -62,17 +62,17 @@ def kind_of(call: Dispatched) -> Kind:
 
 
 def _fills_from_a_tensor(call: Dispatched) -> bool:
-    """torch reads the value on the host."""
+    """Return whether `call` is a `masked_fill` whose value is a tensor, which torch reads on the host."""
     return call.name.startswith("masked_fill") and isinstance(call.args[-1], Tensor)
 
 
 def draws(call: Dispatched) -> bool:
-    """Only ATen says so by a tag."""
+    """Return whether `call` is tagged as taking random numbers. Only ATen's operators have that tag."""
     return "nondeterministic_seeded" in call.tags
 
 
 def reads_strides(call: Dispatched) -> bool:
-    """Return whether the result may depend on how the arguments lie. Inductor assumes that of custom operators too."""
+    """Return whether the result may depend on the arguments' strides. Inductor assumes that of custom operators too."""
     return call.name.startswith("as_strided") if call.is_aten else "flexible_layout" not in call.tags
 
 

@@ -44,7 +44,7 @@ def cast_as_torch(trace: TraceCtx, state: TraceState) -> TraceCtx:
     if regions := _compilation.autocast_by_tensor():
         trace = _with_torchs_dtypes(trace, regions)
     for bsym in trace.bound_symbols:
-        if {part.sym.id for part in primitives(bsym)} - {PrimIDs.SHAPE} == {PrimIDs.CONVERT_ELEMENT_TYPE}:
+        if {prim.sym.id for prim in primitives(bsym)} - {PrimIDs.SHAPE} == {PrimIDs.CONVERT_ELEMENT_TYPE}:
             bsym.tags.add(WRITTEN_CAST)
     return trace
 
@@ -53,7 +53,7 @@ def _with_torchs_dtypes(trace: TraceCtx, regions: Mapping[str, Mapping[str, torc
     swaps: dict[Any, Proxy] = {}
     known: dict[object, torch.dtype | None] = {}
 
-    def lines(original: BoundSymbol) -> list[BoundSymbol]:
+    def replacement(original: BoundSymbol) -> list[BoundSymbol]:
         bsym = original.from_bsym_swap_proxies(swaps, skip_output=True) if original.has_input(swaps) else original
         first = next(tensors_in(bsym.output), None)
         if first is None or bsym.sym.id is PrimIDs.UNPACK_TRIVIAL:
@@ -72,11 +72,11 @@ def _with_torchs_dtypes(trace: TraceCtx, regions: Mapping[str, Mapping[str, torc
         swaps.update((variableify(old), new) for old, new in pairs if isinstance(old, Proxy))
         return made
 
-    return rewritten(trace, lines)
+    return rewritten(trace, replacement)
 
 
 def miscast_calls(trace: TraceCtx, state: TraceState) -> Iterator[BoundSymbol]:
-    """Yield the lines that have another dtype than in torch, or that autodiff would cast though autocast is off."""
+    """Yield the calls that have another dtype than in torch, or that autodiff would cast though autocast is off."""
     regions, outer = _compilation.autocast_by_tensor(), _compilation.callers_autocast()
     known: dict[object, torch.dtype | None] = {}
     for bsym in trace.bound_symbols if regions or outer else ():
@@ -93,7 +93,10 @@ def miscast_calls(trace: TraceCtx, state: TraceState) -> Iterator[BoundSymbol]:
 
 
 def _needs_no_cast(bsym: BoundSymbol, result: TensorProxy, wanted: torch.dtype | None) -> bool:
-    """Where Thunder only calls torch, it takes the result's dtype from a run under autocast, and then runs without."""
+    """Return whether `result` can be relied on to have the dtype `wanted`, or none is wanted.
+
+    Where Thunder only calls torch, it takes the result's dtype from a run under autocast, and then runs without.
+    """
     is_believed = OpTags.AUTO_REGISTERED not in (bsym.sym.tags or ())
     return wanted is None or (is_believed and wanted == _thunder.to_torch(result.dtype))
 

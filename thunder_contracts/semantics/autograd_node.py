@@ -60,10 +60,10 @@ def watch_backward(trace: TraceCtx, state: TraceState) -> TraceCtx:
     with tracectx(state.epilogue):
         passed = [AnyProxy(None, prefix="differentiated") for _ in inputs]
     args = [first, *(results if state.symbolic and not is_audit else ()), *passed]
-    line = bind("history", 0, prepare, args, None, "Backward is prepared", trace.bound_symbols[-1])
+    call = bind("history", 0, prepare, args, None, "Backward is prepared", trace.bound_symbols[-1])
     positions = [position for position, arg in enumerate(trace.args) if any(arg is tensor for tensor in inputs)]
     state.prologue = _compilation.also_giving_the_epilogue(state.prologue, positions)
-    state.epilogue = _compilation.starting_with(state.epilogue, line, passed)
+    state.epilogue = _compilation.starting_with(state.epilogue, call, passed)
     return trace
 
 
@@ -101,7 +101,10 @@ def _unsaved_gradients(backward: TraceCtx) -> list[Proxy]:
 
 
 def _prepare(variants: Variants, count: int, result: torch.Tensor, *tensors: Any) -> None:
-    """`tensors` are `count` results, whose sizes vary, and then the inputs that may have a history."""
+    """Have the autograd node of `result` run `variants`, and refuse a second derivative.
+
+    `tensors` are `count` results, whose sizes vary, and then the inputs that may have a history.
+    """
     if (node := _compilation.thunders_node(result.grad_fn)) is None:
         return
     results, inputs = tensors[:count], [tensor for tensor in tensors[count:] if tensor.grad_fn]

@@ -22,8 +22,8 @@ def inline_checkpoints(trace: TraceCtx, state: TraceState) -> TraceCtx:
     Other passes then see inside them. What is random loses that tag, and so is saved.
     """
     bsyms = list(_inlined(trace.bound_symbols))
-    for part in at_any_depth(filter(_draws_again, bsyms)):
-        for output in part.flat_proxy_outs:
+    for sub in at_any_depth(filter(_draws_again, bsyms)):
+        for output in sub.flat_proxy_outs:
             output.tags.discard(ProxyTag.RECOMPUTE_IN_BACKWARD)
     return with_bsyms(trace, bsyms)
 
@@ -34,12 +34,12 @@ def _inlined(bsyms: Sequence[BoundSymbol]) -> Iterator[BoundSymbol]:
             yield bsym
             continue
         outer = {proxy.name for proxy in (*bsym.flat_proxy_args, *bsym.flat_proxy_outs)}
-        for part in _inlined(bsym.subsymbols):
-            for output in part.flat_proxy_outs:
+        for sub in _inlined(bsym.subsymbols):
+            for output in sub.flat_proxy_outs:
                 if output.name not in outer:
                     output.tags.add(ProxyTag.RECOMPUTE_IN_BACKWARD)
-            if not _thunder.switches_a_mode(part):
-                yield part
+            if not _thunder.switches_a_mode(sub):
+                yield sub
 
 
 def _draws_again(bsym: BoundSymbol) -> bool:

@@ -29,7 +29,7 @@ def trace_conditions_as_python(repairs: bool) -> None:
 
 
 def _make_tuple(instruction: Instruction, stack: list[Any]) -> Any:
-    """Thunder indexes what follows the star."""
+    """Make a tuple of a call's starred argument if it is no sequence, because Thunder indexes it."""
     place = -1 if instruction.arg == 0 else -2  # Keywords lie above the arguments.
     if not isinstance(stack[place].value, Sequence):
         items = _interpreter.call(tuple, stack[place])
@@ -68,5 +68,5 @@ def _never_holds(condition: TensorProxy) -> bool:
 
 def _last_use(tensor: Any, before: BoundSymbol | None = None) -> BoundSymbol | None:
     """Return the last bound symbol that makes or takes `tensor`. One that takes it may have written to it."""
-    lines = (line for line in reversed(get_tracectx().peek_scope()) if line is not before)
-    return next((line for line in lines if any(p is tensor for p in (*line.flat_outs, *line.flat_args))), None)
+    bsyms = (bsym for bsym in reversed(get_tracectx().peek_scope()) if bsym is not before)
+    return next((bsym for bsym in bsyms if any(p is tensor for p in (*bsym.flat_outs, *bsym.flat_args))), None)

@@ -28,12 +28,15 @@ from thunder_contracts.state import TraceState
 
 
 def _relu(a: TensorProxy, inplace: bool) -> TensorProxy:
-    """Thunder's turns NaN into zero."""
+    """Trace a `relu` that keeps NaN. Thunder's turns it into zero."""
     return ltorch.where(a <= 0, 0, a)
 
 
 def _in_float32(function: Callable[..., TensorProxy], a: TensorProxy, /, *args: Any, **kwargs: Any) -> TensorProxy:
-    """Thunder rounds between the parts. A norm's gradient is a difference of two, and may lose most of its digits."""
+    """Trace `function` in float32, and cast the result to the dtype of `a`.
+
+    Thunder rounds between subsymbols. A norm's gradient is a difference of two, and may lose most of its digits.
+    """
     return ltorch.to(function(widened(a), *args, **kwargs), a.dtype)
 
 
@@ -47,7 +50,10 @@ def _attention(
     *,
     scale: float | None,
 ) -> TensorProxy:
-    """As torch's math kernel. Thunder's gives NaN for a row with no key, and rounds the scores to half precision."""
+    """Trace attention as torch's math kernel computes it.
+
+    Thunder's gives NaN for a row with no key, and rounds the scores to half precision.
+    """
     dtype = query.dtype
     query, key, value = map(widened, (query, key, value))
     scale = query.shape[-1] ** -0.5 if scale is None else scale
@@ -69,7 +75,7 @@ def _attention(
 
 
 def _instance_norm(a: TensorProxy, running_mean: Any, running_var: Any, *options: Any) -> TensorProxy:
-    """Thunder's updates a copy of the running statistics, and nvFuser cannot compile that."""
+    """Trace the norm and update its running statistics. Thunder's updates a copy, which nvFuser cannot compile."""
     result, (*_, momentum, _) = ltorch.instance_norm(a, None, None, *options), options
     wide, axes = widened(a), tuple(range(2, a.ndim))
     mean, variance = ltorch.mean(wide, axes), ltorch.var(wide, axes)
@@ -99,7 +105,7 @@ class Decomposition(NamedTuple):
 
     Attributes:
         function: Takes the symbol's arguments.
-        when: Whether a call is meant.
+        when: Whether it applies to a call.
         keeps_symbol: Whether only the subsymbols change, so that an executor can still take the call whole.
         is_reported: Whether Thunder's result is wrong for any values, so that the report names the call.
     """
@@ -135,8 +141,8 @@ def decompose(trace: TraceCtx, state: TraceState) -> TraceCtx:
     def replacement(bsym: BoundSymbol) -> list[BoundSymbol] | None:
         if (found := _decomposition_of(bsym)) is None:
             return None
-        lines = replaced(trace, bsym, found.function)
-        return [_thunder.rebound(bsym, subsymbols=lines)] if found.keeps_symbol else lines
+        bsyms = replaced(trace, bsym, found.function)
+        return [_thunder.rebound(bsym, subsymbols=bsyms)] if found.keeps_symbol else bsyms
 
     return rewritten(trace, replacement)
 

@@ -27,7 +27,7 @@ def _twin_of(symbol: Symbol) -> Callable[[Callable[..., Any]], Symbol]:
 
 @_twin_of(ltorch.silu)
 def silu(a: TensorProxy, in_place: bool) -> TensorProxy:
-    """Thunder's rule rounds to half precision at each step."""
+    """Trace `silu` with a gradient in float32. Thunder's rule rounds to half precision at each step."""
     result, wide = ltorch.silu(a), widened(a)
     sigmoid = ltorch.sigmoid(wide)
     put_grad(a, ltorch.to(widened(get_grad(result)) * sigmoid * (1 + wide * (1 - sigmoid)), a.dtype))
@@ -36,7 +36,10 @@ def silu(a: TensorProxy, in_place: bool) -> TensorProxy:
 
 @_twin_of(prims.take)
 def take(a: TensorProxy, index: TensorProxy, dim: int) -> TensorProxy:
-    """Thunder's `index_add` rounds at every addition on a GPU. `index_put` sums a repeated index in float32."""
+    """Trace `take` with a gradient by `index_put`, which sums a repeated index in float32.
+
+    Thunder's `index_add` rounds at every addition on a GPU.
+    """
     result = prims.take(a, index, dim)
     rows = ltorch.movedim(get_grad(result), dim, 0)
     zeros = prims.full((a.shape[dim], *rows.shape[1:]), 0, device=a.device, dtype=a.dtype)
@@ -46,7 +49,10 @@ def take(a: TensorProxy, index: TensorProxy, dim: int) -> TensorProxy:
 
 @_twin_of(prims.convolution)
 def convolution(a: TensorProxy, weight: TensorProxy, bias: TensorProxy | None, *options: Any) -> TensorProxy:
-    """Thunder's rule spreads the gradient with zeros and convolves again. That is slow, and spreads a NaN."""
+    """Trace a convolution with ATen's backward.
+
+    Thunder's rule spreads the gradient with zeros and convolves again. That is slow, and spreads a NaN.
+    """
     result = prims.convolution(a, weight, bias, *options)
     stride, padding, dilation, transposed, output_padding, groups = options
     axes = a.ndim - 2

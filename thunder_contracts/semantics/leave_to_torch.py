@@ -76,7 +76,7 @@ class _Function:
 
 
 class _ShapesOf:
-    """The shapes of a line's results, hidden from the trace. No other line may define their symbolic sizes."""
+    """The shapes of a call's results, hidden from the trace. No other call may define their symbolic sizes."""
 
     def __init__(self, bsym: BoundSymbol) -> None:
         self._shapes = [tuple(_thunder.shape_of(tensor)) for tensor in tensors_in(bsym.output)]
@@ -104,7 +104,10 @@ def _in_torch(bsym: BoundSymbol, gradients: Gradients, /, *args: Any, **kwargs: 
 
 
 def _spellings(bsym: BoundSymbol, given: BoundArguments) -> Iterator[_Function]:
-    """Thunder's parameters mostly have torch's names, and mostly its order. Names are the safer guess."""
+    """Yield the ways to make this call in torch, with the optional arguments first by name and then by position.
+
+    Thunder's parameters mostly have torch's names, and mostly its order. Names are the safer guess.
+    """
     parameters = given.signature.parameters
 
     def is_default(name: str, value: Any) -> bool:
@@ -123,14 +126,14 @@ def _spellings(bsym: BoundSymbol, given: BoundArguments) -> Iterator[_Function]:
 
 
 def _rehearsed(bsym: BoundSymbol, function: _Function, gradients: Gradients) -> TorchCall:
-    """Run `function` on fake tensors. Raise unless its results are like those of `bsym`."""
+    """Return a `TorchCall` from running `function` on fake tensors. Raise if its results are unlike those of `bsym`."""
     with _fakes.faking([]), _torch.autocast({}), torch.enable_grad():
         values = [_fake(proxy, gradients.reach(proxy) and gradients.reach(bsym.output)) for proxy in function.proxies]
         with _fakes.Watch() as watch:
             results = list(tree_iter([function(*values)]))
     traced = [(static_shape(tensor), _thunder.to_torch(tensor.dtype)) for tensor in tensors_in(bsym.output)]
     memories = [value.untyped_storage() if isinstance(value, torch.Tensor) else None for value in values]
-    writes = any(tensor.untyped_storage() in memories for part in watch.calls for tensor in part.written())
+    writes = any(tensor.untyped_storage() in memories for dispatched in watch.calls for tensor in dispatched.written())
     if writes or [(result.shape, result.dtype) for result in results] != traced:
         raise NotImplementedError
 

@@ -44,7 +44,7 @@ def _traced(op: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def enforce_inside_calls(trace: TraceCtx, state: TraceState) -> TraceCtx:
-    """An autograd formula or a call that torch runs is no trace, so its operators are met as torch dispatches them."""
+    """Enforce contracts inside autograd formulas and calls that torch runs: having no trace, as they dispatch."""
     backward = partial(history.run_backward, around=Enforcer(state.record, "backward", "its autograd formula").mode)
     whole = partial(in_torch.run, around=Enforcer(state.record, direction_of(trace), "a call that torch runs").mode)
     with_custom = {bsym.sym.name for bsym in trace.bound_symbols if (call := in_torch.call_of(bsym)) and call.custom}

@@ -151,7 +151,10 @@ class _Objects:
         self._writes[key] = owner, value
 
     def _guard_earlier_read(self, owner: Wrapped, name: str) -> None:
-        """The next call may find what this one writes, and Thunder guards only tensors, numbers and strings."""
+        """Guard what was read of an attribute before its first write.
+
+        The next call may find what this one writes, and Thunder guards only tensors, numbers and strings.
+        """
         old = owner.attribute_wrappers.get(name)
         is_own = name in vars(owner.value)
         if (id(owner.value), name) in self._probed or (old and not is_own):
@@ -184,7 +187,7 @@ class _Objects:
             _interpreter.append_call(_fill, _interpreter.input_proxy(container), _interpreter.rebuilt_items(container))
 
     def _undo(self) -> None:
-        """Thunder changes lists, dicts and classes as it traces. The first call must find them as they were."""
+        """Restore the lists, dicts and classes that tracing changed. The first call must find them as they were."""
         for container, before in self._containers.values():
             _fill(_interpreter.original(container), before)
         for (_, name), (owner, _) in self._writes.items():
@@ -246,7 +249,7 @@ def _getter(owner: Wrapped, name: Wrapped) -> Any:
 
 
 def _look_up(owner: Wrapped, name: Wrapped) -> Any:
-    """Thunder would keep a property's first value, whatever is written after."""
+    """Return an attribute, running a property each time. Thunder would keep its first value despite later writes."""
     getter = _getter(owner, name)
     return call(getter, owner) if getter else _interpreter.stock_getattr(owner, name)
 
@@ -291,7 +294,7 @@ def _new(kind: Any) -> Any:
 
 
 def _store(owner: Any, name: str, value: Any) -> None:
-    """Any `__setattr__` has been traced, so it must not run again."""
+    """Set an attribute without `__setattr__`, which has been traced and must not run again."""
     value = _interpreter.unwrapped_module(value)
     if isinstance(owner, type):
         type.__setattr__(owner, name, value)

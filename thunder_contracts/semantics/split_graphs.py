@@ -1,6 +1,6 @@
 """Cures for `thunderfx`, which splits Dynamo's graph between Thunder and Inductor.
 
-Inductor compiles its parts for the first call's numbers, and nothing checks those. Dynamo's node for an
+Inductor compiles its partitions for the first call's numbers, and nothing checks those. Dynamo's node for an
 `autograd.Function` may give a tuple of one tensor, and Thunder then gives the tensor alone, so that what takes the
 first item gets its first row. Thunder also ignores `mark_non_differentiable`.
 """
@@ -27,16 +27,16 @@ from thunder_contracts.state import TraceState
 def compile_other_parts_for_each_size(trace: TraceCtx, state: TraceState) -> TraceCtx:
     call = _dynamo.call_of_current_subgraph()
     if call and any(_fakes.is_symbolic(example(node)) for node in call.graph.find_nodes(op="placeholder")):
-        for node, part in _dynamo.inductors_parts(call.graph):
-            if not isinstance(part.compiled_fn, partial):
+        for node, partition in _dynamo.inductors_parts(call.graph):
+            if not isinstance(partition.compiled_fn, partial):
                 is_single = any(user.target is not operator.getitem for user in node.users)
-                compiled = ForEachLayout(part.graph_module, "A part of the graph")
-                part.compiled_fn = partial(_run, compiled, is_single)
+                compiled = ForEachLayout(partition.graph_module, "A part of the graph")
+                partition.compiled_fn = partial(_run, compiled, is_single)
     return trace
 
 
 def _run(compiled: ForEachLayout, is_single: bool, *args: Any) -> Any:
-    """Once Inductor has compiled a graph, that returns its only result in a tuple."""
+    """Call `compiled`, and unpack its result if `is_single`. Inductor returns a graph's only result in a tuple."""
     results = compiled(*args)
     return results[0] if is_single and isinstance(results, (tuple, list)) and len(results) == 1 else results
 

@@ -26,12 +26,12 @@ from thunder_contracts.semantics.library_operators import library_replacements
 
 
 def _at_least(symbol: Symbol, *args: Any) -> Any:
-    """Thunder returns a list of tensors unchanged, or raises."""
+    """Trace `atleast_1d` or its like, also on a list of tensors. Thunder returns such a list unchanged, or raises."""
     return tuple(map(symbol, args[0])) if len(args) == 1 and isinstance(args[0], (list, tuple)) else symbol(*args)
 
 
 def _cat(tensors: Sequence[TensorProxy], *args: Any, **kwargs: Any) -> Any:
-    """torch passes over a tensor of shape `(0,)`, with which a cache starts."""
+    """Trace `cat`, and like torch pass over a tensor of shape `(0,)`, with which a cache starts."""
     if len({tensor.ndim for tensor in tensors}) > 1:
         dtype = reduce(torch.promote_types, (dtypes.to_torch_dtype(tensor.dtype) for tensor in tensors))
         tensors = [ltorch.to(tensor, dtype) for tensor in tensors if tensor.ndim != 1 or tensor.shape[0] != 0]
@@ -39,7 +39,7 @@ def _cat(tensors: Sequence[TensorProxy], *args: Any, **kwargs: Any) -> Any:
 
 
 def _interpolate(input: TensorProxy, size: Any = None, scale_factor: Any = None, *args: Any, **kwargs: Any) -> Any:
-    """Thunder turns a size into a scale and back, which may round it down by one."""
+    """Trace `interpolate` to the exact size. Thunder turns a size into a scale and back, which may lose one."""
     if using_symbolic_values():  # The prologue then requires these sizes.
         size, scale_factor = tree_map(static_value, (size, scale_factor))
         input = prims.reshape(input, static_shape(input))
@@ -60,7 +60,10 @@ def _attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> TensorProxy:
-    """Thunder takes the root of the scale, has no `enable_gqa`, and needs a float mask in the query's dtype."""
+    """Trace attention with any of torch's arguments.
+
+    Thunder takes the root of the scale, has no `enable_gqa`, and needs a float mask in the query's dtype.
+    """
     if enable_gqa:
         key, value = (ltorch.repeat_interleave(t, query.shape[-3] // t.shape[-3], -3) for t in (key, value))
     if scale is not None and scale < 0:
@@ -79,7 +82,7 @@ def _attention(
 
 
 def _nll_loss(input: Any, target: Any, weight: Any = None, *args: Any, **kwargs: Any) -> Any:
-    """Thunder lacks torch's deprecated parameters, and without `ignore_index` ignores another label."""
+    """Trace `nll_loss`. Thunder lacks torch's deprecated parameters, and has another default `ignore_index`."""
     given = _NLL_LOSS.bind(input, target, weight, *args, **kwargs)
     given.apply_defaults()
     *_, size_average, ignored, reduces, reduction = given.args
@@ -92,12 +95,12 @@ _NLL_LOSS = inspect.signature(torch.nn.functional.nll_loss)
 
 
 def _all_gather(output_tensor: Any, input_tensor: Any, group: Any = None, async_op: bool = False) -> Any:
-    """Without a group, Thunder raises."""
+    """Trace `all_gather_into_tensor`, by default in the world group. Without a group, Thunder raises."""
     return ltorch.all_gather_(output_tensor, input_tensor, group or dist.group.WORLD, async_op)
 
 
 def _reduce_scatter(output: Any, input: Any, op: Any = None, group: Any = None, async_op: bool = False) -> Any:
-    """Without a group, Thunder makes a new one."""
+    """Trace `reduce_scatter_tensor`, by default in the world group. Without a group, Thunder makes a new one."""
     return ltorch.reduce_scatter_(output, input, op or dist.ReduceOp.SUM, group or dist.group.WORLD, async_op)
 
 

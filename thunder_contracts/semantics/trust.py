@@ -85,32 +85,38 @@ def _is_bool(a: TensorProxy) -> bool:
 
 
 def _has_known_alpha(a: Any, b: Any, alpha: Any = 1) -> bool:
-    """Thunder takes 1 for one that is read from a tensor. Dynamo passes any float that varies so."""
+    """Return whether `alpha` is known when tracing.
+
+    Thunder takes 1 for an `alpha` that is read from a tensor, which is how Dynamo passes any float that varies.
+    """
     return not isinstance(alpha, NumberProxy) or alpha.value is not None
 
 
 def _rounds_no_float(a: Any, b: Any, rounding_mode: str | None = None, out: None = None) -> bool:
-    """Thunder rounds the quotient to the operands' dtype first."""
+    """Return whether `div` has no rounding mode or no float operand. Thunder first rounds to the operands' dtype."""
     return rounding_mode is None or not (_is_inexact(a) or _is_inexact(b))
 
 
 def _pads_from_the_front(a: TensorProxy, weight: TensorProxy, padding: Any, *options: Any) -> bool:
-    """Thunder takes a negative `padding_idx` for none."""
+    """Return whether `padding_idx` is fixed and not negative. Thunder takes a negative one for none."""
     return _is_fixed(padding) and static_value(padding or 0) >= 0
 
 
 def _has_a_fixed_exponent(a: Any, exponent: Any) -> bool:
-    """Where base and exponent are zero, Thunder's gradient is NaN."""
+    """Return whether the exponent is fixed and not zero. Where it and the base are zero, Thunder's gradient is NaN."""
     return _is_fixed(exponent) and static_value(exponent) != 0
 
 
 def _names_axes(a: TensorProxy, dim: Any = None, **options: Any) -> bool:
-    """A flag in that place is torch's `unbiased`."""
+    """Return whether `dim` is no bool. A bool in that place is torch's `unbiased`."""
     return not isinstance(static_value(dim), bool)
 
 
 def _places_samples_exactly(a: TensorProxy, size: Any, scale: Any, mode: str, *options: Any) -> bool:
-    """Thunder places bilinear samples by the rounded size, and shrinks by an even stride."""
+    """Return whether Thunder's `interpolate` samples where torch does.
+
+    Thunder places bilinear samples by the rounded size, and shrinks by an even stride.
+    """
     lengths = static_shape(a)[2:]
     if mode == "bilinear":
         return size is not None or not any(old * by % 1 for old, by in zip(lengths, per_spatial_axis(a, scale)))
@@ -121,13 +127,13 @@ def _places_samples_exactly(a: TensorProxy, size: Any, scale: Any, mode: str, *o
 
 
 def _is_no_smoothed_mean(a: TensorProxy, labels: TensorProxy, *options: Any) -> bool:
-    """Thunder's mean smooths the rows that are ignored, too."""
+    """Return whether the loss is no smoothed mean over class indices. Thunder's smooths the ignored rows too."""
     *_, reduction, smoothing = options
     return labels.ndim == a.ndim or reduction != "mean" or (_is_fixed(smoothing) and static_value(smoothing) == 0)
 
 
 def _is_over_rows_or_images(a: TensorProxy, labels: TensorProxy, *options: Any) -> bool:
-    """Thunder's backward raises for any other loss."""
+    """Return whether the loss is of rows, of probabilities, or reduced over images. Else Thunder's backward raises."""
     is_reduced = not any(isinstance(option, str) and option == "none" for option in options)
     return a.ndim <= 2 or labels.ndim == a.ndim or (a.ndim == 4 and is_reduced)
 
@@ -146,7 +152,7 @@ FORMS: dict[str, Callable[..., bool]] = {
     # Thunder returns new zeros, which have no history and hide a NaN.
     "dropout": lambda a, p, training, in_place: not training or static_value(p) != 1,
 }
-"""Which calls of a listed operator are meant. Each takes the symbol's arguments."""
+"""Tests of which calls of a listed operator are trusted. Each takes the symbol's arguments."""
 
 FORMS_WITH_GRADIENT: dict[str, Callable[..., bool]] = {
     "cross_entropy": _is_over_rows_or_images,
@@ -163,7 +169,7 @@ ALWAYS_WRONG = _names("embedding index_put unfold")
 
 
 def is_trusted(bsym: BoundSymbol, has_gradient: bool) -> bool:
-    """Return whether `bsym`, a line that no executor has claimed yet, may stay as it is."""
+    """Return whether `bsym`, which no executor has claimed yet, may stay as it is."""
     name = bsym.sym.name
     if not _has_a_formula(bsym):
         return True
@@ -188,19 +194,19 @@ def only_calls_torch(bsym: BoundSymbol) -> bool:
 def broadcasts_a_scalar(bsym: BoundSymbol, gradients: Gradients) -> bool:
     """Return whether Thunder takes a CPU tensor with no axes for a number, and so would not sum its gradient."""
 
-    def scalars(line: BoundSymbol) -> list[TensorProxy]:
-        return [t for t in tensors_in(line.args) if t.ndim == 0 and t.device.type == "cpu"]
+    def scalars(call: BoundSymbol) -> list[TensorProxy]:
+        return [t for t in tensors_in(call.args) if t.ndim == 0 and t.device.type == "cpu"]
 
     if not (gradients.reach(scalars(bsym)) and _has_a_formula(bsym)):
         return False
-    return any(is_elementwise(part) and part.output.ndim and scalars(part) for part in primitives(bsym))
+    return any(is_elementwise(prim) and prim.output.ndim and scalars(prim) for prim in primitives(bsym))
 
 
-def _slices_a_varying_axis(line: BoundSymbol) -> bool:
-    """Thunder's gradient keeps the sizes and positions of the first call."""
-    if line.sym.id is not PrimIDs.SLICE:
-        return not _autodiff.is_differentiated_whole(line) and any(map(_slices_a_varying_axis, line.subsymbols))
-    axes = zip(_thunder.shape_of(line.args[0]), line.args[1], line.args[2], line.args[3] or repeat(1))
+def _slices_a_varying_axis(bsym: BoundSymbol) -> bool:
+    """Return whether `bsym` slices by symbolic sizes or positions. Thunder's gradient keeps those of the first call."""
+    if bsym.sym.id is not PrimIDs.SLICE:
+        return not _autodiff.is_differentiated_whole(bsym) and any(map(_slices_a_varying_axis, bsym.subsymbols))
+    axes = zip(_thunder.shape_of(bsym.args[0]), bsym.args[1], bsym.args[2], bsym.args[3] or repeat(1))
     return any(
         any(isinstance(each, NumberProxy) for each in (size, start, end, step))
         and (type(start), start, getattr(end, "name", end), step) != (int, 0, getattr(size, "name", None), 1)

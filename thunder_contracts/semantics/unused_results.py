@@ -1,7 +1,7 @@
 """Do no work for a result that the caller does not differentiate, such as the logits beside a loss.
 
 Autograd then hands backward None in place of zeros. For each set of missing gradients that turns up, backward gets a
-variant without the lines that could only have carried zeros.
+variant without the bound symbols that could only have carried zeros.
 """
 
 from __future__ import annotations
@@ -37,7 +37,7 @@ class Variants:
     def prepare(
         self, fused: TraceCtx, state: TraceState, finish: Callable[[TraceCtx], tuple[TraceCtx, TraceState]]
     ) -> None:
-        """`finish` makes a final trace of one like `fused`, and `state` is what it gave for that one."""
+        """Keep what variants are built from. `finish` finalizes a trace, and gave `state` for `fused`."""
         self._fused, self._state, self._finish = fused, state, finish
         self._later_transforms = _compilation.rest_of_compilation()
         self._read = [(position, gradient) for position, gradient in enumerate(fused.args[1]) if gradient is not None]
@@ -45,7 +45,7 @@ class Variants:
         self._lock = threading.Lock()
 
     def __call__(self, whole: Callable[..., Any], shapes: Sequence[Any], saved: Any, given: list[Any]) -> Any:
-        """With symbolic sizes, `shapes` are those of the results."""
+        """Run `whole`, or a variant if `given` has a None. With symbolic sizes, `shapes` are those of the results."""
         absent = [(position, gradient) for position, gradient in self._read if given[position] is None]
         if not absent:
             self._state.record.replaced_by = None
@@ -67,32 +67,34 @@ class Variants:
 def without_gradients(trace: TraceCtx, missing: Collection[str], state: TraceState) -> TraceCtx:
     """Return the fused trace of backward for the case that the gradients with these names are None."""
     result = from_trace(trace)
-    *lines, ending = (line for line in trace.bound_symbols if line.sym.id is not PrimIDs.DEL)
+    *bsyms, ending = (bsym for bsym in trace.bound_symbols if bsym.sym.id is not PrimIDs.DEL)
     pruning = _Pruning(Zeros(missing, state.contract_of), result, state.symbolic)
-    lines = [new for line in lines for new in pruning.outer(line)]
+    bsyms = [new for bsym in bsyms for new in pruning.outer(bsym)]
     ending = ending.from_bsym(args=tree_map(pruning.returned, ending.args))
     wanted, kept = {proxy.name for proxy in ending.flat_proxy_args}, [ending]
-    for line in reversed(lines):
-        is_pure = line.sym.executor is not None and line.flat_proxy_outs and not has_tags(line, {OpTags.DONT_DCE})
-        if is_pure and not any(output.name in wanted for output in line.flat_proxy_outs):
+    for bsym in reversed(bsyms):
+        is_pure = bsym.sym.executor is not None and bsym.flat_proxy_outs and not has_tags(bsym, {OpTags.DONT_DCE})
+        if is_pure and not any(output.name in wanted for output in bsym.flat_proxy_outs):
             continue
-        line = _trimmed(line, wanted) if id(line) in pruning.changed_fusions else line
-        wanted.difference_update(output.name for output in line.flat_proxy_outs)
-        wanted.update(arg.name for arg in line.flat_proxy_args)
-        kept.append(line)
-    names = {p.name for line in kept for p in line.flat_proxy_outs if not isinstance(p, CollectionProxy)}
+        bsym = _trimmed(bsym, wanted) if id(bsym) in pruning.changed_fusions else bsym
+        wanted.difference_update(output.name for output in bsym.flat_proxy_outs)
+        wanted.update(arg.name for arg in bsym.flat_proxy_args)
+        kept.append(bsym)
+    names = {p.name for bsym in kept for p in bsym.flat_proxy_outs if not isinstance(p, CollectionProxy)}
     result.bound_symbols = free_after_last_use(kept[::-1], names)
     return result
 
 
 def _trimmed(fusion: BoundSymbol, wanted: set[str]) -> BoundSymbol:
     outputs = [output for output in fusion.output if output.name in wanted]
-    parts = needed_for(fusion.subsymbols, {output.name for output in outputs})
-    return _execution.fused_again(_thunder.rebound(fusion, args=tuple(free_proxies(parts)), output=outputs), parts)
+    subsymbols = needed_for(fusion.subsymbols, {output.name for output in outputs})
+    return _execution.fused_again(
+        _thunder.rebound(fusion, args=tuple(free_proxies(subsymbols)), output=outputs), subsymbols
+    )
 
 
 class _Pruning:
-    """With symbolic sizes, a line that gives only zeros stays for as long as another reads its result's sizes."""
+    """Drops the calls that give only zeros. With symbolic sizes, one stays while another reads its result's sizes."""
 
     def __init__(self, zeros: Zeros, trace: TraceCtx, symbolic: bool) -> None:
         self.changed_fusions: set[int] = set()
@@ -104,48 +106,50 @@ class _Pruning:
             return leaf
         return None if self._zeros.is_missing(leaf) else self._swaps.get(variableify(leaf), leaf)
 
-    def outer(self, line: BoundSymbol) -> Iterator[BoundSymbol]:
-        if not line.sym.is_fusion:
-            for new in self._pruned(line):
-                is_claimed = new.sym.executor is not None or line.sym.executor is None
+    def outer(self, bsym: BoundSymbol) -> Iterator[BoundSymbol]:
+        if not bsym.sym.is_fusion:
+            for new in self._pruned(bsym):
+                is_claimed = new.sym.executor is not None or bsym.sym.executor is None
                 yield from [new] if is_claimed else _claiming.claimed_by_torch_alone(new, self._trace)
             return
-        parts = [new for part in line.subsymbols for new in self._pruned(part)]
-        if list(map(id, parts)) == list(map(id, line.subsymbols)) and not any(map(self._zeros.is_missing, line.output)):
-            yield line
+        subsymbols = [new for sub in bsym.subsymbols for new in self._pruned(sub)]
+        if list(map(id, subsymbols)) == list(map(id, bsym.subsymbols)) and not any(
+            map(self._zeros.is_missing, bsym.output)
+        ):
+            yield bsym
             return
-        made = {output.name for part in parts for output in part.flat_proxy_outs}
-        outputs = {output.name: output for output in (self._swaps.get(variableify(o), o) for o in line.output)}
-        changed = _thunder.rebound(line, subsymbols=parts, output=[o for o in outputs.values() if o.name in made])
+        made = {output.name for sub in subsymbols for output in sub.flat_proxy_outs}
+        outputs = {output.name: output for output in (self._swaps.get(variableify(o), o) for o in bsym.output)}
+        changed = _thunder.rebound(bsym, subsymbols=subsymbols, output=[o for o in outputs.values() if o.name in made])
         if changed.output:
             self.changed_fusions.add(id(changed))
             yield changed
 
-    def _pruned(self, line: BoundSymbol) -> Iterator[BoundSymbol]:
-        if any(variableify(arg) in self._swaps for arg in line.flat_proxy_args):
-            line = _thunder.swapped(line, self._swaps)
-        if self._zeros.gives_only_zeros(line) or (self._symbolic and line.sym.name == "shape"):
-            yield from [line] * self._symbolic
+    def _pruned(self, bsym: BoundSymbol) -> Iterator[BoundSymbol]:
+        if any(variableify(arg) in self._swaps for arg in bsym.flat_proxy_args):
+            bsym = _thunder.swapped(bsym, self._swaps)
+        if self._zeros.gives_only_zeros(bsym) or (self._symbolic and bsym.sym.name == "shape"):
+            yield from [bsym] * self._symbolic
             return
-        absent = {t.name: t for t in tensors_in((line.args, line.kwargs)) if self._zeros.is_missing(t)}
-        if absent and not self._symbolic and (term := self._only_term(line)) is not None:
-            self._swaps[variableify(line.output)] = term
+        absent = {t.name: t for t in tensors_in((bsym.args, bsym.kwargs)) if self._zeros.is_missing(t)}
+        if absent and not self._symbolic and (term := self._only_term(bsym)) is not None:
+            self._swaps[variableify(bsym.output)] = term
             return
         with _thunder.recording(self._trace) as filling:
             zeros = {
                 variableify(t): prims.full(self._shape(t), 0, device=t.device, dtype=t.dtype) for t in absent.values()
             }
         yield from filling
-        yield _thunder.swapped(line, zeros) if zeros else line
+        yield _thunder.swapped(bsym, zeros) if zeros else bsym
 
     def _shape(self, tensor: TensorProxy) -> Sequence[Any]:
         return prims.shape(tensor) if self._symbolic else _thunder.shape_of(tensor)
 
-    def _only_term(self, line: BoundSymbol) -> TensorProxy | None:
-        """Return the gradient to which `line` adds a missing one, if that is all that it does."""
-        terms = [term for term in line.args if not self._zeros.is_missing(term)]
-        if line.sym.name != "add" or line.kwargs.get("alpha") not in (None, 1) or len(terms) != 1:
+    def _only_term(self, bsym: BoundSymbol) -> TensorProxy | None:
+        """Return the gradient to which `bsym` adds a missing one, if that is all that it does."""
+        terms = [term for term in bsym.args if not self._zeros.is_missing(term)]
+        if bsym.sym.name != "add" or bsym.kwargs.get("alpha") not in (None, 1) or len(terms) != 1:
             return None
-        term, total = terms[0], line.output
+        term, total = terms[0], bsym.output
         is_alike = isinstance(term, TensorProxy) and (term.dtype, term.device) == (total.dtype, total.device)
         return term if is_alike and static_shape(term) == static_shape(total) else None

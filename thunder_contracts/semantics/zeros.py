@@ -31,11 +31,11 @@ _IN_TORCH = {
     "torch_slice_prim_impl": PrimIDs.SLICE,
     "torch_stride_order_prim_impl": PrimIDs.STRIDE_ORDER,
 }
-"""The operators of torch's executor that have no parts, each with a primitive that has the same terms."""
+"""The operators of torch's executor that have no subsymbols, each with a primitive that has the same terms."""
 
 
 class Zeros:
-    """Follows the missing gradients through the lines that it is shown, in order. It knows only linear operators."""
+    """Follows the missing gradients through the calls that it is shown, in order. It knows only linear operators."""
 
     def __init__(self, missing: Iterable[str], contract_of: Callable[[Symbol], Contract | None]) -> None:
         self._missing = set(missing)
@@ -46,37 +46,37 @@ class Zeros:
     def is_missing(self, value: Any) -> bool:
         return isinstance(value, Proxy) and value.name in self._missing
 
-    def gives_only_zeros(self, line: BoundSymbol) -> bool:
-        """Return whether each result of `line` is missing too. If only some are, all count as present."""
-        if line.sym.id in (PrimIDs.UNPACK_SEQUENCE, PrimIDs.UNPACK_TRIVIAL):
+    def gives_only_zeros(self, bsym: BoundSymbol) -> bool:
+        """Return whether each result of `bsym` is missing too. If only some are, all count as present."""
+        if bsym.sym.id in (PrimIDs.UNPACK_SEQUENCE, PrimIDs.UNPACK_TRIVIAL):
             return False
-        given = {arg.name for arg in line.flat_proxy_args}
-        self._follow(line)
-        outputs = line.flat_proxy_outs
+        given = {arg.name for arg in bsym.flat_proxy_args}
+        self._follow(bsym)
+        outputs = bsym.flat_proxy_outs
         is_missing = bool(outputs) and all(map(self.is_missing, outputs))
         if not is_missing:
-            self._missing -= {output.name for part in at_any_depth([line]) for output in part.flat_proxy_outs} - given
+            self._missing -= {output.name for sub in at_any_depth([bsym]) for output in sub.flat_proxy_outs} - given
         return is_missing
 
-    def _follow(self, line: BoundSymbol) -> None:
-        names = [output.name for output in tensors_in(line.output)]
-        if line.sym.id is PrimIDs.FULL and self._is_zero(line.args[1]):
+    def _follow(self, bsym: BoundSymbol) -> None:
+        names = [output.name for output in tensors_in(bsym.output)]
+        if bsym.sym.id is PrimIDs.FULL and self._is_zero(bsym.args[1]):
             self._constant.update(names)
-        elif self._is_linear(line):
+        elif self._is_linear(bsym):
             self._missing.update(names)
         else:
-            for part in line.subsymbols:
-                self._follow(part)
+            for sub in bsym.subsymbols:
+                self._follow(sub)
 
-    def _is_linear(self, line: BoundSymbol) -> bool:
-        if line.sym.id in PRODUCTS:
-            return any(map(self.is_missing, line.args[:2])) and not any(True for _ in tensors_in(line.args[2:]))
-        if positions := TERMS.get(_IN_TORCH.get(line.sym.id, line.sym.id)):
-            given = (line.args[position] for position in positions)
+    def _is_linear(self, bsym: BoundSymbol) -> bool:
+        if bsym.sym.id in PRODUCTS:
+            return any(map(self.is_missing, bsym.args[:2])) and not any(True for _ in tensors_in(bsym.args[2:]))
+        if positions := TERMS.get(_IN_TORCH.get(bsym.sym.id, bsym.sym.id)):
+            given = (bsym.args[position] for position in positions)
             terms = [term for arg in given for term in (arg if isinstance(arg, (tuple, list)) else [arg])]
             return any(map(self.is_missing, terms)) and all(map(self._is_zero, terms))
-        contract = self._contract_of(line.sym)
-        return bool(contract and contract.is_backward and self.is_missing(line.args[0]))
+        contract = self._contract_of(bsym.sym)
+        return bool(contract and contract.is_backward and self.is_missing(bsym.args[0]))
 
     def _is_zero(self, value: Any) -> bool:
         return value.name in self._missing or value.name in self._constant if isinstance(value, Proxy) else value == 0

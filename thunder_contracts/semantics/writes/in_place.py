@@ -1,4 +1,4 @@
-"""Restate in-place operators so that they mean what they do in eager. `memory` says how, for each tree of views.
+"""Functionalize in-place operators, keeping their meaning in eager. `memory` says how, for each tree of views.
 
 Thunder keeps a write in order only by renaming tensors. It loses the gradient of what is written through a view, takes
 inputs of one size that share memory for one tensor, and lets a fusion read what it is writing.
@@ -50,11 +50,11 @@ def functionalize_writes(trace: TraceCtx, state: TraceState) -> TraceCtx:
     if not memory.nodes and not any(map(has_write, bsyms)):
         return with_own_memory(trace, memory, state)
     views = (node.view for node in memory.nodes.values() if node.view)
-    require_traced_sizes((view.line for view in views if _keeps_sizes(view)), state)
+    require_traced_sizes((view.bsym for view in views if _keeps_sizes(view)), state)
     require_traced_sizes((bsym for bsym in bsyms if bsym.sym.name in _VIEWS_AT_SOME_SIZES), state)
     with tracectx(from_trace(trace)):
-        lines = _Rewriter(trace, state, memory).rewritten()
-    trace = with_bsyms(trace, after_earlier_reads(lines))
+        functional = _Rewriter(trace, state, memory).rewritten()
+    trace = with_bsyms(trace, after_earlier_reads(functional))
     return with_own_memory(trace, Memory(trace, state), state)
 
 
@@ -72,11 +72,14 @@ def writes_seen_through_views(trace: TraceCtx, state: TraceState) -> Iterator[Bo
             for index in node.writes:
                 is_seen = any(other.made < index < max(other.reads, default=0) for other in others)
                 if is_seen or (aliased and node.root.is_input):
-                    yield memory.lines[index]
+                    yield memory.bsyms[index]
 
 
 def _with_one_write(bsym: BoundSymbol) -> BoundSymbol:
-    """Thunder's in-place `all_reduce` sums into its argument, and then copies that onto itself. Only the copy stays."""
+    """Return an in-place `all_reduce` with its final copy as its only write, and any other `bsym` as it is.
+
+    Thunder's sums into its argument, and then copies that onto itself.
+    """
     if bsym.sym.id != "all_reduce_":
         return bsym
     total, copy = bsym.subsymbols
@@ -86,14 +89,14 @@ def _with_one_write(bsym: BoundSymbol) -> BoundSymbol:
 class _Rewriter:
     def __init__(self, trace: TraceCtx, state: TraceState, memory: Memory) -> None:
         self._trace, self._state, self._memory = trace, state, memory
-        self._lines: list[BoundSymbol] = []
-        self._at = memory.lines[0]
+        self._bsyms: list[BoundSymbol] = []
+        self._at = memory.bsyms[0]
         self._gradients = Gradients(trace)
         self._values = Values(self._emit, self._gradients)
         self._real: dict[Node, TensorProxy] = {}
         """For real memory, the tensor itself."""
         self._renames: dict[str, TensorProxy] = {}
-        self._producers = {tensor.name: line for line in memory.lines for tensor in tensors_in(line.output)}
+        self._producers = {tensor.name: bsym for bsym in memory.bsyms for tensor in tensors_in(bsym.output)}
         self._tracked_inputs: dict[Node, list[TensorProxy]] = {}
         """The inputs whose gradient a write may change, each with the targets of those writes."""
         self._in_forward: list[TensorProxy] = []
@@ -103,32 +106,32 @@ class _Rewriter:
                 self._values.define(node, node.tensor)
 
     def rewritten(self) -> list[BoundSymbol]:
-        for index, line in enumerate(self._memory.lines):
-            self._at = line
-            if line.sym.id is PrimIDs.UNPACK_TRIVIAL:
-                self._lines.append(line)
-            elif line.sym.id is PrimIDs.UPDATE_ALIASES:
+        for index, bsym in enumerate(self._memory.bsyms):
+            self._at = bsym
+            if bsym.sym.id is PrimIDs.UNPACK_TRIVIAL:
+                self._bsyms.append(bsym)
+            elif bsym.sym.id is PrimIDs.UPDATE_ALIASES:
                 self._renames.update(
-                    (new.name, self._renames.get(old.name, old)) for old, new in zip(line.args[0], line.output)
+                    (new.name, self._renames.get(old.name, old)) for old, new in zip(bsym.args[0], bsym.output)
                 )
-            elif line.sym.id is PrimIDs.COPY_:
-                self._write(index, line)
-            elif line.sym.id is PrimIDs.RETURN:
-                self._end(line)
+            elif bsym.sym.id is PrimIDs.COPY_:
+                self._write(index, bsym)
+            elif bsym.sym.id is PrimIDs.RETURN:
+                self._end(bsym)
             else:
-                self._compute(line)
-        return self._lines
+                self._compute(bsym)
+        return self._bsyms
 
     def _emit(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        with _thunder.recording(self._trace) as lines:
+        with _thunder.recording(self._trace) as bsyms:
             result = function(*args, **kwargs)
-        tag_origins(lines, source_of(self._at))
-        self._add(*lines)
+        tag_origins(bsyms, source_of(self._at))
+        self._add(*bsyms)
         return result
 
-    def _add(self, *lines: BoundSymbol) -> None:
-        self._lines += lines
-        self._gradients.follow(lines)
+    def _add(self, *bsyms: BoundSymbol) -> None:
+        self._bsyms += bsyms
+        self._gradients.follow(bsyms)
 
     def _read(self, leaf: Any) -> Any:
         """Return what stands for a tensor of the program by now. Any other value stands for itself."""
@@ -142,14 +145,14 @@ class _Rewriter:
         real = self._real[node]
         return self._emit(operators.with_gradient, real, value) if self._gradients.reach(real, value) else real
 
-    def _current(self, line: BoundSymbol) -> BoundSymbol:
-        swaps = {variableify(tensor): self._read(tensor) for tensor in tensors_in((line.args, line.kwargs))}
-        return _thunder.swapped(line, {old: new for old, new in swaps.items() if new.name != old.proxy.name})
+    def _current(self, bsym: BoundSymbol) -> BoundSymbol:
+        swaps = {variableify(tensor): self._read(tensor) for tensor in tensors_in((bsym.args, bsym.kwargs))}
+        return _thunder.swapped(bsym, {old: new for old, new in swaps.items() if new.name != old.proxy.name})
 
-    def _compute(self, line: BoundSymbol) -> None:
-        current = self._current(line)
+    def _compute(self, bsym: BoundSymbol) -> None:
+        current = self._current(bsym)
         self._add(current)
-        for tensor in tensors_in(line.output):
+        for tensor in tensors_in(bsym.output):
             node = self._memory.nodes.get(tensor.name)
             is_real = bool(node and node.root.is_real)
             if node and node.view:
@@ -159,7 +162,7 @@ class _Rewriter:
                 self._values.define(node, tensor, None if node.view.is_certain else self._is_view(node))
                 continue
             value = tensor
-            if not (node and node.is_foreign) and _may_alias(line, tensor) and (is_real or self._reads_real(line)):
+            if not (node and node.is_foreign) and _may_alias(bsym, tensor) and (is_real or self._reads_real(bsym)):
                 value = self._emit(operators.scatter, tensor, tensor)
             if node is None:
                 self._renames[tensor.name] = value
@@ -168,15 +171,15 @@ class _Rewriter:
                 self._real[node] = value if node.is_foreign else self._as_in_eager(value, tensor)
             self._values.define(node, value)
 
-    def _reads_real(self, line: BoundSymbol) -> bool:
-        """Return whether `line` reads memory that is written later."""
-        nodes = (self._memory.nodes.get(tensor.name) for tensor in tensors_in((line.args, line.kwargs)))
-        return any(node and node.root.is_real for node in nodes) and not any(views_of(line))
+    def _reads_real(self, bsym: BoundSymbol) -> bool:
+        """Return whether `bsym` reads memory that is written later."""
+        nodes = (self._memory.nodes.get(tensor.name) for tensor in tensors_in((bsym.args, bsym.kwargs)))
+        return any(node and node.root.is_real for node in nodes) and not any(views_of(bsym))
 
     def _as_in_eager(self, value: TensorProxy, original: TensorProxy) -> TensorProxy:
         result = self._emit(operators.eager_strides, value)
         result.tags.add(ProxyTag.DETACHED_AUTOGRAD_GRAPH)
-        self._state.eager_arguments[new_origin(self._lines[-1])] = [original]
+        self._state.eager_arguments[new_origin(self._bsyms[-1])] = [original]
         return result
 
     def _is_view(self, node: Node) -> TensorProxy:
@@ -186,19 +189,19 @@ class _Rewriter:
             self._in_forward.append(flag)
         return flag
 
-    def _write(self, index: int, line: BoundSymbol) -> None:
-        source, target = line.args
-        node, tracked = self._memory.nodes[target.name], line.kwargs["grad_enabled"]
+    def _write(self, index: int, bsym: BoundSymbol) -> None:
+        source, target = bsym.args
+        node, tracked = self._memory.nodes[target.name], bsym.kwargs["grad_enabled"]
         value, old = self._read(source), self._values.read(node)
         has_gradient = self._gradients.reach(value, self._values.read(node.root))
         if not node.root.is_real:
             self._values.write(node, self._whole(source, value, old), tracked)
         elif not has_gradient and self._memory.is_fusible(index, self._producers):
-            self._add(_thunder.rebound(line, args=(value, self._real[node])))
+            self._add(_thunder.rebound(bsym, args=(value, self._real[node])))
             self._state.updated_inputs.add(self._real[node].name)
-            self._real[node] = line.output
-            self._values.define(node, line.output)
-            self._in_forward.append(line.output)
+            self._real[node] = bsym.output
+            self._values.define(node, bsym.output)
+            self._in_forward.append(bsym.output)
         else:
             self._store(index, node, source, value, tracked, has_gradient)
             if has_gradient and tracked:
@@ -218,7 +221,7 @@ class _Rewriter:
         self, index: int, node: Node, source: TensorProxy, value: TensorProxy, tracked: bool, has_gradient: bool
     ) -> None:
         method, args = "copy_", (value,)
-        update = self._memory.lines[index - 1]
+        update = self._memory.bsyms[index - 1]
         is_partial = update.output is source and update.sym.name in _IN_PLACE_METHODS
         if is_partial and self._memory.nodes.get(update.args[0].name) is node and not has_gradient:
             method, args = _IN_PLACE_METHODS[update.sym.name], tree_map(self._read, update.args[1:])
@@ -235,8 +238,8 @@ class _Rewriter:
         options = {"tracked": tracked and not is_detached, "apart": apart, "line": source_of(self._at), "after": ()}
         self._emit(operators.store, self._real[node], method, args, **options)
 
-    def _end(self, line: BoundSymbol) -> None:
-        result, seen = line.args[0], set()
+    def _end(self, bsym: BoundSymbol) -> None:
+        result, seen = bsym.args[0], set()
 
         def returned(leaf: Any) -> Any:
             value = self._read(leaf)
@@ -259,13 +262,13 @@ class _Rewriter:
             output, self._state.epilogue = (*output, *more), _compilation.extended(self._state.epilogue, [adopt], more)
         inputs = [self._memory.first_name(arg) if isinstance(arg, TensorProxy) else arg for arg in result["flat_args"]]
         # What is among the arguments stays in the forward pass.
-        self._lines.append(
-            line.from_bsym(args=({**result, "output": output, "flat_args": [*inputs, *self._in_forward]},))
+        self._bsyms.append(
+            bsym.from_bsym(args=({**result, "output": output, "flat_args": [*inputs, *self._in_forward]},))
         )
 
 
-def _may_alias(line: BoundSymbol, output: TensorProxy) -> bool:
+def _may_alias(bsym: BoundSymbol, output: TensorProxy) -> bool:
     """Return whether some executor may answer with an argument's memory, where eager makes a new tensor."""
-    if line.sym.executor is not None:
+    if bsym.sym.executor is not None:
         return False
-    return bool(viewed_arguments(line).get(output.name)) or any(p.sym.id is PrimIDs.CLONE for p in primitives(line))
+    return bool(viewed_arguments(bsym).get(output.name)) or any(p.sym.id is PrimIDs.CLONE for p in primitives(bsym))

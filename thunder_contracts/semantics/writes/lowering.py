@@ -28,7 +28,7 @@ from thunder_contracts.plan.call import Call
 
 
 @dataclass(frozen=True)
-class Line:
+class Step:
     """A bound symbol, and the tensors that running it changes."""
 
     bsym: BoundSymbol
@@ -50,7 +50,7 @@ def targets_of(bsym: BoundSymbol) -> tuple[TensorProxy, ...]:
 
 
 class Lowering:
-    """Walks a trace from before autodiff, and yields its lines with every writer among them."""
+    """Walks a trace from before autodiff, and yields its bound symbols, with every writer at the top level."""
 
     def __init__(self, trace: TraceCtx, executors: Sequence[Executor]) -> None:
         self._trace = trace
@@ -59,46 +59,46 @@ class Lowering:
         self._swaps: dict[Any, Proxy] = {}
         self._gradients = Gradients(trace)
 
-    def lines(self, bsyms: Sequence[BoundSymbol]) -> Iterator[Line]:
+    def steps(self, bsyms: Sequence[BoundSymbol]) -> Iterator[Step]:
         for original in bsyms:
             bsym = original.from_bsym_swap_proxies(self._swaps, skip_output=True)
             needs_grad = self.reads_grad(bsym) and (bsym.output is None or any(True for _ in passes_gradient(bsym)))
-            for line in self._lower(bsym, needs_grad):
-                self._gradients.follow([line.bsym])
-                yield line
+            for step in self._lower(bsym, needs_grad):
+                self._gradients.follow([step.bsym])
+                yield step
 
     def reads_grad(self, bsym: BoundSymbol) -> bool:
         return self._gradients.reach(bsym.flat_proxy_args)
 
-    def _lower(self, bsym: BoundSymbol, needs_grad: bool) -> Iterator[Line]:
+    def _lower(self, bsym: BoundSymbol, needs_grad: bool) -> Iterator[Step]:
         claimant = self._claimant(bsym)
         if claimant and needs_grad and bsym.flat_proxy_outs and (rule := _autodiff.executor_grad_rule(bsym)):
-            yield Line(bsym, self._targets_of_rule(bsym, rule), keeps_grad_rule=True)
+            yield Step(bsym, self._targets_of_rule(bsym, rule), keeps_grad_rule=True)
             return
         if targets := targets_of(bsym):
-            yield Line(bsym, targets)
+            yield Step(bsym, targets)
             return
         if claimant and (not needs_grad or _autodiff.has_grad_rule(bsym)):
             implementation = claimant.get_execution_transform(bsym) or claimant.implmap[bsym.sym.id].symbol
             if needs_grad:
-                yield Line(bsym, self._targets_of_rule(bsym, implementation), keeps_grad_rule=True)
+                yield Step(bsym, self._targets_of_rule(bsym, implementation), keeps_grad_rule=True)
                 return
-            parts, result = self._expand(bsym, implementation)
-            if any(map(targets_of, parts)):
-                for output in tensors_in([part.flat_proxy_outs for part in parts]):
+            subsymbols, result = self._expand(bsym, implementation)
+            if any(map(targets_of, subsymbols)):
+                for output in tensors_in([sub.flat_proxy_outs for sub in subsymbols]):
                     output.tags.add(ProxyTag.DETACHED_AUTOGRAD_GRAPH)
                 pairs = zip(tree_iter(bsym.output), tree_iter(result))
                 self._swaps.update((variableify(old), new) for old, new in pairs if isinstance(old, Proxy))
-                yield from (Line(part, targets_of(part)) for part in parts)
+                yield from (Step(sub, targets_of(sub)) for sub in subsymbols)
                 return
         elif self._hides_writer(bsym):
-            parts = list(self.lines(bsym.subsymbols))
-            if writer := next((part for part in parts if part.targets), None):
+            subsymbols = list(self.steps(bsym.subsymbols))
+            if writer := next((sub for sub in subsymbols if sub.targets), None):
                 if needs_grad and _autodiff.is_differentiated_whole(bsym):
                     raise _unprotectable(writer.bsym, f"{bsym.sym.name} calls it", "Call it outside that function")
-                yield from parts
+                yield from subsymbols
                 return
-        yield Line(bsym)
+        yield Step(bsym)
 
     def _claimant(self, bsym: BoundSymbol) -> Executor | None:
         """Return the executor that will run `bsym`, if it is one with writers."""
@@ -108,33 +108,33 @@ class Lowering:
         return executor if executor in self._suspects and not isinstance(executor, FusionExecutor) else None
 
     def _hides_writer(self, bsym: BoundSymbol) -> bool:
-        """Return whether `bsym` is only a name for its parts, and a writer may be among them."""
+        """Return whether `bsym` is only a name for its subsymbols, and a writer may be among them."""
         return _thunder.is_composite(bsym) and any(
-            targets_of(part) or self._claimant(part) or self._hides_writer(part) for part in bsym.subsymbols
+            targets_of(sub) or self._claimant(sub) or self._hides_writer(sub) for sub in bsym.subsymbols
         )
 
     def _expand(self, bsym: BoundSymbol, function: Callable[..., Any]) -> tuple[list[BoundSymbol], Any]:
-        with _thunder.recording(self._trace) as parts:
+        with _thunder.recording(self._trace) as subsymbols:
             result = function(*bsym.args, **bsym.kwargs)
-        tag_origins(parts, source_of(bsym))
-        return parts, result
+        tag_origins(subsymbols, source_of(bsym))
+        return subsymbols, result
 
     def _targets_of_rule(self, bsym: BoundSymbol, rule: Callable[..., Any]) -> tuple[TensorProxy, ...]:
         """Return the arguments that `rule` writes to. Thunder applies it later, so it must protect its own writes."""
-        parts, result = self._expand(bsym, rule)
+        subsymbols, result = self._expand(bsym, rule)
         read_later = {tensor.name for tensor in tensors_in(result)}
         written = set()
-        for part in reversed(parts):
-            if targets := {target.name for target in targets_of(part)}:
-                if targets & read_later or read_later.isdisjoint(output.name for output in part.flat_proxy_outs):
+        for sub in reversed(subsymbols):
+            if targets := {target.name for target in targets_of(sub)}:
+                if targets & read_later or read_later.isdisjoint(output.name for output in sub.flat_proxy_outs):
                     remedy = "Have the operator return the tensor that it writes, and use only that result afterwards"
-                    raise _unprotectable(part, f"it is bound while {bsym.sym.name} is differentiated", remedy)
+                    raise _unprotectable(sub, f"it is bound while {bsym.sym.name} is differentiated", remedy)
                 written |= targets
-            if any(output.name in written for output in part.flat_proxy_outs) and _thunder.may_view(part):
-                written.add(part.flat_proxy_args[0].name)
+            if any(output.name in written for output in sub.flat_proxy_outs) and _thunder.may_view(sub):
+                written.add(sub.flat_proxy_args[0].name)
             # The first argument of these two says whose gradient is meant, and is not read.
-            names_gradient = part.sym.id in (PrimIDs.GET_GRAD, PrimIDs.PUT_GRAD)
-            read_later.update(proxy.name for proxy in part.flat_proxy_args[int(names_gradient) :])
+            names_gradient = sub.sym.id in (PrimIDs.GET_GRAD, PrimIDs.PUT_GRAD)
+            read_later.update(proxy.name for proxy in sub.flat_proxy_args[int(names_gradient) :])
         return tuple(tensor for tensor in tensors_in((bsym.args, bsym.kwargs)) if tensor.name in written)
 
 

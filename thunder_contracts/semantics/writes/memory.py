@@ -40,11 +40,11 @@ class Node:
 
     Attributes:
         tensor: Its first name.
-        made: The index of the line that made it.
+        made: The index of the bound symbol that made it.
         view: How it looks into `base`. A root has neither.
         views: The tensors that look into it.
-        reads: The index of each line that reads it. The caller reads inputs and results after the last.
-        writes: The index of each line that writes to it.
+        reads: The index of each bound symbol that reads it. The caller reads inputs and results after the last.
+        writes: The index of each bound symbol that writes to it.
         is_input: Whether the function is given it.
         is_foreign: Whether it is an input, or may share memory in a way that only an executor's operator knows.
         is_real: Of a root: whether its tree's writes happen in memory.
@@ -80,11 +80,11 @@ class Node:
 
 
 def has_write(bsym: BoundSymbol) -> bool:
-    return any(part.sym.id is PrimIDs.COPY_ for part in primitives(bsym))
+    return any(prim.sym.id is PrimIDs.COPY_ for prim in primitives(bsym))
 
 
 def _has_own_backward(bsym: BoundSymbol) -> bool:
-    """Return whether `bsym` is an `autograd.Function`, say, whose parts must not be differentiated in its place."""
+    """Return whether `bsym` is an `autograd.Function`, say, whose subsymbols must not be differentiated instead."""
     return bsym.sym.executor is not None and _compilation.differentiates() and _autodiff.has_own_grad_rule(bsym.sym)
 
 
@@ -92,7 +92,7 @@ class Memory:
     """The trees of views in a trace from before autodiff.
 
     Attributes:
-        lines: The trace's lines, with each in-place operator taken apart into pure ones and a `copy_`.
+        bsyms: The trace's bound symbols, with each in-place operator taken apart into pure ones and a `copy_`.
         nodes: By name, the tensors in trees that are written, or whose values depend on strides.
     """
 
@@ -106,15 +106,19 @@ class Memory:
             for tensor in tensors_in((bsym.args, bsym.kwargs))
         )
         self._unread = set() if aliased else {tensor.name for tensor in inputs if uses[tensor.name] == 1}
-        self.lines = list(self._taken_apart(bsyms))
-        for index, line in enumerate(self.lines):
-            self._visit(index, line, state)
+        self.bsyms = list(self._taken_apart(bsyms))
+        for index, call in enumerate(self.bsyms):
+            self._visit(index, call, state)
         everything = list(dict.fromkeys(self._all.values()))
         for node in everything:
-            node.reads += [len(self.lines)] * node.is_input
-        self._returned = {node.root for node in everything if len(self.lines) - 1 in node.reads}
+            node.reads += [len(self.bsyms)] * node.is_input
+        self._returned = {node.root for node in everything if len(self.bsyms) - 1 in node.reads}
         for node in everything:
-            if node.view and not node.view.is_certain and not (_matters(node, aliased) or self._parts_results(node)):
+            if (
+                node.view
+                and not node.view.is_certain
+                and not (_matters(node, aliased) or self._separates_results(node))
+            ):
                 assert node.base is not None
                 node.base.views.remove(node)
                 node.view = node.base = None
@@ -124,7 +128,7 @@ class Memory:
             tree = root.tree()
             by_strides = any(node.view and node.view.name == "as_strided" for node in tree)
             is_written = any(node.writes for node in tree) or (aliased and root.is_input and foreign_written)
-            if by_strides or is_written or any(map(self._parts_results, tree)):
+            if by_strides or is_written or any(map(self._separates_results, tree)):
                 by_index = all(
                     node.view.is_certain and node.view.picks_elements
                     for node in tree
@@ -140,26 +144,26 @@ class Memory:
         """Return whether the caller may get `tensor`, or a view of it, where `tensor` is no view itself."""
         return self._node(tensor) in self._returned
 
-    def _parts_results(self, node: Node) -> bool:
+    def _separates_results(self, node: Node) -> bool:
         """Return whether the caller gets two results that share memory only if strides let `node` be a view."""
         if not node.view or node.view.is_certain or node.root.is_input:
             return False
-        returned = [other for other in node.root.tree() if len(self.lines) - 1 in other.reads]
+        returned = [other for other in node.root.tree() if len(self.bsyms) - 1 in other.reads]
         return 0 < sum(node in other.path() for other in returned) < len(returned)
 
     def first_name(self, tensor: TensorProxy) -> TensorProxy:
         return self._node(tensor).tensor
 
     def is_temporary(self, tensor: TensorProxy) -> bool:
-        """Return whether one line alone uses `tensor`."""
+        """Return whether one bound symbol alone uses `tensor`."""
         node = self._node(tensor)
         return len(node.reads) == 1 and not node.writes and not node.is_foreign
 
     def foreign_read_after(self, index: int) -> list[Node]:
-        """Return the roots that may share memory unseen, and that some line after `index` reads."""
+        """Return the roots that may share memory unseen, and that some call after `index` reads."""
         roots = (node for node in dict.fromkeys(self._all.values()) if node.is_foreign and node.base is None)
         return [
-            root for root in roots if any(index < read < len(self.lines) for node in root.tree() for read in node.reads)
+            root for root in roots if any(index < read < len(self.bsyms) for node in root.tree() for read in node.reads)
         ]
 
     def is_fusible(self, index: int, producers: dict[str, BoundSymbol]) -> bool:
@@ -167,16 +171,16 @@ class Memory:
 
         So it is for an input that nothing has read, but for one operation that updates each element from itself.
         """
-        node = self.nodes[self.lines[index].args[1].name]
+        node = self.nodes[self.bsyms[index].args[1].name]
         if self._aliased or not node.is_input or node.views or node.writes != [index]:
             return False
-        update = producers.get(self.lines[index].args[0].name)
-        earlier = [self.lines[read] for read in node.reads if read < index]
-        return all(line is update and all(map(_is_elementwise, primitives(line))) for line in earlier)
+        update = producers.get(self.bsyms[index].args[0].name)
+        earlier = [self.bsyms[read] for read in node.reads if read < index]
+        return all(bsym is update and all(map(_is_elementwise, primitives(bsym))) for bsym in earlier)
 
     def _taken_apart(self, bsyms: Sequence[BoundSymbol]) -> Iterator[BoundSymbol]:
         for bsym in bsyms:
-            targets = {part.args[1].name for part in primitives(bsym) if part.sym.id is PrimIDs.COPY_}
+            targets = {prim.args[1].name for prim in primitives(bsym) if prim.sym.id is PrimIDs.COPY_}
             # Running statistics, which nothing else reads, stay inside the operator that an executor may have.
             stays_whole = targets <= self._unread and not _thunder.is_in_place(bsym)
             if targets and _has_own_backward(bsym):
@@ -194,29 +198,29 @@ class Memory:
     def _node(self, tensor: TensorProxy) -> Node:
         return self._all.setdefault(tensor.name, Node(tensor, -1, is_foreign=True))
 
-    def _visit(self, index: int, line: BoundSymbol, state: TraceState) -> None:
-        if line.sym.id is PrimIDs.UNPACK_TRIVIAL:
+    def _visit(self, index: int, bsym: BoundSymbol, state: TraceState) -> None:
+        if bsym.sym.id is PrimIDs.UNPACK_TRIVIAL:
             return
-        if line.sym.id is PrimIDs.UPDATE_ALIASES:
-            self._all.update((new.name, self._node(old)) for old, new in zip(line.args[0], line.output))
+        if bsym.sym.id is PrimIDs.UPDATE_ALIASES:
+            self._all.update((new.name, self._node(old)) for old, new in zip(bsym.args[0], bsym.output))
             return
-        if line.sym.id is PrimIDs.COPY_:
-            self._node(line.args[0]).reads.append(index)
-            self._all[line.output.name] = self._node(line.args[1])
-            self._node(line.args[1]).writes.append(index)
+        if bsym.sym.id is PrimIDs.COPY_:
+            self._node(bsym.args[0]).reads.append(index)
+            self._all[bsym.output.name] = self._node(bsym.args[1])
+            self._node(bsym.args[1]).writes.append(index)
             return
-        views = list(views_of(line))
-        arguments = line.args[0]["output"] if line.sym.id is PrimIDs.RETURN else (line.args, line.kwargs)
+        views = list(views_of(bsym))
+        arguments = bsym.args[0]["output"] if bsym.sym.id is PrimIDs.RETURN else (bsym.args, bsym.kwargs)
         for tensor in tensors_in(arguments):
             self._node(tensor).reads.append(index)
-        for tensor in tensors_in(line.output):
+        for tensor in tensors_in(bsym.output):
             self._all.setdefault(tensor.name, Node(tensor, index))
         for view in views:
             node = self._all[view.tensor.name]
             node.view, node.base = view, self._node(view.base)
             node.base.views.append(node)
-        if line.sym.executor is not None and len(views) < max(len(line.flat_proxy_outs), 1):
-            call = state.call(line)
+        if bsym.sym.executor is not None and len(views) < max(len(bsym.flat_proxy_outs), 1):
+            call = state.call(bsym)
             shared = [call.tensors[slot] for slot in call.written]
             for promise in call.promises:
                 shared += [promise.output, *(call.tensors[slot] for slot in promise.aliases)] * bool(promise.aliases)

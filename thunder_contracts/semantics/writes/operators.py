@@ -1,4 +1,4 @@
-"""The operators in which in-place writes are restated. Each has its gradient rule here, if it has one."""
+"""The operators into which in-place writes are functionalized. Each has its gradient rule here, if it has one."""
 
 from __future__ import annotations
 

@@ -13,26 +13,26 @@ from thunder_contracts.ir.proxies import tensors_in
 from thunder_contracts.ir.symbols import kind_of
 
 
-def after_earlier_reads(lines: Sequence[BoundSymbol]) -> list[BoundSymbol]:
+def after_earlier_reads(bsyms: Sequence[BoundSymbol]) -> list[BoundSymbol]:
     """Make each store depend on the tensors that were computed since the store before it, and are used after it.
 
-    A fusion executor orders lines by their data alone, so it could otherwise move a read past the write.
+    A fusion executor orders bound symbols by their data alone, so it could otherwise move a read past the write.
     """
-    result, live = list(lines), set[str]()
+    result, live = list(bsyms), set[str]()
     waiting: tuple[int, set[str]] | None = None
     after: dict[int, list[TensorProxy]] = {}
-    for index in reversed(range(len(lines))):
-        line = lines[index]
-        outputs = list(tensors_in(line.output))
-        is_store = kind_of(line) == "store"
+    for index in reversed(range(len(bsyms))):
+        bsym = bsyms[index]
+        outputs = list(tensors_in(bsym.output))
+        is_store = kind_of(bsym) == "store"
         if is_store:
             waiting, after[index] = (index, set(live)), []
-        elif waiting and line.sym.id is not PrimIDs.UNPACK_TRIVIAL:
+        elif waiting and bsym.sym.id is not PrimIDs.UNPACK_TRIVIAL:
             after[waiting[0]] += [tensor for tensor in outputs if tensor.name in waiting[1]]
-        has_effect = not outputs or is_store or (line.sym.executor is not None and not kind_of(line))
+        has_effect = not outputs or is_store or (bsym.sym.executor is not None and not kind_of(bsym))
         if has_effect or any(tensor.name in live for tensor in outputs):
-            read = line.args[:1] if kind_of(line) == "with_gradient" else (line.args, line.kwargs)
+            read = bsym.args[:1] if kind_of(bsym) == "with_gradient" else (bsym.args, bsym.kwargs)
             live.update(tensor.name for tensor in tensors_in(read))
     for index, tensors in after.items():
-        result[index] = _thunder.rebound(lines[index], kwargs={**lines[index].kwargs, "after": tensors})
+        result[index] = _thunder.rebound(bsyms[index], kwargs={**bsyms[index].kwargs, "after": tensors})
     return result

@@ -46,7 +46,7 @@ def _is_made_of_views(bsym: BoundSymbol) -> bool:
 
 
 def _may_be_elided(bsym: BoundSymbol) -> bool:
-    copies = (part.sym.id in (PrimIDs.CLONE, PrimIDs.CAT, PrimIDs.PAD) for part in primitives(bsym))
+    copies = (prim.sym.id in (PrimIDs.CLONE, PrimIDs.CAT, PrimIDs.PAD) for prim in primitives(bsym))
     return bsym.output.device.type == "cuda" and any(copies)
 
 

@@ -1,4 +1,4 @@
-"""Find the views that no list names, such as those of `einsum` and `meshgrid`, by running a line on fake tensors."""
+"""Find the views that no list names, such as those of `einsum` and `meshgrid`, by running a call on fake tensors."""
 
 from __future__ import annotations
 
@@ -78,7 +78,7 @@ def _function_if_it_may_view(bsym: BoundSymbol) -> Callable[..., Any] | None:
 
 
 def _with_gaps(proxy: TensorProxy) -> torch.Tensor:
-    """No two of its axes can be merged, so a distance in its memory stands for one index."""
+    """Return a tensor for `proxy` in which no two axes can be merged, so a distance in memory stands for one index."""
     shape = static_shape(proxy)
     strides = [2 * math.prod(size + 1 for size in shape[axis + 1 :]) for axis in range(len(shape))]
     return empty_like(proxy, strides)

@@ -1,4 +1,4 @@
-"""Restate each declared write as data flow, before Thunder optimises the trace."""
+"""Rewrite each declared write as data flow, before Thunder optimises the trace."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from thunder_contracts.ir.sources import Origin, new_origin
 from thunder_contracts.plan.call import Call
 from thunder_contracts.plan.views import Views
 from thunder_contracts.semantics.writes import markers
-from thunder_contracts.semantics.writes.lowering import Line, Lowering, targets_of
+from thunder_contracts.semantics.writes.lowering import Lowering, Step, targets_of
 from thunder_contracts.state import TraceState
 
 
@@ -38,21 +38,21 @@ def protect_writers(trace: TraceCtx, state: TraceState) -> TraceCtx:
     under_no_grad = set(map(new_origin, _compilation.calls_under_no_grad(trace)))
     protected = from_trace(trace)
     lowering = Lowering(protected, state.executors)
-    lines = list(lowering.lines(trace.bound_symbols))
-    if not any(line.targets for line in lines):
+    steps = list(lowering.steps(trace.bound_symbols))
+    if not any(step.targets for step in steps):
         return trace
-    views = Views(state.call(line.bsym) for line in lines[:-1] if line.bsym.sym.id is not PrimIDs.UNPACK_TRIVIAL)
+    views = Views(state.call(step.bsym) for step in steps[:-1] if step.bsym.sym.id is not PrimIDs.UNPACK_TRIVIAL)
     sources = views.sources
-    _refuse_lost_gradients(lines, _bases(lines, sources), lowering, under_no_grad)
-    written = views.with_bases(target.name for line in lines for target in line.targets)
+    _refuse_lost_gradients(steps, _bases(steps, sources), lowering, under_no_grad)
+    written = views.with_bases(target.name for step in steps for target in step.targets)
     with tracectx(protected):
-        protected.bound_symbols = _Threader({name: sources[name] for name in written & sources.keys()}).thread(lines)
+        protected.bound_symbols = _Threader({name: sources[name] for name in written & sources.keys()}).thread(steps)
     return protected
 
 
-def _bases(lines: Sequence[Line], sources: dict[str, set[str]]) -> dict[str, str]:
+def _bases(steps: Sequence[Step], sources: dict[str, set[str]]) -> dict[str, str]:
     """Return the tensor that each view looks into. What a differentiable writer returns is a value of its own."""
-    own = {t.name for line in lines if line.targets and line.keeps_grad_rule for t in tensors_in(line.bsym.output)}
+    own = {t.name for step in steps if step.targets and step.keeps_grad_rule for t in tensors_in(step.bsym.output)}
     bases: dict[str, str] = {}
     for output, names in sources.items():
         if len(names) == 1 and output not in own:
@@ -66,7 +66,7 @@ def _may_record_gradient(writer: BoundSymbol, under_no_grad: set[Origin]) -> boo
 
 
 def _refuse_lost_gradients(
-    lines: Sequence[Line], bases: dict[str, str], lowering: Lowering, under_no_grad: set[Origin]
+    steps: Sequence[Step], bases: dict[str, str], lowering: Lowering, under_no_grad: set[Origin]
 ) -> None:
     """Refuse a trace whose results depend on a write of values that have gradients. No rule describes that write."""
     overwritten: dict[str, BoundSymbol] = {}
@@ -76,17 +76,17 @@ def _refuse_lost_gradients(
         writers = (tainted.get(t.name) or overwritten.get(bases.get(t.name, t.name)) for t in tensors_in(tree))
         return next(filter(None, writers), None)
 
-    for line in lines[:-1]:
-        bsym = line.bsym
+    for step in steps[:-1]:
+        bsym = step.bsym
         renames = bsym.sym.id is PrimIDs.UPDATE_ALIASES
         for position, output in enumerate(tensors_in(bsym.output) if renames else passes_gradient(bsym)):
             if writer := writer_behind(bsym.args[0][position] if renames else bsym.flat_proxy_args):
                 tainted[output.name] = writer
-        if line.targets and lowering.reads_grad(bsym) and _may_record_gradient(bsym, under_no_grad):
-            overwritten.update((bases.get(target.name, target.name), bsym) for target in line.targets)
-            if not line.keeps_grad_rule:
+        if step.targets and lowering.reads_grad(bsym) and _may_record_gradient(bsym, under_no_grad):
+            overwritten.update((bases.get(target.name, target.name), bsym) for target in step.targets)
+            if not step.keeps_grad_rule:
                 tainted.update((output.name, bsym) for output in passes_gradient(bsym))
-    results = tensors_in(lines[-1].bsym.args[0]["output"])
+    results = tensors_in(steps[-1].bsym.args[0]["output"])
     if writer := writer_behind([t for t in results if ProxyTag.DETACHED_AUTOGRAD_GRAPH not in t.tags]):
         call = Call(writer, contract_of(writer.sym))
         raise ContractError(
@@ -108,17 +108,17 @@ class _Threader:
         """The latest name of each tensor so far, by its first."""
         self._tokens: list[TensorProxy] = []
 
-    def thread(self, lines: Sequence[Line]) -> list[BoundSymbol]:
-        *body, ending = (line.bsym for line in lines)
+    def thread(self, steps: Sequence[Step]) -> list[BoundSymbol]:
+        *body, ending = (step.bsym for step in steps)
         result = ending.args[0]
         reads = [*(bsym.flat_proxy_args for bsym in body), result["output"]]
-        writers = [index for index, line in enumerate(lines) if line.targets]
-        next_writer = dict(zip(writers, [*writers[1:], len(lines)]))
-        for index, line in enumerate(lines[:-1]):
-            bsym = self._renamed(line.bsym)
-            self._current.update((output.name, output) for output in tensors_in(line.bsym.output))
-            if line.targets:
-                self._add_writer(bsym, line.keeps_grad_rule)
+        writers = [index for index, step in enumerate(steps) if step.targets]
+        next_writer = dict(zip(writers, [*writers[1:], len(steps)]))
+        for index, step in enumerate(steps[:-1]):
+            bsym = self._renamed(step.bsym)
+            self._current.update((output.name, output) for output in tensors_in(step.bsym.output))
+            if step.targets:
+                self._add_writer(bsym, step.keeps_grad_rule)
                 self._rename_after_write(reads[index + 1 : next_writer[index] + 1])
             else:
                 self._add(bsym)
@@ -135,7 +135,7 @@ class _Threader:
         return bsym.from_bsym_swap_proxies({variableify(old): new for old, new in pairs if new.name != old.name})
 
     def _add(self, bsym: BoundSymbol) -> None:
-        """Add a line. One that may return a view or new memory, which is then written, is made unlike any other."""
+        """Add `bsym`. If it may return a view or new memory, which is then written, make it unlike any other call."""
         if bsym.sym.id is not PrimIDs.UPDATE_ALIASES and any(self._written.get(o.name) for o in bsym.flat_proxy_outs):
             unique = {}
             for old in tensors_in(bsym.flat_proxy_args):

@@ -32,7 +32,7 @@ def store(
         args: Its other arguments.
         tracked: Whether autograd would record the write.
         apart: Tensors whose gradient the trace takes to be independent of the write.
-        line: The user's line.
+        line: The user's source line.
         after: Tensors that must have been computed by now. They are not read.
     """
     if tracked and target.requires_grad and _base_of(target).is_leaf:

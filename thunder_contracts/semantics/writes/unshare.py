@@ -29,13 +29,13 @@ def unshare_targets(trace: TraceCtx, state: TraceState) -> TraceCtx:
         proxy.name
         for bsym in bsyms
         if bsym.sym.id is not PrimIDs.DEL
-        for part in (bsym, *(bsym.subsymbols if bsym.sym.is_fusion else ()))
-        for proxy in part.flat_proxy_args
+        for sub in (bsym, *(bsym.subsymbols if bsym.sym.is_fusion else ()))
+        for proxy in sub.flat_proxy_args
     )
-    elided = {part.output.name for bsym in bsyms for part in bsym.subsymbols if is_fused_clone(bsym, part)}
+    elided = {sub.output.name for bsym in bsyms for sub in bsym.subsymbols if is_fused_clone(bsym, sub)}
     producers = {output.name: bsym.sym.name for bsym in bsyms for output in bsym.flat_proxy_outs}
 
-    def lines() -> Iterator[BoundSymbol]:
+    def unshared() -> Iterator[BoundSymbol]:
         for index, bsym in enumerate(bsyms):
             if bsym.sym == markers.write_target and (readers[bsym.args[0].name] > 1 or bsym.args[0].name in elided):
                 writer, slot = _first_writer(bsyms[index:], state)
@@ -46,7 +46,7 @@ def unshare_targets(trace: TraceCtx, state: TraceState) -> TraceCtx:
                 state.record.add_sites(bsym.sym.name, site)
             yield bsym
 
-    return with_bsyms(trace, lines())
+    return with_bsyms(trace, unshared())
 
 
 def _first_writer(bsyms: list[BoundSymbol], state: TraceState) -> tuple[Call, int]:

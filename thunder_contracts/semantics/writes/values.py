@@ -21,13 +21,14 @@ from thunder_contracts.semantics.writes.views import ProbedView
 
 
 class Values:
-    """A write goes up to the root at once. A view is taken anew when it is read, if its base has changed.
+    """Holds each node's current value.
 
+    A write goes up to the root at once. A view is taken anew when it is read, if its base has changed.
     For real memory these values only carry the gradient, and are never computed.
 
     Args:
-        emit: Adds the lines that a function makes of its arguments, and returns its result.
-        gradients: Knows of every line that has been added.
+        emit: Adds the bound symbols that a function traces on its arguments, and returns its result.
+        gradients: Knows of every bound symbol that has been added.
     """
 
     def __init__(self, emit: Callable[..., Any], gradients: Gradients) -> None:
@@ -72,15 +73,15 @@ class Values:
 
     def _taken(self, node: Node, base: TensorProxy) -> TensorProxy:
         assert node.view is not None
-        line = node.view.line
+        bsym = node.view.bsym
         if node.view.only_reshapes:
             return self._emit(_shaped_like, base, node.tensor)
         if isinstance(node.view, ProbedView):
             return self._selected(node.view, base)
-        return list(tensors_in(self._emit(line.sym, base, *line.args[1:], **line.kwargs)))[node.view.index]
+        return list(tensors_in(self._emit(bsym.sym, base, *bsym.args[1:], **bsym.kwargs)))[node.view.index]
 
     def _selected(self, view: ProbedView, base: TensorProxy) -> TensorProxy:
-        """Take the view by its selection, as its line may have other arguments. An index carries the gradient."""
+        """Take the view by its selection, as its call may have other arguments. An index carries the gradient."""
 
         def of(tensor: TensorProxy) -> TensorProxy:
             picked = view.name, view.index, *view.arguments
@@ -98,20 +99,20 @@ class Values:
         assert view is not None
         if not view.picks_elements:
             if self._gradients.reach(base, value) and not view.is_detached:
-                place = f" at {line}" if (line := source_of(view.line)) else ""
+                place = f" at {line}" if (line := source_of(view.bsym)) else ""
                 raise ContractError(
-                    f"The program writes through the `{view.line.sym.name}`{place}, whose elements repeat or "
+                    f"The program writes through the `{view.bsym.sym.name}`{place}, whose elements repeat or "
                     "reinterpret those of its base. No gradient can follow that write. Write to the base, or under "
                     "`torch.no_grad()`."
                 )
             return base
         if view.only_reshapes:
             return self._emit(_shaped_like, value, base)
-        if permutation := permutation_of(view.line):
+        if permutation := permutation_of(view.bsym):
             return self._emit(prims.transpose, value, tuple(map(permutation.index, range(base.ndim))))
         return self._emit(operators.scatter, base, value, view.name, view.index, *view.arguments)
 
 
 def _shaped_like(tensor: TensorProxy, other: TensorProxy) -> TensorProxy:
-    """Asking for symbolic sizes adds the line that defines them, so that too must be emitted."""
+    """Trace a reshape to the shape of `other`. Reading symbolic sizes adds a call, which must be emitted too."""
     return prims.reshape(tensor, tuple(other.shape))

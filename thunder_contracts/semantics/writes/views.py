@@ -1,4 +1,4 @@
-"""Which lines of a trace return a view in eager PyTorch, and how to take that view of a real tensor."""
+"""Which bound symbols of a trace return a view in eager PyTorch, and how to take that view of a real tensor."""
 
 from __future__ import annotations
 
@@ -39,10 +39,10 @@ PRIMITIVE_VIEWS: dict[PrimIDs, Callable[..., torch.Tensor]] = {
 
 
 _RETURN_THEIR_ARGUMENT = ("cuda", "dropout", "to", "type", "type_as")
-"""These do so in eager where they have nothing to do."""
+"""These return their argument in eager where they have nothing to do."""
 _RESHAPES = ("flatten", "ravel", "reshape", "reshape_as")
 MAY_COPY = (*_RESHAPES, "contiguous", "resolve_conj", "resolve_neg")
-"""These return a view or a copy, as their argument lies."""
+"""These return a view or a copy, depending on their argument's strides."""
 _REINTERPRET = ("as_strided", "conj", "adjoint", "imag", "real", "unfold", "view_as_complex", "view_as_real")
 _UNLISTED_BY_THUNDER = ("conj", "dsplit", "moveaxis", "ravel", "resolve_conj", "resolve_neg")
 _SELECTION = "selection"
@@ -50,23 +50,23 @@ _SELECTION = "selection"
 
 @dataclass(frozen=True)
 class View:
-    """One output of a line that looks into the memory of the line's first argument."""
+    """One output of a bound symbol that looks into the memory of its first argument."""
 
-    line: BoundSymbol
+    bsym: BoundSymbol
     index: int
 
     @property
     def base(self) -> TensorProxy:
-        return self.line.args[0]
+        return self.bsym.args[0]
 
     @property
     def tensor(self) -> TensorProxy:
-        return list(tensors_in(self.line.output))[self.index]
+        return list(tensors_in(self.bsym.output))[self.index]
 
     @property
     def name(self) -> str:
         """What `take_view` knows it by."""
-        symbol = self.line.sym
+        symbol = self.bsym.sym
         if symbol.id in PRIMITIVE_VIEWS:
             return symbol.id.name
         if symbol.name in _RETURN_THEIR_ARGUMENT:
@@ -80,11 +80,11 @@ class View:
             return (), {}
         if self.name == "contiguous":
             return (), {"memory_format": self._memory_format}
-        return self.line.args[1:], self.line.kwargs
+        return self.bsym.args[1:], self.bsym.kwargs
 
     @property
     def _memory_format(self) -> torch.memory_format | None:
-        given = (*self.line.args, *self.line.kwargs.values())
+        given = (*self.bsym.args, *self.bsym.kwargs.values())
         return next((arg for arg in given if isinstance(arg, torch.memory_format)), None)
 
     @property
@@ -116,7 +116,7 @@ class View:
             PrimIDs.SLICE,
             PrimIDs.SQUEEZE,
         )
-        in_order = self.name in (*MAY_COPY, "detach") or all(p.sym.id in keeping for p in primitives(self.line))
+        in_order = self.name in (*MAY_COPY, "detach") or all(p.sym.id in keeping for p in primitives(self.bsym))
         return in_order and math.prod(static_shape(self.tensor)) == math.prod(static_shape(self.base))
 
 
@@ -157,7 +157,7 @@ def _returns_views(bsym: BoundSymbol) -> bool:
     name = bsym.sym.name
     if name in _RETURN_THEIR_ARGUMENT:
         return not bsym.kwargs.get("copy") and all(
-            part.sym.id in (PrimIDs.SHALLOW_COPY, PrimIDs.STRIDE_ORDER) for part in primitives(bsym)
+            prim.sym.id in (PrimIDs.SHALLOW_COPY, PrimIDs.STRIDE_ORDER) for prim in primitives(bsym)
         )
     if name == "getitem":
         key = bsym.args[1] if isinstance(bsym.args[1], tuple) else (bsym.args[1],)
