@@ -175,7 +175,9 @@ def cases(op, dtype, device, count, seed=0):
     samples = list(islice(op.sample_inputs(device, dtype, requires_grad=can_train), 200))
     function = op.op
     if "wrapper_set_seed" in getattr(function, "__code__", type("", (), {"co_names": ()})).co_names:
-        function = getattr(torch.nn.functional, op.name.rpartition(".")[2], None) or getattr(torch, op.name, function)
+        name = op.name.rpartition(".")[2]
+        spellings = (torch.nn.functional, name), (torch, name), (torch.Tensor, f"{name}_")
+        function = next((getattr(*spelling) for spelling in spellings if hasattr(*spelling)), function)
     calls = [(index, *as_function(function, sample)) for index, sample in enumerate(samples)]
     generator.shuffle(calls)
     # The first is one with room for every special value.

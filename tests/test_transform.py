@@ -91,7 +91,7 @@ def test_each_requirement_gets_its_smallest_repair(kernels, need, make, strides,
         (contiguous, (0, 4), (1, 5), (4, 1)),
     ],
 )
-def test_a_stride_that_addresses_nothing_is_restated_by_a_view(kernels, need, shape, strides, restated):
+def test_a_stride_that_addresses_nothing_is_restrided_by_a_view(kernels, need, shape, strides, restated):
     op = kernels.add(clone, needs={"x": need})
     compiled, x = kernels.jit(lambda x: op(x)), torch.randn(4).as_strided(shape, strides)
     torch.testing.assert_close(compiled(x), x)

@@ -33,7 +33,7 @@ from thunder_contracts.kernels.products.operands import pad_products
 from thunder_contracts.report.record import Record, Workaround
 from thunder_contracts.semantics.autocast import cast_as_torch, forget_earlier_autocast, miscast_calls
 from thunder_contracts.semantics.autograd_node import match_forward_and_backward, watch_backward
-from thunder_contracts.semantics.checkpoints import inline_checkpoints, recomputed_draws
+from thunder_contracts.semantics.checkpoints import inline_checkpoints, recomputed_draws, save_random_draws
 from thunder_contracts.semantics.conditions import trace_conditions_as_python
 from thunder_contracts.semantics.constants import mark_constants
 from thunder_contracts.semantics.decompositions import decompose, wrongly_decomposed
@@ -105,7 +105,7 @@ BEFORE_CLAIMING = [
         compile_other_parts_for_each_size, "Thunder's splitter loses what Dynamo knows of a graph", due=single_results
     ),
     Pass(choose_fuser, "Every install has Inductor, and few have nvFuser"),
-    Pass(inline_checkpoints, "Checkpointing must not draw again", due=recomputed_draws),
+    Pass(inline_checkpoints, "The other passes must see inside a checkpoint"),
     Pass(cast_as_torch, "Thunder's autocast covers fewer operators than torch's", due=miscast_calls),
     Pass(keep_original, "Eager's strides follow from the program as it was written", when=always),
     Pass(decompose, "Thunder's decomposition or gradient rule differs from torch's", due=wrongly_decomposed),
@@ -123,6 +123,7 @@ BEFORE_CLAIMING = [
     Pass(leave_to_torch, "Thunder's formula gives another value or gradient than torch's", due=certain_faults),
     Pass(inline_as_autodiff_would, "A call must mean the same with gradients and without"),
     # What must outlast Thunder's autodiff and fusion
+    Pass(save_random_draws, "Checkpointing must not draw again", due=recomputed_draws),
     Pass(protect_writers, "Thunder takes a declared write for a pure function"),
     Pass(watch_backward, "Thunder makes zeros for unused results, and drops a second derivative", when=always),
     Pass(mark_padded_results, "Backward's two products should share one padded gradient", when=may_copy_for_speed),

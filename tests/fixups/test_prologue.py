@@ -34,3 +34,14 @@ def test_one_comparison_tells_numbers_apart_by_type_and_value():
         torch.testing.assert_close(compiled(x, *range(8), last), function(x, *range(8), last), equal_nan=True)
         assert thunder.cache_misses(compiled) == misses
     assert "check_number" not in thunder.last_prologue_traces(compiled)[-1].python(print_depth=1)
+
+
+@pytest.mark.parametrize("function", [lambda x, zero: 1 / (x * zero), lambda x, zero: 1 / torch.full_like(x, zero)])
+@pytest.mark.parametrize("entry", ["jit", "backend"])
+def test_the_sign_of_a_zero_counts(entry, function):
+    torch.compiler.reset()
+    compiled = {
+        "jit": thunder.jit(function, transforms=[ContractTransform()]),
+        "backend": torch.compile(function, backend="thunder_contracts", dynamic=True),
+    }[entry]
+    assert [compiled(torch.ones(1), zero).item() for zero in (0.0, -0.0, 0.0)] == [torch.inf, -torch.inf, torch.inf]

@@ -102,9 +102,13 @@ def test_so_it_does_without_gradients_and_on_another_layout(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["pointwise", "reduction", "broadcast copy"])
-def test_a_fusion_takes_it_and_its_gradient(name):
-    backend = assert_as_eager(FUNCTIONS[name], trained(4, 4), backend=ContractsBackend(executors=[inductor_ex]))
+@pytest.mark.parametrize(
+    "function",
+    [lambda x: x.sigmoid() * F.mish(x).clamp(0, 1), lambda x: x * x.logsumexp(0), FUNCTIONS["broadcast copy"]],
+    ids=["pointwise", "reduction", "broadcast copy"],
+)
+def test_a_fusion_takes_it_and_its_gradient(function):
+    backend = assert_as_eager(function, trained(4, 4), backend=ContractsBackend(executors=[inductor_ex]))
     assert not [name for name in names(backend) + names(backend, True) if name.startswith(("torch_s", "gradient_of"))]
     assert not explain(backend).reroutes
 

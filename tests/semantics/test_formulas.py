@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import operator_sweep
 import pytest
 import thunder
 import torch
@@ -185,3 +186,23 @@ def test_lerp_computes_its_weight_in_float32():
 def test_an_audit_names_only_the_faults_that_no_values_escape(name, named):
     results(compiled := jit(CASES[name], ContractTransform(mode="audit")))
     assert [workaround.op for workaround in explain(compiled).workarounds] == named
+
+
+def test_bool_tensors():
+    def outcomes(function):
+        tensors = [torch.tensor([[True, False], [False, False]])]
+        return [
+            operator_sweep.outcome(function, tensors, False, entry).partition(":")[0] for entry in ("jit", "backend")
+        ]
+
+    assert outcomes(lambda x: x.max(0)) == ["equal", "equal"]
+    assert outcomes(lambda x: x.masked_fill(~x, 10)) == ["raises ContractError", "equal"]
+
+
+def test_a_gradient_that_arrives_by_a_write_is_torchs_too():
+    def function(x):
+        y = torch.zeros_like(x)
+        y[:2] = x[2:]
+        return y.clamp(0, 2)
+
+    torch.testing.assert_close(results(jit(function, ContractTransform())), results(function))

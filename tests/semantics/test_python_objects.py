@@ -368,3 +368,12 @@ def test_an_assignment_to_a_global_or_outer_variable_is_refused_and_one_to_an_in
             thunder.jit(function, transforms=[ContractTransform()])(torch.ones(2))
     assert (STEPS, calls) == (0, 0)
     assert thunder.jit(counts_inside, transforms=[ContractTransform()])(torch.ones(2)).tolist() == [2, 2]
+
+
+def test_a_parameter_that_was_none_for_a_while_is_followed_again():
+    compiled, x = thunder.jit(model := nn.Linear(2, 2), transforms=[ContractTransform()]), torch.ones(2)
+    compiled(x)
+    model.bias = None
+    compiled(x)
+    model.bias = nn.Parameter(torch.full((2,), 9.0))
+    torch.testing.assert_close(compiled(x), model(x))

@@ -56,17 +56,21 @@ def caught(result: Any, kind: type[Exception]) -> bool:
     return matches
 
 
-def before_instructions(opnames: Collection[str], prepare: Callable[[Instruction, list[Any]], Any]) -> None:
-    """Let `prepare` change the stack of wrapped values before each of these instructions. It may return `RAISED`."""
+def before_instructions(opnames: Collection[str], prepare: Callable[[Instruction, Any], Any]) -> None:
+    """Call `prepare` with each of these instructions and its frame, before that runs. It may return `RAISED`."""
     context = interpreter.get_interpretercompilectx()
     stock = context._opcode_interpreter
 
     def run(instruction: Instruction, /, **state: Any) -> Any:
-        if instruction.opname in opnames and prepare(instruction, state["stack"]._stack) is RAISED:
+        if instruction.opname in opnames and prepare(instruction, state["frame"]) is RAISED:
             return RAISED
         return stock(instruction, **state)
 
     context._opcode_interpreter = run
+
+
+def stack_of(frame: Any) -> list[Wrapped]:
+    return frame.interpreter_stack._stack
 
 
 def mark_new(wrapped: Wrapped) -> None:
@@ -94,19 +98,9 @@ def is_input(wrapped: Wrapped) -> bool:
     return is_reached and root.inst in (PseudoInst.INPUT_FN, PseudoInst.INPUT_ARGS, PseudoInst.INPUT_KWARGS)
 
 
-def before_outer_variables_change(prepare: Callable[[str], Any]) -> None:
-    """Give `prepare` the name of a global, or of a variable of a function from before the call, that is to be set."""
-    context = interpreter.get_interpretercompilectx()
-    stock = context._opcode_interpreter
-
-    def run(instruction: Instruction, /, **state: Any) -> Any:
-        is_outer = instruction.opname in ("STORE_GLOBAL", "DELETE_GLOBAL") or (
-            instruction.opname in ("STORE_DEREF", "DELETE_DEREF")
-            and is_input(state["frame"].localsplus[instruction.arg])
-        )
-        return RAISED if is_outer and prepare(instruction.argval) is RAISED else stock(instruction, **state)
-
-    context._opcode_interpreter = run
+def sets_an_outer_variable(instruction: Instruction, frame: Any) -> bool:
+    """Return whether a store or a deletion is of a global, or of a variable of a function from before the call."""
+    return instruction.opname.endswith("GLOBAL") or is_input(frame.localsplus[instruction.arg])
 
 
 def is_state(container: Wrapped) -> bool:

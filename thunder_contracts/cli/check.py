@@ -21,7 +21,7 @@ from thunder.dynamo import ThunderCompiler
 from thunder_contracts._compat import dynamo as _dynamo
 from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts._compat import torch as _torch
-from thunder_contracts.contracts.builtin import EXECUTORS
+from thunder_contracts.contracts.builtin import builtin_contracts
 from thunder_contracts.contracts.registry import contract_of
 from thunder_contracts.errors import ContractError
 from thunder_contracts.frontend import ContractsBackend
@@ -71,7 +71,7 @@ class _InsideBackward(_torch.TorchDispatchMode):
 def _is_authors(bsym: BoundSymbol) -> bool:
     if bsym.sym.executor is history.executor:
         return bsym.sym not in (history.new_history, history.filled, history.backward)
-    is_builtin = bsym.sym.executor is None or bsym.sym.executor.name in EXECUTORS
+    is_builtin = bsym.sym.executor is None or bool(builtin_contracts(str(bsym.sym.executor.name)))
     return not is_builtin and not bsym.sym.is_fusion and _thunder.has_function(bsym)
 
 

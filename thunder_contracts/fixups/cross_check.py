@@ -11,6 +11,7 @@ from thunder.core.prims import PrimIDs
 from thunder.core.symbol import BoundSymbol
 
 from thunder_contracts._compat import execution as _execution
+from thunder_contracts._compat import torch as _torch
 from thunder_contracts.fixups.guard import remember
 from thunder_contracts.ir.primitives import draws, primitives
 from thunder_contracts.ir.symbols import structure_of
@@ -89,7 +90,7 @@ def discrepancy(
     if errors:
         # Where terms cancel, only rounding is left. That is tiny beside every input, or moves when they barely do.
         moved = reference(*map(_nudged, args))
-        least = min(filter(None, (_size(arg) for arg in args if _is_inexact(arg))), default=0)
+        least = min(filter(None, (_size(arg) for arg in args if _torch.is_inexact(arg))), default=0)
         errors = {
             index: error
             for index, error in errors.items()
@@ -117,12 +118,8 @@ def _size(tensor: torch.Tensor) -> float:
     return _bounded(tensor).norm().item() / max(tensor.numel(), 1) ** 0.5
 
 
-def _is_inexact(arg: Any) -> bool:
-    return isinstance(arg, torch.Tensor) and (arg.is_floating_point() or arg.is_complex())
-
-
 def _nudged(arg: Any) -> Any:
-    if not _is_inexact(arg):
+    if not _torch.is_inexact(arg):
         return arg
     noise = torch.rand(arg.shape, device=arg.device, generator=torch.Generator(arg.device).manual_seed(0))
     return (arg * (1 - _NUDGE * noise)).to(arg.dtype)

@@ -106,7 +106,7 @@ class _Rewriter:
                 self._emit("write_back", note, [call.tensors[slot]], None, "Only recorded", call.bsym)
         elif sites or preferences or planned.moved_outputs or planned.saved_before_write:
             consumer = self._call_repaired(planned, sites, repaired, self._preferred(planned, preferences, repaired))
-        elif call.contract and call.contract.converts_to:
+        elif call.contract and call.contract.converts_to is not None:
             site = self._site(planned, 0)
             function = partial(results.convert, site, call.contract.converts_to, _thunder.implementation_of(call.bsym))
             reason = f"{call.bsym.sym.name} copies `{call.labels[0]}`"

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from thunder_contracts._compat import torch as _torch
 from thunder_contracts.contracts.requirements import Requirement, fixed_strides, resolved
+from thunder_contracts.errors import not_compiled
 from thunder_contracts.fixups.copy import is_ordinary, layout_of
 from thunder_contracts.report.record import Site
 
@@ -81,8 +82,7 @@ class Kernels:
             except torch.OutOfMemoryError:
                 raise
             except Exception as error:
-                cause = next((line.strip() for line in str(error).splitlines() if line.strip()), "")
-                self.failure = f"it could not be compiled ({type(error).__name__}: {cause[:200]})"
+                self.failure = not_compiled(error)
                 warnings.warn(f"{name} runs unfused, in torch, because {self.failure}.", stacklevel=1)
                 return None
             self._compiled.append((key, kernel))

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from thunder_contracts._compat import thunder as _thunder
+from thunder_contracts.errors import not_compiled
 from thunder_contracts.fixups.cross_check import CrossCheck, is_capturing
 from thunder_contracts.fixups.observation import bits_of
 from thunder_contracts.fixups.wrapper import Wrapper
@@ -54,8 +55,7 @@ class Fallback(Wrapper):
         except Exception as error:
             if _is_device_error(error) or not self._has_traced_dtypes(args) or not self._wrote_nothing(args, before):
                 raise
-            cause = next((line.strip() for line in str(error).splitlines() if line.strip()), "")
-            self._fall_back(f"it could not be compiled ({type(error).__name__}: {cause[:200]})")
+            self._fall_back(not_compiled(error))
             return self(*args)
         self._has_run = True
         if not self._written and self._check.is_due():

@@ -12,6 +12,7 @@ from thunder.core.pytree import tree_iter
 
 from thunder_contracts.errors import ContractError
 from thunder_contracts.fixups.copy import layout_of, overlap
+from thunder_contracts.fixups.cross_check import is_capturing
 from thunder_contracts.fixups.observation import bits_of, observe
 from thunder_contracts.fixups.verification import broken_promise
 from thunder_contracts.fixups.wrapper import Wrapper
@@ -27,7 +28,7 @@ class Watch(Wrapper):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         try:
-            if self._verify and not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
+            if self._verify and not is_capturing():
                 return self._verified(self._call, args, kwargs)
             return self._kernel(*args, **kwargs)
         except ContractError:

@@ -7,8 +7,6 @@ from functools import cache, partial
 from typing import Any
 
 import torch
-from thunder.core.devices import to_device
-from thunder.core.dtypes import to_dtype
 from thunder.core.proxies import TensorProxy
 from thunder.core.pytree import tree_map
 from thunder.core.symbol import Symbol
@@ -19,7 +17,7 @@ from thunder_contracts._compat import torch as _torch
 from thunder_contracts.errors import ContractError
 from thunder_contracts.ir import history
 from thunder_contracts.ir.history import HISTORY, executor
-from thunder_contracts.ir.proxies import as_example, tensors_in
+from thunder_contracts.ir.proxies import as_example, proxy_for, tensors_in
 
 
 def name_of(op: Any) -> str:
@@ -53,7 +51,7 @@ def _meta(op: Any, *args: Any, **kwargs: Any) -> Any:
 
     def proxy(leaf: Any) -> Any:
         if isinstance(leaf, torch.Tensor):
-            return TensorProxy(shape=tuple(leaf.shape), device=to_device(leaf.device), dtype=to_dtype(leaf.dtype))
+            return proxy_for(leaf)
         if leaf is not None:
             raise ContractError(f"{op} returns {leaf!r}, and Thunder can trace only operators that return tensors.")
         return None

@@ -61,6 +61,15 @@ def as_example(value: Any) -> Any:
     return empty_like(value) if isinstance(value, TensorProxy) else for_torch(value)
 
 
+def proxy_for(tensor: torch.Tensor) -> TensorProxy:
+    return TensorProxy(shape=tuple(tensor.shape), device=to_device(tensor.device), dtype=to_dtype(tensor.dtype))
+
+
+def like_first(tensor: TensorProxy, *others: Any) -> TensorProxy:
+    """The meta function of an operator whose result is like its first argument."""
+    return TensorProxy(like=tensor)
+
+
 def widened(a: TensorProxy) -> TensorProxy:
     """Trace the cast of a half-precision tensor to float32."""
     return ltorch.to(a, float32) if a.dtype.bytes < 4 else a
@@ -70,9 +79,7 @@ def bound_to(symbol: Symbol, args: Any, kwargs: Any, with_results: bool = True) 
     """Return a call of `symbol`, in no trace, on proxies for real arguments."""
 
     def proxy(leaf: Any) -> Any:
-        if not isinstance(leaf, torch.Tensor):
-            return leaf
-        return TensorProxy(shape=tuple(leaf.shape), device=to_device(leaf.device), dtype=to_dtype(leaf.dtype))
+        return proxy_for(leaf) if isinstance(leaf, torch.Tensor) else leaf
 
     with _thunder.recording(TraceCtx()) as recorded:
         args, kwargs = tree_map(proxy, (args, kwargs))

@@ -19,13 +19,17 @@ from thunder_contracts.state import TraceState
 def inline_checkpoints(trace: TraceCtx, state: TraceState) -> TraceCtx:
     """Give Dynamo's checkpoints the form of `thunder.jit`'s, in which a tag says of each tensor that it is recomputed.
 
-    Other passes then see inside them. What is random loses that tag, and so is saved.
+    Other passes then see inside them.
     """
-    bsyms = list(_inlined(trace.bound_symbols))
-    for sub in at_any_depth(filter(_draws_again, bsyms)):
+    return with_bsyms(trace, _inlined(trace.bound_symbols))
+
+
+def save_random_draws(trace: TraceCtx, state: TraceState) -> TraceCtx:
+    """Exempt what is random from recomputation. Attention has by now set its seed apart, so the rest of it is not."""
+    for sub in at_any_depth(filter(_draws_again, trace.bound_symbols)):
         for output in sub.flat_proxy_outs:
             output.tags.discard(ProxyTag.RECOMPUTE_IN_BACKWARD)
-    return with_bsyms(trace, bsyms)
+    return trace
 
 
 def _inlined(bsyms: Sequence[BoundSymbol]) -> Iterator[BoundSymbol]:

@@ -28,8 +28,9 @@ def trace_conditions_as_python(repairs: bool) -> None:
     _interpreter.intercept(TensorProxy.__bool__, _truth)
 
 
-def _make_tuple(instruction: Instruction, stack: list[Any]) -> Any:
+def _make_tuple(instruction: Instruction, frame: Any) -> Any:
     """Make a tuple of a call's starred argument if it is no sequence, because Thunder indexes it."""
+    stack = _interpreter.stack_of(frame)
     place = -1 if instruction.arg == 0 else -2  # Keywords lie above the arguments.
     if not isinstance(stack[place].value, Sequence):
         items = _interpreter.call(tuple, stack[place])
@@ -39,8 +40,9 @@ def _make_tuple(instruction: Instruction, stack: list[Any]) -> Any:
     return None
 
 
-def _match_dtypes(instruction: Instruction, stack: list[Any]) -> None:
+def _match_dtypes(instruction: Instruction, frame: Any) -> None:
     """If the right operand is or holds the left one's dtype, in either library's spelling, put that on the left."""
+    stack = _interpreter.stack_of(frame)
     left, right = stack[-2].value, stack[-1].value
     if isinstance(left, _DTYPES):
         for other in right if isinstance(right, (tuple, list, set, frozenset, dict)) else (right,):

@@ -11,6 +11,7 @@ from torch import fx
 
 from thunder_contracts._compat import fakes as _fakes
 from thunder_contracts._compat import inductor as _inductor
+from thunder_contracts.errors import not_compiled
 
 
 def described(value: Any) -> Any:
@@ -35,7 +36,6 @@ class ForEachLayout:
             except torch.OutOfMemoryError:
                 raise
             except Exception as error:
-                cause = str(error).strip().partition("\n")[0]
-                warnings.warn(f"{self._name} runs unfused, because it could not be compiled: {cause}", stacklevel=1)
+                warnings.warn(f"{self._name} runs unfused, because {not_compiled(error)}.", stacklevel=1)
                 self._compiled[key] = self._module
         return self._compiled[key](*args)

@@ -10,6 +10,7 @@ from collections import OrderedDict, deque
 from collections.abc import Callable
 from copy import copy
 from dataclasses import is_dataclass
+from dis import Instruction
 from enum import Enum
 from types import BuiltinFunctionType, FunctionType, ModuleType, NoneType, SimpleNamespace
 from typing import Any
@@ -58,7 +59,7 @@ def trace_objects_as_python(repairs: bool) -> None:
         for kind, methods in changes.items():
             for method in methods.split():
                 _interpreter.intercept(getattr(kind, method), lookaside)
-    _interpreter.before_outer_variables_change(_refuse_assignment)
+    _interpreter.before_instructions({"STORE_GLOBAL", "DELETE_GLOBAL", "STORE_DEREF", "DELETE_DEREF"}, _refuse_outer)
     _interpreter.complete_epilogue(objects.replay, objects.rebuild)
 
 
@@ -222,10 +223,11 @@ def _refuse_change(stock: Stock, container: Wrapped, /, *args: Wrapped) -> Any:
     return _interpreter.fail(ContractError(f"thunder.jit cannot repeat a change to {what}. {USE_THE_BACKEND}"))
 
 
-def _refuse_assignment(name: str) -> Any:
-    if not _interpreter.in_users_code():  # A library sets its own to remember what it has done once.
+def _refuse_outer(instruction: Instruction, frame: Any) -> Any:
+    """Raise for an assignment that outlives the call. A library makes such ones to remember what it has done once."""
+    if not (_interpreter.sets_an_outer_variable(instruction, frame) and _interpreter.in_users_code()):
         return None
-    what = f"the global or nonlocal `{name}`; keep it in an attribute"
+    what = f"the global or nonlocal `{instruction.argval}`; keep it in an attribute"
     return _interpreter.fail(ContractError(f"thunder.jit cannot repeat an assignment to {what}. {USE_THE_BACKEND}"))
 
 

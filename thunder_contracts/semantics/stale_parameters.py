@@ -35,7 +35,7 @@ class _Refresh:
                 if new is not None and table.get(name) is old:
                     table[name] = new if self._repairs else old
                     _note(model)
-            self._known = current
+            self._known = [old if new is None else new for old, new in zip(self._known, current)]
 
 
 def _note(model: ThunderModule) -> None:

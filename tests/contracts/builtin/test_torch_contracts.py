@@ -53,6 +53,7 @@ EXAMPLES = {
     "shallow_copy": lambda x: (x,),
     "update_aliases": lambda x: ((x, x + 1),),
     "copy_": lambda x: (x, x + 1),
+    "torch_nll_loss_backward_impl": lambda x: (x.sum(), x[0], x[0].argmax(1), None, "mean", -100, x.sum()),
 }
 CONSTRUCTORS = {"arange", "empty", "full", "ones", "rand", "randint", "randn", "uniform", "zeros"}
 """These take no tensor, so there is no layout to vary."""

@@ -30,7 +30,7 @@ def shown(*shape):
 
 def prepared(symbols):
     """Return how many block masks are built, and how many biases."""
-    return len(symbols.get("block_mask", ())), sum(name.startswith("contract_bias") for name in symbols)
+    return len(symbols.get("block_mask", ())), sum(name.startswith("contract_conversion") for name in symbols)
 
 
 def layers(x, mask, **options):

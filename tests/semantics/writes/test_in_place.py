@@ -2,14 +2,16 @@
 
 import contextlib
 
+import operator_sweep
 import pytest
 import thunder
 import torch
 import torch.nn.functional as F
+from random_programs import owners
 from random_writes import outcome, source_of
 from support import inserted
 
-from thunder_contracts import ContractError, ContractsBackend, ContractTransform
+from thunder_contracts import ContractError, ContractsBackend, ContractTransform, inductor_ex
 
 pytestmark = pytest.mark.versions
 
@@ -237,3 +239,19 @@ def test_without_the_transform_many_do_not():
         with contextlib.suppress(Exception):
             right += outcome(seed, "stock") == "equal"
     assert 0 < right < 16
+
+
+@pytest.mark.parametrize("entry", ["jit", "backend"])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: ((y := torch.empty_like(x).copy_(x)), y.contiguous()),
+        lambda x: ((y := torch.empty_like(x).copy_(x)), y.reshape(-1), x.view(-1) if x.is_contiguous() else x.t()),
+        lambda x: (torch.zeros_like(x), torch.zeros_like(x), x.sin(), x.sin()),
+    ],
+)
+def test_results_share_memory_just_where_eagers_do(function, entry):
+    for x in (torch.randn(3, 4), torch.randn(4, 3).t()):
+        for options in ({}, {"executors": [inductor_ex]}):
+            compiled = operator_sweep.ENTRIES[entry](function, **options)
+            assert owners([x, *compiled(x)]) == owners([x, *function(x)]), (x.stride(), options)

@@ -5,9 +5,10 @@ import thunder
 import torch
 from support import inserted, raw
 from thunder.core.proxies import TensorProxy
+from thunder.core.symbol import Symbol
 from thunder.core.transform_common import cse
 from thunder.core.transforms import get_grad, put_grad
-from thunder.extend import FusionExecutor
+from thunder.extend import FusionExecutor, OperatorExecutor
 
 from thunder_contracts import ContractError, ContractTransform, alias_of, contiguous, explain
 
@@ -268,3 +269,26 @@ def test_a_differentiable_in_place_operator(kernels):
 
     kernels.executor.register_implementation(op.symbol, op.symbol, grad_transform=rule)
     assert_matches_eager(kernels, lambda w: op((w + 1).t()).sin(), torch.randn(3, 4, requires_grad=True))
+
+
+@pytest.mark.parametrize("inside", ["a composite symbol", "another executor's implementation", "its gradient rule"])
+def test_a_writer_whose_result_is_unused_is_not_dropped(kernels, inside):
+    bump = kernels.add(lambda x: x.add_(1) is None or None, meta=lambda x: None, writes="x").symbol
+    nested = Symbol("nested", lambda x: bump(x))
+
+    def bumped(x):
+        (nested if inside == "a composite symbol" else bump)(y := x * 2)
+        return y * 1
+
+    def rule(x):
+        put_grad(x, bumped(get_grad(y := thunder.prims.sin(x))))
+        return y
+
+    other, composite = OperatorExecutor("other"), Symbol("composite", bumped)
+    other.register_implementation(thunder.torch.sin, execution_transform=bumped, grad_transform=rule)
+    compiled = kernels.jit(lambda x: composite(x) if inside == "a composite symbol" else x.sin(), [other])
+    if inside == "its gradient rule":
+        with pytest.raises(ContractError, match="bound while sin is differentiated"):
+            compiled(torch.ones(1, requires_grad=True))
+    else:
+        assert compiled(torch.ones(1)).item() == 3

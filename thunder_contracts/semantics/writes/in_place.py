@@ -47,7 +47,7 @@ def without_alias_updates(trace: TraceCtx) -> TraceCtx:
 def functionalize_writes(trace: TraceCtx, state: TraceState) -> TraceCtx:
     bsyms = trace.bound_symbols
     memory = Memory(trace, state)
-    if not memory.nodes and not any(map(has_write, bsyms)):
+    if not memory.separates_results and not any(has_write(bsym) or bsym.sym.name == "as_strided" for bsym in bsyms):
         return with_own_memory(trace, memory, state)
     views = (node.view for node in memory.nodes.values() if node.view)
     require_traced_sizes((view.bsym for view in views if _keeps_sizes(view)), state)

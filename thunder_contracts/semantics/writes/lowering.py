@@ -17,13 +17,15 @@ from thunder.extend import Executor, FusionExecutor
 from thunder_contracts._compat import autodiff as _autodiff
 from thunder_contracts._compat import claiming as _claiming
 from thunder_contracts._compat import thunder as _thunder
+from thunder_contracts.contracts.builtin import builtin_contracts
 from thunder_contracts.contracts.registry import contract_of, declares_writes
 from thunder_contracts.errors import ContractError
 from thunder_contracts.ir import in_torch
 from thunder_contracts.ir.gradients import Gradients, passes_gradient
+from thunder_contracts.ir.primitives import at_any_depth
 from thunder_contracts.ir.proxies import tensors_in
 from thunder_contracts.ir.sources import source_of, tag_origins
-from thunder_contracts.ir.symbols import kind_of
+from thunder_contracts.ir.symbols import kind_of, replaced
 from thunder_contracts.plan.call import Call
 
 
@@ -55,17 +57,29 @@ class Lowering:
     def __init__(self, trace: TraceCtx, executors: Sequence[Executor]) -> None:
         self._trace = trace
         self._executors = executors
-        self._suspects = list(filter(declares_writes, executors))
+        # An executor that we do not know may call another's writer.
+        unknown = [
+            executor for executor in executors if declares_writes() and not builtin_contracts(str(executor.name))
+        ]
+        self._suspects = [*filter(declares_writes, executors), *unknown]
         self._swaps: dict[Any, Proxy] = {}
         self._gradients = Gradients(trace)
 
     def steps(self, bsyms: Sequence[BoundSymbol]) -> Iterator[Step]:
         for original in bsyms:
             bsym = original.from_bsym_swap_proxies(self._swaps, skip_output=True)
+            if _is_users_composite(bsym) and any(map(targets_of, at_any_depth([whole := self._whole(bsym)]))):
+                bsym = whole
             needs_grad = self.reads_grad(bsym) and (bsym.output is None or any(True for _ in passes_gradient(bsym)))
             for step in self._lower(bsym, needs_grad):
                 self._gradients.follow([step.bsym])
                 yield step
+
+    def _whole(self, bsym: BoundSymbol) -> BoundSymbol:
+        """Trace a user's composite symbol again. Thunder has dropped each subsymbol whose result is not used."""
+        if not _is_users_composite(bsym):
+            return bsym
+        return _thunder.rebound(bsym, subsymbols=list(map(self._whole, replaced(self._trace, bsym, bsym.sym.meta))))
 
     def reads_grad(self, bsym: BoundSymbol) -> bool:
         return self._gradients.reach(bsym.flat_proxy_args)
@@ -101,7 +115,7 @@ class Lowering:
         yield Step(bsym)
 
     def _claimant(self, bsym: BoundSymbol) -> Executor | None:
-        """Return the executor that will run `bsym`, if it is one with writers."""
+        """Return the executor that will run `bsym`, if it may use a writer."""
         if not any(bsym.sym.id in suspect.implmap for suspect in self._suspects):
             return None
         executor = _claiming.claimant(bsym, self._executors, self._trace)
@@ -136,6 +150,11 @@ class Lowering:
             names_gradient = sub.sym.id in (PrimIDs.GET_GRAD, PrimIDs.PUT_GRAD)
             read_later.update(proxy.name for proxy in sub.flat_proxy_args[int(names_gradient) :])
         return tuple(tensor for tensor in tensors_in((bsym.args, bsym.kwargs)) if tensor.name in written)
+
+
+def _is_users_composite(bsym: BoundSymbol) -> bool:
+    is_composite = bsym.sym.executor is None and not bsym.sym.is_prim
+    return is_composite and not getattr(bsym.sym.module, "__name__", "thunder").startswith("thunder")
 
 
 def _unprotectable(writer: BoundSymbol, cause: str, remedy: str) -> ContractError:

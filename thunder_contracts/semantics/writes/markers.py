@@ -9,6 +9,7 @@ from thunder.core.proxies import ProxyTag, TensorProxy
 from thunder.core.symbol import Symbol
 from thunder.core.transforms import get_grad, put_grad, register_grad
 
+from thunder_contracts.ir.proxies import like_first
 from thunder_contracts.ir.symbols import executor
 
 
@@ -19,12 +20,8 @@ def new_token() -> TensorProxy:
     )
 
 
-def _like(tensor: TensorProxy, *tokens: TensorProxy) -> TensorProxy:
-    return TensorProxy(like=tensor)
-
-
 def _identity(name: str) -> Symbol:
-    symbol = executor.register_operator(name, meta=_like, fn=lambda tensor, *tokens: tensor)
+    symbol = executor.register_operator(name, meta=like_first, fn=lambda tensor, *tokens: tensor)
 
     def gradient(tensor: TensorProxy, *tokens: TensorProxy) -> Any:
         result = symbol(tensor, *tokens)

@@ -94,6 +94,7 @@ class Memory:
     Attributes:
         bsyms: The trace's bound symbols, with each in-place operator taken apart into pure ones and a `copy_`.
         nodes: By name, the tensors in trees that are written, or whose values depend on strides.
+        separates_results: Whether strides decide if two of the function's results share memory.
     """
 
     def __init__(self, trace: TraceCtx, state: TraceState) -> None:
@@ -138,6 +139,7 @@ class Memory:
                 root.is_real = by_strides or not (by_index and certain) or any(node.is_foreign for node in tree)
                 chosen.update(tree)
         self.nodes = {name: node for name, node in self._all.items() if node in chosen}
+        self.separates_results = any(map(self._separates_results, chosen))
         self._aliased = aliased
 
     def may_be_returned(self, tensor: TensorProxy) -> bool:

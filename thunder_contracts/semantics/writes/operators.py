@@ -9,14 +9,11 @@ from thunder.core import dtypes
 from thunder.core.proxies import ProxyTag, TensorProxy
 from thunder.core.transforms import get_grad, put_grad, register_grad
 
+from thunder_contracts.ir.proxies import like_first
 from thunder_contracts.ir.symbols import executor
 from thunder_contracts.semantics.writes import stores
 from thunder_contracts.semantics.writes.markers import new_token
 from thunder_contracts.semantics.writes.views import take_view
-
-
-def _like(tensor: TensorProxy, *args: Any) -> TensorProxy:
-    return TensorProxy(like=tensor)
 
 
 def constant(like: TensorProxy, **changes: Any) -> TensorProxy:
@@ -48,13 +45,15 @@ is_view = executor.register_operator(
     fn=lambda tensor, base: base.new_full((), stores.shares_memory(tensor, base), dtype=torch.bool),
 )
 
-scatter = executor.register_operator("contract_scatter", meta=_like, fn=stores.scatter)
+scatter = executor.register_operator("contract_scatter", meta=like_first, fn=stores.scatter)
 """The pure form of a write to a view. Without a view, it is a copy in the first argument's layout."""
 
-with_gradient = executor.register_operator("contract_with_gradient", meta=_like, fn=lambda value, _: value.detach())
+with_gradient = executor.register_operator(
+    "contract_with_gradient", meta=like_first, fn=lambda value, _: value.detach()
+)
 """Has the values of its first argument, and hands its gradient to the second."""
 
-eager_strides = executor.register_operator("contract_eager_strides", meta=_like, fn=lambda tensor: tensor)
+eager_strides = executor.register_operator("contract_eager_strides", meta=like_first, fn=lambda tensor: tensor)
 """Returns its argument, which its contract has had laid out as in eager."""
 
 adopt_history = executor.register_operator("contract_adopt_history", meta=lambda *_: None, fn=stores.adopt_history)
