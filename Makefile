@@ -23,7 +23,7 @@ test-operators: $(READY)
 	OMP_NUM_THREADS=1 $(BIN)/python tests/operator_sweep.py $(SELECT)
 
 test-thunder: $(READY)
-	$(BIN)/python tests/upstream/run.py
+	$(BIN)/python tests/upstream/run.py -n 2
 
 test-install:
 	PYTHON=$(PYTHON) tests/install.sh

@@ -3,6 +3,8 @@
 import subprocess
 import sys
 
+import pytest
+
 PROGRAM = """
 import random
 import thunder.dynamo, torch
@@ -20,5 +22,6 @@ assert generators == generators_after
 """
 
 
+@pytest.mark.slow
 def test_importing_patches_no_class_and_draws_no_random_number():
     subprocess.run([sys.executable, "-c", PROGRAM], check=True)

@@ -24,8 +24,6 @@ from thunder_contracts import (
 from thunder_contracts.examples.cpu_attention import cpu_attention_ex
 from thunder_contracts.examples.gpt import GPT
 
-pytestmark = pytest.mark.versions
-
 
 def with_options(kernels, function, **options):
     return kernels.jit(function, transforms=[ContractTransform(**options)])

@@ -5,8 +5,6 @@ import contextlib
 import pytest
 from random_programs import Runner, source_of
 
-pytestmark = pytest.mark.versions
-
 
 @pytest.mark.parametrize("start", range(0, 100, 25))
 @pytest.mark.slow

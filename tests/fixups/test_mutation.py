@@ -8,8 +8,6 @@ from thunder.core.proxies import TensorProxy
 
 from thunder_contracts import ContractError, alias_of, contiguous, dense_in, explain, fresh
 
-pytestmark = pytest.mark.versions
-
 
 def test_a_repaired_target_is_written_back_on_every_layout(kernels):
     op = kernels.incrementer()

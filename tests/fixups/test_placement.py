@@ -7,8 +7,6 @@ from thunder.core.proxies import TensorProxy
 
 from thunder_contracts import ContractError, contiguous, explain, fresh, on_device, same_device
 
-pytestmark = pytest.mark.versions
-
 
 def masked(kernels, **terms):
     terms = {"needs": {"mask": same_device("x")}, "gives": fresh, **terms}

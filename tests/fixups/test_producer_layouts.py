@@ -8,8 +8,6 @@ from thunder.core.transforms import get_grad, put_grad
 
 from thunder_contracts import contiguous, dense_in, explain, fresh, unit_stride
 
-pytestmark = pytest.mark.versions
-
 
 @pytest.fixture
 def fuser():

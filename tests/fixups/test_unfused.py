@@ -16,8 +16,6 @@ from thunder_contracts.contracts import registry
 from thunder_contracts.contracts.builtin import builtin_contracts
 from thunder_contracts.fixups import cross_check
 
-pytestmark = pytest.mark.versions
-
 
 @pytest.fixture
 def failing(monkeypatch):

@@ -7,8 +7,6 @@ import torch
 
 from thunder_contracts import contiguous, fresh
 
-pytestmark = pytest.mark.versions
-
 
 @pytest.mark.parametrize("failing", [0, 1, 2])
 def test_the_failing_one_of_several_calls_is_named_without_reading_source(kernels, monkeypatch, failing):

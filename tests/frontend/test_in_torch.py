@@ -221,6 +221,7 @@ def test_a_number_that_is_read_from_a_tensor():
 @pytest.mark.parametrize("optimizer", [torch.optim.AdamW, torch.optim.SGD, torch.optim.RMSprop])
 @pytest.mark.parametrize("foreach", [False, True])
 @pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.slow
 def test_the_step_of_an_optimizer(optimizer, foreach, device):
     def run(wrap):
         torch.manual_seed(0)

@@ -11,8 +11,6 @@ from thunder.transforms.cudagraph import CUDAGraphTransform
 from thunder_contracts import ContractError, ContractTransform, capturable, explain, fresh, not_capturable
 from thunder_contracts._compat import torch as _torch
 
-pytestmark = pytest.mark.versions
-
 
 def outline(kernels, function, *inputs, **options):
     """Return the trace's operators, with a list for each graph, and the reason for each cut."""

@@ -22,8 +22,6 @@ from thunder_contracts import (
 from thunder_contracts.examples.cpu_attention import cpu_attention_ex
 from thunder_contracts.examples.gpt import Attention, Block
 
-pytestmark = pytest.mark.versions
-
 GOOD, BAD = torch.randn(4, 4), torch.randn(4, 4).t()
 
 

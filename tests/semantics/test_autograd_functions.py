@@ -110,6 +110,7 @@ def results(function):
 
 @pytest.mark.parametrize("backend", [pytest.param("backend", marks=pytest.mark.slow), "thunderfx"])
 @pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.slow
 def test_it_gives_eagers_results_and_its_own_gradients(name, backend, request):
     if (name, backend) == ("identity", "thunderfx") and torch.__version__ < "2.11":
         why = "On this torch, Thunder loses the result of a Function that returns its argument"

@@ -15,8 +15,6 @@ from torch.utils.checkpoint import checkpoint
 
 from thunder_contracts import ContractError, ContractTransform
 
-pytestmark = pytest.mark.versions
-
 
 def assert_same(compiled, function, *args, **tolerances):
     def results(function):

@@ -93,7 +93,6 @@ def jit(function, *transforms, **options):
     return thunder.jit(lambda x: function(x), transforms=list(transforms), **options)
 
 
-@pytest.mark.versions
 @pytest.mark.parametrize("name", [*CASES, *UNCHANGED])
 def test_values_and_gradients_are_eagers(name):
     function = (CASES | UNCHANGED)[name]
@@ -110,6 +109,7 @@ def test_so_they_are_in_fusions_and_graphs(name):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.slow
 def test_thunder_alone_still_differs_or_raises(name):
     with pytest.raises((AssertionError, RuntimeError, ValueError)):
         torch.testing.assert_close(results(jit(CASES[name], executors=[])), results(CASES[name]))
@@ -158,6 +158,7 @@ def test_an_alpha_that_varies_under_dynamo_is_not_taken_for_one(step):
     [{"scale_factor": 2.0}, {"scale_factor": 0.5, "mode": "nearest-exact"}, {"size": (5, 15), "mode": "bilinear"}],
     ids=str,
 )
+@pytest.mark.slow
 def test_interpolate_follows_symbolic_sizes(options):
     def function(x):
         return F.interpolate(x.sin(), **options).flatten(2)

@@ -57,6 +57,7 @@ def errors(name, dtype, device="cpu", **options):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.slow
 def test_the_error_is_eagers(name, dtype):
     ours, eager = errors(name, dtype, executors=[], transforms=[ContractTransform()])
     assert ours < 1.1 * eager
@@ -71,6 +72,7 @@ def test_so_it_is_in_a_fused_region(name, device):
 
 
 @pytest.mark.parametrize("name", ["layer norm", "group norm", "batch norm", "gelu", "silu", "hardswish"])
+@pytest.mark.slow
 def test_thunder_alone_is_less_accurate(name):
     stock, eager = errors(name, torch.bfloat16, executors=[])
     assert stock > 1.3 * eager

@@ -44,6 +44,7 @@ ROWS = [
 
 
 @pytest.mark.parametrize(("row", "dtypes"), ROWS, ids=[row for row, _ in ROWS])
+@pytest.mark.slow
 def test_each_trusted_row_has_cases_that_equal_eagers(row, dtypes, monkeypatch):
     trusted, is_trusted, proven = set(), trust.is_trusted, 0
 

@@ -297,6 +297,7 @@ def test_what_cannot_be_repeated_raises_and_names_the_backend(step, cause):
 @pytest.mark.parametrize(
     "compile_", [thunder.jit, lambda function: jit(function, mode="audit")], ids=["stock", "audit"]
 )
+@pytest.mark.slow
 def test_thunder_alone_still_has_these_faults(compile_):
     for step in (set_and_restored, module_made, starred, cache_started_empty, layer_never_dropped):
         with pytest.raises((AssertionError, IndexError, RuntimeError)) as raised:

@@ -9,8 +9,6 @@ from torch.testing import assert_close
 
 from thunder_contracts import ContractTransform
 
-pytestmark = pytest.mark.versions
-
 
 def assert_same_for_each(function, calls):
     compiled = thunder.jit(function, transforms=[ContractTransform()], cache="symbolic values")

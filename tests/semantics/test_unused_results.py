@@ -15,8 +15,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from thunder_contracts import ContractsBackend, ContractTransform, explain, inductor_ex
 
-pytestmark = pytest.mark.versions
-
 ENTRIES = {
     "jit": lambda f, **options: thunder.jit(f, transforms=[ContractTransform()], **options),
     "backend": lambda f, **options: torch.compile(f, backend=ContractsBackend(**options)),
@@ -122,6 +120,7 @@ def test_a_later_transform_also_gets_each_variant():
 
 
 @pytest.mark.parametrize(("entry", "device", "options"), SETUPS[:3], ids=str)
+@pytest.mark.slow
 def test_with_symbolic_sizes_too(entry, device, options):
     def function(x, w, u):
         return *heads(x, w, u), torch.stack([x.relu().sqrt(), x * u]).sum(0), u.relu().sqrt().expand(x.shape[0], -1)

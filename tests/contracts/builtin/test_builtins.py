@@ -14,13 +14,11 @@ from thunder.executors.sdpaex import _attention_mask_memory_efficient_helper
 from thunder_contracts import ContractError, contiguous, contract, dense
 from thunder_contracts._compat.thunder import signature_of
 from thunder_contracts.contracts import catalogue
-from thunder_contracts.contracts.builtin import EXECUTORS, builtin_contracts
+from thunder_contracts.contracts.builtin import builtin_contracts, executors
 from thunder_contracts.contracts.need import cheapest_repair
 from thunder_contracts.contracts.registry import contract_of
 from thunder_contracts.contracts.requirements import sole_unit_stride, unit_stride
 from thunder_contracts.fixups.copy import apply, layout_of
-
-pytestmark = pytest.mark.versions
 
 
 def test_every_shipped_executor_has_contracts_that_name_real_arguments():
@@ -31,7 +29,7 @@ def test_every_shipped_executor_has_contracts_that_name_real_arguments():
             assert name in declared or None in declared, name
             if declared.get(name):
                 declared[name].check_arguments([signature_of(symbol)])
-    assert all(found.capture for name in EXECUTORS for found in builtin_contracts(name).values() if found)
+    assert all(found.capture for name in executors() for found in builtin_contracts(name).values() if found)
 
 
 def test_the_table_in_the_docs_is_current():

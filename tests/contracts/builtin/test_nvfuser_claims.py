@@ -13,8 +13,6 @@ from torch.nn.functional import cross_entropy
 from thunder_contracts import ContractTransform, explain
 from thunder_contracts.ir.primitives import at_any_depth
 
-pytestmark = pytest.mark.versions
-
 
 @pytest.fixture(autouse=True)
 def without_inductor():

@@ -17,8 +17,6 @@ from thunder_contracts.plan.call import Call
 from thunder_contracts.plan.conditions import not_captured_because
 from thunder_contracts.testing import check_contract, sandbox
 
-pytestmark = pytest.mark.versions
-
 GPU = pytest.param("cuda", marks=pytest.mark.gpu)
 on_each_device = pytest.mark.parametrize("device", ["cpu", GPU])
 

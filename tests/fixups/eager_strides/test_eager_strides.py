@@ -7,8 +7,6 @@ from torch.nn import functional as F
 
 from thunder_contracts import ContractError, ContractTransform, contiguous, explain, fresh
 
-pytestmark = pytest.mark.versions
-
 PROGRAMS = {
     "layer norm": lambda x: F.layer_norm(x, x.shape[-1:]),
     "attention": lambda x: F.scaled_dot_product_attention(x, x, x),

@@ -52,7 +52,6 @@ def layers(x, mask, **options):
     ],
     ids=["bool", "sliced", "additive", "learned", "by head", "one row", "dropout"],
 )
-@pytest.mark.versions
 def test_a_mask_is_prepared_once_for_all_layers_and_both_passes(any_size, mask, options, expected):
     assert prepared(build(lambda x, mask: layers(x, mask, **options), randn(B, H, S, D), mask)) == expected
 

@@ -11,8 +11,6 @@ from torch.nn.functional import scaled_dot_product_attention as attention
 from thunder_contracts import ContractError, ContractTransform
 from thunder_contracts.kernels.attention.problem import Problem
 
-pytestmark = pytest.mark.versions
-
 B, H, S, D = 2, 4, 16, 8
 BSHD = (0, 2, 1, 3)
 

@@ -9,8 +9,6 @@ from thunder.extend import get_default_executors
 
 from thunder_contracts import ContractTransform, inductor_ex
 
-pytestmark = pytest.mark.versions
-
 
 def traces(function, *inputs, executors=(inductor_ex,)):
     compiled = thunder.jit(function, executors=executors, transforms=[ContractTransform(cuda_graphs=False)])

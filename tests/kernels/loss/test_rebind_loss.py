@@ -9,7 +9,6 @@ from torch.utils.checkpoint import checkpoint
 from thunder_contracts import ContractsBackend, explain
 from thunder_contracts.kernels.loss import functions as runtime
 
-pytestmark = pytest.mark.versions
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 CLASSES = 13
 

@@ -30,8 +30,6 @@ from thunder_contracts.ir.strides import Layout, dense_strides
 from thunder_contracts.kernels.products import costs
 from thunder_contracts.report.record import RESULT
 
-pytestmark = pytest.mark.versions
-
 LARGE = 1024, 1024
 
 

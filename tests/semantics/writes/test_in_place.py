@@ -13,8 +13,6 @@ from support import inserted
 
 from thunder_contracts import ContractError, ContractsBackend, ContractTransform, inductor_ex
 
-pytestmark = pytest.mark.versions
-
 
 def jit(function, **options):
     return thunder.jit(function, transforms=[ContractTransform(**options)])
@@ -108,6 +106,7 @@ def test_writes_through_views_of_symbolic_sizes_from_one_trace(view, device):
 
 
 @pytest.mark.parametrize("program", [program for program in PROGRAMS if program is not write_unseen_by_autograd])
+@pytest.mark.slow
 def test_stock_thunder_gets_each_wrong_on_one_layout(program):
     with pytest.raises((AssertionError, RuntimeError)):
         for x in (torch.randn(4, 4), torch.randn(4, 4).t()):
@@ -250,6 +249,7 @@ def test_without_the_transform_many_do_not():
         lambda x: (torch.zeros_like(x), torch.zeros_like(x), x.sin(), x.sin()),
     ],
 )
+@pytest.mark.slow
 def test_results_share_memory_just_where_eagers_do(function, entry):
     for x in (torch.randn(3, 4), torch.randn(4, 3).t()):
         for options in ({}, {"executors": [inductor_ex]}):

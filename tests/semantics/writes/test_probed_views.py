@@ -8,8 +8,6 @@ from torch.testing import assert_close
 
 from thunder_contracts import ContractsBackend, ContractTransform
 
-pytestmark = pytest.mark.versions
-
 VIEWS = {
     "atleast_1d": torch.atleast_1d,
     "atleast_3d": torch.atleast_3d,
@@ -56,6 +54,7 @@ def observed(function, x):
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("entry", ["jit", pytest.param("backend", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("view", VIEWS)
+@pytest.mark.slow
 def test_writes_reach_the_view_and_its_base(view, entry, device):
     torch.compiler.reset()
     function = writing_through(VIEWS[view])

@@ -12,8 +12,6 @@ from thunder.extend import FusionExecutor, OperatorExecutor
 
 from thunder_contracts import ContractError, ContractTransform, alias_of, contiguous, explain
 
-pytestmark = pytest.mark.versions
-
 
 class Merger(FusionExecutor):
     """Runs Thunder's common subexpression elimination, as nvFuser's pass does wherever it is installed."""

@@ -41,7 +41,9 @@ _VIEWS_AT_SOME_SIZES = ("sum_to_size", "einsum")
 def without_alias_updates(trace: TraceCtx) -> TraceCtx:
     """Return `trace` as it was before Thunder's renaming, which takes inputs that share memory for one tensor."""
     written = _compilation.before_alias_updates(trace)
-    return with_bsyms(written, map(_with_one_write, written.bound_symbols))
+    # With symbolic sizes, the renaming leaves its own arithmetic after the return.
+    end = next(index for index, bsym in enumerate(written.bound_symbols) if bsym.sym.id is PrimIDs.RETURN)
+    return with_bsyms(written, map(_with_one_write, written.bound_symbols[: end + 1]))
 
 
 def functionalize_writes(trace: TraceCtx, state: TraceState) -> TraceCtx:
