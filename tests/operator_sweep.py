@@ -280,6 +280,11 @@ if __name__ == "__main__":
     parser.add_argument("--jobs", type=int, default=2)
     parser.add_argument("--inductor", action="store_true", help="list inductor_ex, which a GPU has by default")
     given, counts = parser.parse_args(), Counter()
+    known = {op.name for op in operators()}
+    for name in set(given.names) - known:
+        parser.error(
+            f"OpInfo has no {name}. Near it: {', '.join(other for other in known if name in other) or 'none'}."
+        )
     tasks = [
         (index, dtype)
         for dtype in (getattr(torch, name) for name in given.dtypes)

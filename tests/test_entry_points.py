@@ -19,7 +19,7 @@ from thunder_contracts import ContractError, ContractsPlugin, ContractTransform,
 from thunder_contracts.examples.cpu_attention import cpu_attention_ex
 from thunder_contracts.examples.gpt import GPT, Attention
 
-pytestmark = [pytest.mark.slow, pytest.mark.versions]
+pytestmark = pytest.mark.slow
 
 EXECUTORS = [cpu_attention_ex]
 AUDIT = ContractTransform(mode="audit")

@@ -24,6 +24,7 @@ from thunder_contracts import (
     no_broadcast,
     unit_stride,
 )
+from thunder_contracts.contracts import builtin
 
 
 def attend(query, key, mask=None, *, scale=1.0):
@@ -207,6 +208,10 @@ def test_what_only_a_call_reveals_is_refused_on_the_first_call(kernels, terms, m
 
 
 @pytest.mark.slow
-def test_importing_loads_no_built_in_contracts():
-    code = "import sys, thunder_contracts; print([m for m in sys.modules if 'thunder_contracts.executors.' in m])"
-    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "[]\n"
+def test_importing_loads_no_contracts_of_thunders_executors():
+    code = "import sys, thunder_contracts; print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
+    assert builtin.__name__ in loaded
+    assert {f"{builtin.__name__}.{name}" for names in builtin.EXECUTORS.values() for name in names.split()}.isdisjoint(
+        loaded
+    )

@@ -99,3 +99,59 @@ def test_a_dropped_result_frees_its_history_at_once(wrap):
         finally:
             gc.enable()
     assert is_freed
+
+
+class Decaying(torch.autograd.Function):
+    """Its backward gives something for a gradient of zeros."""
+
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x * 1
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient + 0.1 * ctx.saved_tensors[0]
+
+
+UNUSED = {
+    "sigmoid": torch.sigmoid,
+    "cumsum": lambda y: y.cumsum(0),
+    "a pool": lambda y: torch.nn.functional.max_pool2d(y.view(1, 1, 2), 1),
+    "a power of 0": lambda y: y**0,
+    "a function": Decaying.apply,
+    "var_mean": torch.var_mean,
+}
+
+
+@pytest.mark.parametrize("name", UNUSED)
+def test_the_backward_of_an_unused_result_does_not_run(wrap, name):
+    x, y = leaf(0.0, 1.0), leaf(1.0, 2.0)
+    wrap(lambda x, y: (x.sum(), UNUSED[name](x.sqrt() * y)))(x, y)[0].backward()
+    assert (x.grad.tolist(), y.grad) == ([1, 1], None)
+
+
+def test_nor_does_that_of_a_function_before_the_call(wrap):
+    x, y = leaf(0.0, 1.0), leaf(0.0, 1.0)
+    wrap(lambda x, y: (x * 2, y * 2))(x, Root.apply(y))[0].sum().backward()
+    assert (x.grad.tolist(), y.grad) == ([2, 2], None)
+
+
+@pytest.mark.parametrize("source", [lambda y: y, lambda y: y.detach(), lambda y: y.sin()])
+def test_what_a_copy_overwrites_gets_zeros(wrap, source):
+    def function(x, y):
+        return (x * 2).copy_(source(y))
+
+    leaves = leaf(1.0, 2.0), leaf(3.0, 4.0)
+    assert_close(
+        *(torch.autograd.grad(f(*leaves).sum(), leaves, allow_unused=True) for f in (wrap(function), function))
+    )
+
+
+def test_a_parameter_that_is_unfrozen_later_gets_its_gradient(wrap):
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2))
+    compiled = wrap(model)
+    for trains in (False, True, False):
+        model[0].requires_grad_(trains).zero_grad()
+        compiled(torch.ones(2)).sum().backward()
+        assert (model[0].weight.grad is not None) == trains

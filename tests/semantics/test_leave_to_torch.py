@@ -20,7 +20,7 @@ IN_THE_DATABASE = {
 }
 OWN_CASES = {
     "einsum": lambda x: torch.einsum("ij,kj->ik", x, x),
-    "flip": lambda x: x.flip(0, 1),
+    "flip": lambda x: x.flip(0),
     "index_add": lambda x: x.index_add(0, torch.tensor([1, 1, 0, 3]), x * 2),
     "to": lambda x: x.to(torch.float64),
 }
@@ -38,7 +38,7 @@ def cases_for(row, dtypes):
 
 ROWS = [
     *((row, (torch.complex64, torch.float32)) for row in sorted(trust.ANY_DTYPE)),
-    *((row, (torch.float32, torch.int64)) for row in sorted(trust.REAL | trust.WITHOUT_GRADIENT)),
+    *((row, (torch.float32, torch.int64)) for row in sorted(trust.REAL | trust.ONLY_WITHOUT_GRADIENT)),
 ]
 """Each with the dtypes to try. The first that the operator takes is used."""
 

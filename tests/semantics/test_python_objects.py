@@ -378,3 +378,50 @@ def test_a_parameter_that_was_none_for_a_while_is_followed_again():
     compiled(x)
     model.bias = nn.Parameter(torch.full((2,), 9.0))
     torch.testing.assert_close(compiled(x), model(x))
+
+
+def test_what_the_function_only_reads_of_its_surroundings_is_followed():
+    factor, activation, terms, table = None, torch.sin, [1.0], {}
+
+    def function(x):
+        y = activation(x if factor is None else x * factor)
+        return sum(y * term for term in terms) * table.get("scale", 1.0)
+
+    compiled, x = thunder.jit(function, transforms=[ContractTransform()]), torch.ones(2)
+    for change in range(6):
+        factor, activation = 3.0 if change else None, torch.cos if change > 1 else torch.sin
+        terms += [2.0] * (change == 3)
+        table.update({"scale": 5.0} if change == 4 else {})
+        torch.testing.assert_close(compiled(x), function(x))
+    assert thunder.cache_misses(compiled) == 5
+
+
+def test_an_iterator_from_before_the_call_is_refused():
+    numbers = iter([1.0, 2.0])
+    with pytest.raises(ContractError, match="iterator"):
+        thunder.jit(lambda x: x * next(numbers), transforms=[ContractTransform()])(torch.ones(2))
+
+
+def test_a_result_knows_whether_it_requires_a_gradient():
+    def function(x):
+        return x * 1, (x * 2).requires_grad, (x.detach() * 2).requires_grad, x.requires_grad, (x > 0).requires_grad
+
+    compiled = thunder.jit(function, transforms=[ContractTransform()])
+    for x in (torch.ones(2), torch.ones(2, requires_grad=True)):
+        assert compiled(x)[1:] == function(x)[1:]
+
+
+def test_a_buffer_may_be_assigned():
+    class Average(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("mean", torch.zeros(2))
+
+        def forward(self, x):
+            self.mean = 0.5 * self.mean + x
+            return x * 2
+
+    compiled = thunder.jit(model := Average(), transforms=[ContractTransform()])
+    for _ in range(3):
+        compiled(torch.ones(2))
+    assert model.mean.tolist() == compiled.get_buffer("mean").tolist() == [1.75, 1.75]

@@ -103,3 +103,10 @@ def test_under_thunderfx_inductors_part_follows_each_size_and_number():
     for rows, n in ((4, 2), (4, 3), (6, 4), (4, 2)):
         torch.testing.assert_close(compiled(x := torch.randn(rows, 3), n), function(x, n))
     assert any(info.split_reasons for info in backend.subgraph_infos)
+
+
+def test_an_operator_that_thunder_only_calls_does_not_keep_its_first_sizes():
+    compiled = thunder.jit(
+        lambda x: x / torch.vstack([x, x]).shape[0], transforms=[ContractTransform()], cache="symbolic values"
+    )
+    assert [compiled(torch.ones(rows, 2))[0, 0].item() for rows in (4, 8)] == [1 / 8, 1 / 16]

@@ -9,15 +9,15 @@ from functools import partial
 from itertools import compress
 
 import thunder.torch as ltorch
+import torch
 from thunder.core import compile_data, prims
-from thunder.core.proxies import variableify
 from thunder.core.symbol import BoundSymbol, Symbol
 from thunder.core.trace import TraceCtx, from_trace, get_tracectx
 from thunder.executors import pythonex, torchex
 from thunder.executors.passes import _transform_for_operator_executor_execution
 from thunder.extend import Executor, FusionExecutor
 
-from thunder_contracts._compat.thunder import operator, recording, torch_function_of
+from thunder_contracts._compat.thunder import operator, recording, to_torch, torch_function_of
 
 
 def claimant(bsym: BoundSymbol, executors: Sequence[Executor], trace: TraceCtx) -> Executor | None:
@@ -47,13 +47,12 @@ def claimed_by_torch(trace: TraceCtx, executors: Sequence[Executor]) -> list[Bou
     return _transform_for_operator_executor_execution(kept, choices).bound_symbols
 
 
-def claimed_by_torch_alone(bsym: BoundSymbol, trace: TraceCtx) -> list[BoundSymbol]:
-    """Return the executable bound symbols for a primitive, with its outputs."""
+def claimed_by_torch_alone(bsym: BoundSymbol) -> BoundSymbol:
+    """Return the executable form of `prims.shape` or `prims.full`. Thunder's own fails on zeros with no axes."""
     if bsym.sym is prims.shape:
-        return [pythonex.ex.implmap[bsym.sym.id].symbol.bind(*bsym.args, output=bsym.output)]
-    with recording(trace) as calls:
-        result = torchex.ex.get_execution_transform(bsym)(*bsym.args, **bsym.kwargs)
-    return [call.from_bsym_swap_proxies({variableify(result): bsym.output}) for call in calls]
+        return pythonex.ex.implmap[bsym.sym.id].symbol.bind(*bsym.args, output=bsym.output)
+    options = {"device": torch.device(bsym.output.device.device_str()), "dtype": to_torch(bsym.output.dtype)}
+    return torchex.full.bind(*bsym.args, **options, output=bsym.output)
 
 
 def run_by_torch(bsym: BoundSymbol) -> BoundSymbol:

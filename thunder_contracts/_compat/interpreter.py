@@ -69,6 +69,19 @@ def before_instructions(opnames: Collection[str], prepare: Callable[[Instruction
     context._opcode_interpreter = run
 
 
+def after_instructions(opnames: Collection[str], follow: Callable[[Instruction, Any], None]) -> None:
+    """Call `follow` with each of these instructions and its frame, after that has run without an error."""
+    context = interpreter.get_interpretercompilectx()
+    stock = context._opcode_interpreter
+
+    def run(instruction: Instruction, /, **state: Any) -> Any:
+        if (result := stock(instruction, **state)) is None and instruction.opname in opnames:
+            follow(instruction, state["frame"])
+        return result
+
+    context._opcode_interpreter = run
+
+
 def stack_of(frame: Any) -> list[Wrapped]:
     return frame.interpreter_stack._stack
 

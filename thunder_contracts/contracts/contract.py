@@ -123,8 +123,6 @@ class Contract:
     """Whether the operator goes through torch's dispatcher, which resolves a conjugate or negative view itself."""
     holds_tensors: Clause | None = None
     """The calls that may keep their arguments and results for later, unseen by the trace."""
-    is_backward: bool = False
-    """Whether its results are linear in its first argument, so that it need not run for a missing gradient."""
     may_miscompile: bool = False
     """Of a fusion: whether to run its subsymbols in torch, if it raises without effect or first differs from them."""
     correction: Correction | None = None

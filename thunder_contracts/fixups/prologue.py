@@ -10,29 +10,31 @@ from typing import Any
 
 import thunder.torch as ltorch
 import torch
-from thunder.core.prims import PrimIDs
+from thunder.core.prims import OpTags, PrimIDs
 from thunder.core.proxies import NumberProxy, TensorProxy
 from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx
 
 from thunder_contracts._compat import compilation as _compilation
+from thunder_contracts._compat import dynamo as _dynamo
 from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts.errors import ContractError
 from thunder_contracts.ir.attention import Switches, current_switches
 from thunder_contracts.ir.primitives import at_any_depth
-from thunder_contracts.ir.proxies import static_shape, static_value
+from thunder_contracts.ir.proxies import static_shape, static_value, tensors_in
 from thunder_contracts.ir.symbols import bind, with_bsyms
 from thunder_contracts.state import TraceState
 
 _WORTH_JOINING = 8
 _describe = attrgetter("shape", "device", "dtype", "requires_grad")
+_requires_grad = attrgetter("requires_grad")
 
 
 def guard_assumptions(trace: TraceCtx, state: TraceState) -> TraceCtx:
     """Have the prologue check what the trace assumes and Thunder does not, in few calls."""
     assert state.prologue is not None
     bsyms = list(at_any_depth(trace.bound_symbols))
-    require_traced_sizes((bsym for bsym in bsyms if bsym.sym is ltorch.interpolate), state)
+    require_traced_sizes(filter(_keeps_sizes, bsyms), state)
     attentions = (bsym for bsym in bsyms if bsym.sym is ltorch.scaled_dot_product_attention)
     if first := next((bsym for bsym in attentions if bsym.output.device.type == "cuda"), None):
         # Thunder's own passes over a prologue take no bound symbol without an input.
@@ -42,8 +44,25 @@ def guard_assumptions(trace: TraceCtx, state: TraceState) -> TraceCtx:
     if zeros := [bsym for bsym in checks if type(bsym.args[1]) is float and bsym.args[1] == 0]:
         signs = [math.copysign(1, bsym.args[1]) for bsym in zeros]
         _require(state, "signs", partial(_check_signs, signs), [bsym.args[0] for bsym in zeros], zeros[0])
+    if _dynamo.current_subgraph() and torch.is_grad_enabled():  # Neither Dynamo nor thunderfx's prologue checks this.
+        inputs = tensors_in([state.prologue.bound_symbols[-1].args[0][0]])
+        if frozen := [tensor for tensor in inputs if _thunder.is_inexact(tensor) and not tensor.requires_grad]:
+            _require(state, "frozen", check_frozen, frozen, bsyms[-1])
     _join_checks(state)
     return trace
+
+
+def _keeps_sizes(bsym: BoundSymbol) -> bool:
+    """Return whether Thunder gives the results of a call the sizes that they had when traced, though they may vary."""
+    if OpTags.AUTO_REGISTERED not in (bsym.sym.tags or ()):
+        return bsym.sym is ltorch.interpolate
+    varies = any(type(size) is not int for t in tensors_in((bsym.args, bsym.kwargs)) for size in _thunder.shape_of(t))
+    return varies and any(tensor.ndim for tensor in tensors_in([bsym.output]))
+
+
+def check_frozen(*tensors: torch.Tensor) -> None:
+    if any(map(_requires_grad, tensors)):
+        raise ContractError("A tensor needs a gradient, and did not when it was traced.")
 
 
 def _require(state: TraceState, kind: str, check: Callable[..., None], inputs: Sequence[Any], at: BoundSymbol) -> None:

@@ -18,12 +18,14 @@ from thunder_contracts._compat import fakes as _fakes
 from thunder_contracts._compat import torch as _torch
 from thunder_contracts._compat.compilation import FROM_BACKEND
 from thunder_contracts.errors import ContractError
+from thunder_contracts.fixups.prologue import check_frozen
 from thunder_contracts.frontend import settings
 from thunder_contracts.frontend.higher_order import RULES
 from thunder_contracts.frontend.inductor import compile_whole
 from thunder_contracts.frontend.tracer import Tracer
 from thunder_contracts.frontend.values import UntraceableError, leaves_of
 from thunder_contracts.ir.fx import example, held_tensors, inputs_of
+from thunder_contracts.ir.symbols import bind
 from thunder_contracts.report.outside import left_to_inductor
 from thunder_contracts.semantics.for_each_layout import described
 
@@ -155,5 +157,11 @@ class CompiledGraph:
             _entries.as_function(computation, "computation", list(inputs.values()), tuple(outputs.values())),
             _entries.as_function(epilogue, "epilogue", list(outputs.values()), returned),
         )
+        frozen = [
+            inputs[at] for at in tensors if isinstance(args[at], torch.nn.Parameter) and not args[at].requires_grad
+        ]
+        if frozen and (torch.is_grad_enabled() or trains):  # Dynamo does not guard this for a module's parameters.
+            check = bind("frozen", 0, check_frozen, frozen, None, "As it was traced", prologue.bound_symbols[-1])
+            prologue.bound_symbols.insert(-1, check)
         differentiable = [has_history.get(name, False) for name in outputs]
         return _Traced(traces, differentiable, tensors, tracer.writes_inputs, left)

@@ -7,7 +7,7 @@ from typing import Any
 
 from thunder.core.proxies import ProxyTag, TensorProxy
 from thunder.core.symbol import BoundSymbol
-from thunder.core.trace import TraceCtx
+from thunder.core.trace import TraceCtx, get_tracectx
 
 from thunder_contracts._compat import compilation as _compilation
 from thunder_contracts._compat import thunder as _thunder
@@ -33,8 +33,8 @@ def _differentiable_outputs(bsym: BoundSymbol) -> Any:
 class Gradients:
     """The tensors that depend on an input that requires a gradient, in the bound symbols given to `follow`."""
 
-    def __init__(self, trace: TraceCtx) -> None:
-        self._names = {proxy.name for proxy in _compilation.inputs_with_grad(trace)}
+    def __init__(self, trace: TraceCtx, inputs: Iterable[TensorProxy] = ()) -> None:
+        self._names = {proxy.name for proxy in inputs or _compilation.inputs_with_grad(trace)}
 
     @classmethod
     def of(cls, trace: TraceCtx) -> Gradients:
@@ -50,3 +50,14 @@ class Gradients:
         for bsym in bsyms:
             if self.reach(bsym.args[1] if bsym.sym.name == "contract_with_gradient" else bsym.flat_proxy_args):
                 self._names.update(output.name for output in passes_gradient(bsym))
+
+
+def requires_grad(tensor: TensorProxy) -> bool:
+    """Return eager's answer for a tensor of the trace being made. Thunder says no for any but an input."""
+    bsyms = [bsym for scope in get_tracectx().scopes for bsym in scope]
+    read = (*tensors_in([bsym.flat_proxy_args for bsym in bsyms]), tensor)
+    if not (inputs := [each for each in read if each.requires_grad]):
+        return False
+    gradients = Gradients(get_tracectx(), inputs)
+    gradients.follow(bsyms)
+    return gradients.reach(tensor)

@@ -7,6 +7,7 @@ from thunder_contracts.ir.strides import Layout
 
 INCOMING_GRADIENT = "incoming gradient"
 """The producer of a tensor that autograd hands to backward."""
+SAVED = "saved by forward"
 
 
 def hint_for(need: Need, found: Layout, kind: str, producer: str, order_hint: str | None) -> str | None:
@@ -31,7 +32,11 @@ def hint_for(need: Need, found: Layout, kind: str, producer: str, order_hint: st
     if need.orders and not all(map(found.is_dense_in, need.orders)):
         if producer == "input":
             return f"Store the input with its axes in the order {min(need.orders)}, and no gaps."
-        return None if producer == INCOMING_GRADIENT else "Permute or slice after the operator rather than before."
+        return (
+            None
+            if producer in (INCOMING_GRADIENT, SAVED)
+            else "Permute or slice after the operator rather than before."
+        )
     if any(stride != 1 and stride * found.itemsize % need.stride_alignment for stride in strides.values()):
         return f"Make each row a multiple of {need.stride_alignment // found.itemsize} elements."
     if found.alignment < need.pointer_alignment:

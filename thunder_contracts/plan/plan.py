@@ -23,7 +23,7 @@ from thunder_contracts.plan.call import Call
 from thunder_contracts.plan.conditions import raise_if_refused, refusals_of
 from thunder_contracts.plan.conversions import cast_outputs, moved_outputs
 from thunder_contracts.plan.demands import Demand
-from thunder_contracts.plan.hints import INCOMING_GRADIENT
+from thunder_contracts.plan.hints import INCOMING_GRADIENT, SAVED
 from thunder_contracts.plan.inference import Inference, Verdict, row_major
 from thunder_contracts.plan.scratch import Private, Scratch, are_scratch, held_tensors, private_inputs, scratch_of
 
@@ -153,7 +153,7 @@ def input_names(trace: TraceCtx) -> Iterator[tuple[str, str]]:
     else:
         for bsym in trace.bound_symbols:
             if bsym.sym.id is PrimIDs.UNPACK_SEQUENCE:
-                producer = INCOMING_GRADIENT if bsym.args[0].name == "cotangents" else "saved by forward"
+                producer = INCOMING_GRADIENT if bsym.args[0].name == "cotangents" else SAVED
                 yield from ((tensor.name, producer) for tensor in tensors_in(bsym.output))
 
 

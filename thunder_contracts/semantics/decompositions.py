@@ -19,7 +19,7 @@ from thunder.core.trace import TraceCtx
 from thunder_contracts._compat import autodiff as _autodiff
 from thunder_contracts._compat import compilation as _compilation
 from thunder_contracts._compat import thunder as _thunder
-from thunder_contracts.ir.primitives import at_any_depth
+from thunder_contracts.ir.gradients import Gradients
 from thunder_contracts.ir.proxies import static_shape, tensors_in, widened
 from thunder_contracts.ir.symbols import replaced, rewritten
 from thunder_contracts.semantics import gradient_rules
@@ -108,12 +108,14 @@ class Decomposition(NamedTuple):
         when: Whether it applies to a call.
         keeps_symbol: Whether only the subsymbols change, so that an executor can still take the call whole.
         is_reported: Whether Thunder's result is wrong for any values, so that the report names the call.
+        within: The symbol among whose subsymbols alone it applies.
     """
 
     function: Callable[..., Any]
     when: Callable[[BoundSymbol], bool] = lambda bsym: True
     keeps_symbol: bool = True
     is_reported: bool = False
+    within: Symbol | None = None
 
 
 DECOMPOSITIONS: dict[Symbol, Decomposition] = {
@@ -126,20 +128,29 @@ DECOMPOSITIONS: dict[Symbol, Decomposition] = {
     ltorch.instance_norm: Decomposition(_instance_norm, has_write, keeps_symbol=False, is_reported=True),
     ltorch.silu: Decomposition(gradient_rules.silu, lambda b: _trains_in_half(b) and _is_differentiated(b), False),
     prims.convolution: Decomposition(gradient_rules.convolution, _is_differentiated, keeps_symbol=False),
-    prims.take: Decomposition(gradient_rules.take, _trains_in_half_on_a_gpu, keeps_symbol=False, is_reported=True),
+    prims.take: Decomposition(
+        gradient_rules.take, _trains_in_half_on_a_gpu, False, is_reported=True, within=ltorch.getitem
+    ),
 }
 
 
-def _decomposition_of(bsym: BoundSymbol) -> Decomposition | None:
+def _decompositions_in(bsym: BoundSymbol, outer: tuple[Symbol, ...] = ()) -> Iterator[tuple[int, Decomposition]]:
+    """Yield the id of `bsym`, and of each subsymbol at any depth, for which a row of the table is meant."""
     found = DECOMPOSITIONS.get(bsym.sym)
-    if found is None or any(type(t) is not TensorProxy for t in tensors_in(bsym.args)):
-        return None
-    return found if not dtypes.is_complex_dtype(bsym.output.dtype) and found.when(bsym) else None
+    if found and (found.within is None or found.within in outer):
+        is_plain = all(type(tensor) is TensorProxy for tensor in tensors_in(bsym.args))
+        if is_plain and not dtypes.is_complex_dtype(bsym.output.dtype) and found.when(bsym):
+            yield id(bsym), found
+    for sub in bsym.subsymbols:
+        yield from _decompositions_in(sub, (*outer, bsym.sym))
 
 
 def decompose(trace: TraceCtx, state: TraceState) -> TraceCtx:
+    trace = rewritten(trace, lambda bsym: None)  # This parts each call with `inplace=True` from its copy.
+    chosen = dict(pair for bsym in trace.bound_symbols for pair in _decompositions_in(bsym))
+
     def replacement(bsym: BoundSymbol) -> list[BoundSymbol] | None:
-        if (found := _decomposition_of(bsym)) is None:
+        if (found := chosen.get(id(bsym))) is None:
             return None
         bsyms = replaced(trace, bsym, found.function)
         return [_thunder.rebound(bsym, subsymbols=bsyms)] if found.keeps_symbol else bsyms
@@ -148,6 +159,8 @@ def decompose(trace: TraceCtx, state: TraceState) -> TraceCtx:
 
 
 def wrongly_decomposed(trace: TraceCtx, state: TraceState) -> Iterator[BoundSymbol]:
+    gradients = Gradients.of(trace)
     for bsym in trace.bound_symbols:
-        if any(found and found.is_reported for found in map(_decomposition_of, at_any_depth([bsym]))):
+        matters = gradients.reach(bsym.output) or bsym.sym is ltorch.instance_norm
+        if matters and any(found.is_reported for _, found in _decompositions_in(bsym)):
             yield bsym

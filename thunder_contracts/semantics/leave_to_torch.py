@@ -37,10 +37,13 @@ def leave_to_torch(trace: TraceCtx, state: TraceState) -> TraceCtx:
         has_gradient = gradients.reach(bsym.output)
         if not trust.is_trusted(bsym, has_gradient) or trust.broadcasts_a_scalar(bsym, gradients):
             return replaced(trace, bsym, partial(_in_torch, bsym, gradients))
-        # For these Thunder calls torch too, but does not know which results have a history.
+        # For these Thunder calls torch too, in a way that a CUDA graph can hold. But it gives every result a history.
         if has_gradient and trust.only_calls_torch(bsym) and not any(views_of(bsym)):
             with suppress(ContractError):
-                return replaced(trace, bsym, partial(_in_torch, bsym, gradients))
+                new = replaced(trace, bsym, partial(_in_torch, bsym, gradients))
+                call = new[-1].args[0]
+                if call.kind <= Kind.CHEAP or any(output.is_constant for output in call.outputs):
+                    return new
         return [bsym]
 
     return rewritten(trace, replacement)

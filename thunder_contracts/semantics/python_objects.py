@@ -17,12 +17,13 @@ from typing import Any
 
 import torch
 from thunder.core import prims
-from thunder.core.proxies import Proxy
+from thunder.core.proxies import Proxy, TensorProxy
 from thunder.core.trace import TraceCtx, tracectx
 
 from thunder_contracts._compat import interpreter as _interpreter
 from thunder_contracts._compat.interpreter import RAISED, Wrapped, call, constant
 from thunder_contracts.errors import USE_THE_BACKEND, ContractError
+from thunder_contracts.ir.gradients import requires_grad
 
 Stock = Callable[..., Any]
 
@@ -60,6 +61,8 @@ def trace_objects_as_python(repairs: bool) -> None:
             for method in methods.split():
                 _interpreter.intercept(getattr(kind, method), lookaside)
     _interpreter.before_instructions({"STORE_GLOBAL", "DELETE_GLOBAL", "STORE_DEREF", "DELETE_DEREF"}, _refuse_outer)
+    _interpreter.intercept(next, _refuse_iterator)
+    _interpreter.after_instructions({"LOAD_GLOBAL", "LOAD_DEREF", "LOAD_ATTR"}, objects.guard_read)
     _interpreter.complete_epilogue(objects.replay, objects.rebuild)
 
 
@@ -72,6 +75,7 @@ class _Objects:
         self._containers: dict[int, tuple[Wrapped, Any]] = {}
         self._classes: dict[type, dict[str, Any]] = {}
         self._rebuilt: dict[int, Proxy] = {}
+        self._read: dict[int, Wrapped] = {}
         self._new: list[Wrapped] = []  # Thunder forgets the origin of a value that only a dict's literal holds.
 
     def create(self, stock: Stock, /, *args: Wrapped, **kwargs: Wrapped) -> Any:
@@ -81,6 +85,8 @@ class _Objects:
         return result
 
     def get(self, stock: Stock, owner: Wrapped, name: Wrapped, *default: Wrapped) -> Any:
+        if name.value == "requires_grad" and isinstance(owner.value, TensorProxy):
+            return constant(requires_grad(owner.value))
         kind = type(owner.value)
         is_custom = isinstance(kind.__getattribute__, FunctionType) and not name.value.startswith("__")
         if is_custom or _getter(owner, name):
@@ -139,6 +145,18 @@ class _Objects:
             _interpreter.input_proxy(container)  # Once it is changed, a list has another origin.
             self._containers[id(container)] = container, copy(_interpreter.original(container))
         return stock(container, *args, **kwargs)
+
+    def guard_read(self, instruction: Instruction, frame: Any) -> None:
+        """Compile again if the user's code would find another None, function or length than it has just loaded."""
+        found = _interpreter.stack_of(frame)[-1]
+        if id(found) in self._read or not isinstance(found, Wrapped) or not _interpreter.in_users_code():
+            return
+        self._read[id(found)] = found
+        is_function = isinstance(found.value, (FunctionType, BuiltinFunctionType)) and instruction.opname != "LOAD_ATTR"
+        if found.value is None or is_function:
+            _interpreter.guard(prims.check_literal_like, found, found.value)
+        elif type(found.value) in (list, tuple, dict) and id(found) not in self._containers:
+            _interpreter.guard(prims.check_len, found, len(found.value))
 
     def _write(self, owner: Wrapped, name: Wrapped, value: Wrapped | None) -> Wrapped:
         self._note(owner, name, value)
@@ -217,10 +235,20 @@ class _Objects:
 
 
 def _refuse_change(stock: Stock, container: Wrapped, /, *args: Wrapped) -> Any:
-    if not _interpreter.is_state(container):
-        return stock(container, *args)
+    """Raise for a change to a set or deque from before the call. To assign a buffer, a module discards nothing."""
+    before = copy(container.value) if _interpreter.is_state(container) else None
+    result = stock(container, *args)
+    if before is None or (isinstance(before, set) and before == container.value):
+        return result
+    _fill(container.value, before)
     what = f"a `{type(container.value).__name__}` from before the call"
     return _interpreter.fail(ContractError(f"thunder.jit cannot repeat a change to {what}. {USE_THE_BACKEND}"))
+
+
+def _refuse_iterator(stock: Stock, iterator: Wrapped, /, *default: Wrapped) -> Any:
+    if not (_interpreter.is_input(iterator) and _interpreter.in_users_code()):
+        return stock(iterator, *default)
+    return _interpreter.fail(ContractError(f"thunder.jit cannot advance an iterator on each call. {USE_THE_BACKEND}"))
 
 
 def _refuse_outer(instruction: Instruction, frame: Any) -> Any:
@@ -308,7 +336,7 @@ def _store(owner: Any, name: str, value: Any) -> None:
 
 def _fill(container: Any, items: Any) -> None:
     container.clear()
-    (container.update if isinstance(container, dict) else container.extend)(items)
+    (container.update if isinstance(container, (dict, set)) else container.extend)(items)
 
 
 def _discard(owner: Any, name: str) -> None:

@@ -41,7 +41,7 @@ REAL = _names(
     _softmax _softmin abs acos acosh adaptive_avg_pool2d add addcmul all_tensor amax amin any_tensor argmax argmin
     argsort asin asinh atan atanh avg_pool1d avg_pool2d avg_pool3d baddbmm batch_norm bitwise_and bitwise_left_shift
     bitwise_not bitwise_or bitwise_right_shift bitwise_xor bmm chunk conv1d conv2d conv3d cos cosh cross_entropy cumsum
-    digamma div dropout einsum embedding eq erf erfc erfinv exp exp2 expm1 flip floor_divide gather ge gelu getitem
+    digamma div dropout einsum embedding eq erf erfc erfinv exp exp2 expm1 floor_divide gather ge gelu getitem
     group_norm gt index_add index_copy index_select interpolate isfinite isinf isnan layer_norm le leaky_relu lgamma
     linear local_response_norm log log10 log1p log2 log_softmax logical_and logical_not logical_or logical_xor long lt
     masked_fill matmul max_pool2d maximum mean mse_loss mul multinomial nan_to_num ne neg nll_loss one_hot outer pad pow
@@ -52,9 +52,9 @@ REAL = _names(
 )
 """Thunder leaves the conjugates out of complex gradients, and cannot differentiate a complex slice."""
 
-WITHOUT_GRADIENT = _names(
+ONLY_WITHOUT_GRADIENT = _names(
     """
-    addcdiv atan2 bernoulli ceil celu clamp copysign diagonal elu floor fmod glu hardshrink hardsigmoid hardswish
+    addcdiv atan2 bernoulli ceil celu clamp copysign diagonal elu flip floor fmod glu hardshrink hardsigmoid hardswish
     hardtanh index_put ldexp lerp logsigmoid logsumexp minimum mish normalize prelu prod relu6 remainder round selu
     sigmoid softshrink torch_max trunc
     """
@@ -138,7 +138,7 @@ def _is_over_rows_or_images(a: TensorProxy, labels: TensorProxy, *options: Any) 
     return a.ndim <= 2 or labels.ndim == a.ndim or (a.ndim == 4 and is_reduced)
 
 
-FORMS: dict[str, Callable[..., bool]] = {
+TRUSTED_FORMS: dict[str, Callable[..., bool]] = {
     "cross_entropy": _is_no_smoothed_mean,
     # Thunder promotes a bool tensor to the dtype of the number, and finds no index of a maximum in one.
     "masked_fill": lambda a, mask, value: not _is_bool(a) or isinstance(static_value(value), bool),
@@ -154,7 +154,7 @@ FORMS: dict[str, Callable[..., bool]] = {
 }
 """Tests of which calls of a listed operator are trusted. Each takes the symbol's arguments."""
 
-FORMS_WITH_GRADIENT: dict[str, Callable[..., bool]] = {
+TRUSTED_FORMS_WITH_GRADIENT: dict[str, Callable[..., bool]] = {
     "cross_entropy": _is_over_rows_or_images,
     "nll_loss": _is_over_rows_or_images,
     "embedding": _pads_from_the_front,
@@ -177,8 +177,12 @@ def is_trusted(bsym: BoundSymbol, has_gradient: bool) -> bool:
         is_listed = not (has_gradient and list(tensors_in([a for a in bsym.args if isinstance(a, (list, tuple))])))
     else:
         is_real = not any(dtypes.is_complex_dtype(t.dtype) for t in tensors_in((bsym.args, bsym.kwargs, bsym.output)))
-        is_listed = name in ANY_DTYPE or (is_real and (name in REAL or (name in WITHOUT_GRADIENT and not has_gradient)))
-    forms = [table[name] for table in (FORMS, FORMS_WITH_GRADIENT if has_gradient else {}) if name in table]
+        is_listed = name in ANY_DTYPE or (
+            is_real and (name in REAL or (name in ONLY_WITHOUT_GRADIENT and not has_gradient))
+        )
+    forms = [
+        table[name] for table in (TRUSTED_FORMS, TRUSTED_FORMS_WITH_GRADIENT if has_gradient else {}) if name in table
+    ]
     is_listed = is_listed and all(form(*bsym.args, **bsym.kwargs) for form in forms)
     if is_listed and not (has_gradient and using_symbolic_values() and _slices_a_varying_axis(bsym)):
         return True

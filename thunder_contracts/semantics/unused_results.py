@@ -23,6 +23,7 @@ from thunder_contracts._compat import compilation as _compilation
 from thunder_contracts._compat import entries as _entries
 from thunder_contracts._compat import execution as _execution
 from thunder_contracts._compat import thunder as _thunder
+from thunder_contracts._compat import torch as _torch
 from thunder_contracts.ir.liveness import free_after_last_use, needed_for
 from thunder_contracts.ir.primitives import free_proxies
 from thunder_contracts.ir.proxies import static_shape, tensors_in
@@ -41,7 +42,7 @@ class Variants:
         self._fused, self._state, self._finish = fused, state, finish
         self._later_transforms = _compilation.rest_of_compilation()
         self._read = [(position, gradient) for position, gradient in enumerate(fused.args[1]) if gradient is not None]
-        self._built: dict[tuple[str, ...], tuple[Callable[..., Any], Record]] = {}
+        self._built: dict[tuple[str, ...], tuple[Callable[..., Any], Record, bool]] = {}
         self._lock = threading.Lock()
 
     def __call__(self, whole: Callable[..., Any], shapes: Sequence[Any], saved: Any, given: list[Any]) -> Any:
@@ -56,19 +57,46 @@ class Variants:
                 trace, its = self._finish(without_gradients(self._fused, missing, self._state))
                 self._state.record.variants[its.record] = trace
                 function = self._later_transforms(trace).python_callable(include_decorators=False)
-                self._built[missing] = function, its.record
-        function, self._state.record.replaced_by = self._built[missing]
+                drops = _count_gradients(trace) < _count_gradients(self._fused)
+                self._built[missing] = function, its.record, drops
+        function, self._state.record.replaced_by, drops_a_gradient = self._built[missing]
+        if drops_a_gradient:
+            _keep_none_from_becoming_zeros(_torch.running_autograd_node())
         for position, gradient in absent if shapes else ():
             zero = torch.zeros((), dtype=_thunder.to_torch(gradient.dtype), device=gradient.device.device_str())
             given[position] = zero.expand(shapes[position])
         return _entries.as_traced(function, saved, given)
 
 
+def _count_gradients(backward: TraceCtx) -> int:
+    return len(list(tensors_in(backward.bound_symbols[-1].args)))
+
+
+def _keep_none_from_becoming_zeros(node: Any) -> None:
+    """Have each `autograd.Function` before `node` give no gradient if it gets none, in the backward that is running.
+
+    In eager it would not run. But one node stands for all results here, so it does, and autograd fills in zeros.
+    """
+    nodes = [node]
+    seen = set(nodes)
+    for each in nodes:
+        new = {below for below, _ in each.next_functions if below is not None} - seen
+        nodes += new
+        seen |= new
+    for function in (each for each in nodes[1:] if isinstance(each, torch.autograd.function.BackwardCFunction)):
+        function.register_hook(_none_for_none)
+
+
+def _none_for_none(gradients: Sequence[Any], incoming: Sequence[Any]) -> tuple[None, ...] | None:
+    return (None,) * len(gradients) if all(each is None for each in incoming) else None
+
+
 def without_gradients(trace: TraceCtx, missing: Collection[str], state: TraceState) -> TraceCtx:
     """Return the fused trace of backward for the case that the gradients with these names are None."""
     result = from_trace(trace)
     *bsyms, ending = (bsym for bsym in trace.bound_symbols if bsym.sym.id is not PrimIDs.DEL)
-    pruning = _Pruning(Zeros(missing, state.contract_of), result, state.symbolic)
+    present = {gradient.name for gradient in tensors_in([trace.args[1]])} - set(missing)
+    pruning = _Pruning(Zeros(bsyms, missing, present), result, state.symbolic)
     bsyms = [new for bsym in bsyms for new in pruning.outer(bsym)]
     ending = ending.from_bsym(args=tree_map(pruning.returned, ending.args))
     wanted, kept = {proxy.name for proxy in ending.flat_proxy_args}, [ending]
@@ -110,7 +138,7 @@ class _Pruning:
         if not bsym.sym.is_fusion:
             for new in self._pruned(bsym):
                 is_claimed = new.sym.executor is not None or bsym.sym.executor is None
-                yield from [new] if is_claimed else _claiming.claimed_by_torch_alone(new, self._trace)
+                yield new if is_claimed else _claiming.claimed_by_torch_alone(new)
             return
         subsymbols = [new for sub in bsym.subsymbols for new in self._pruned(sub)]
         if list(map(id, subsymbols)) == list(map(id, bsym.subsymbols)) and not any(

@@ -1,21 +1,20 @@
-"""Which tensors of a backward pass are zero because some incoming gradients are missing."""
+"""Which tensors of a backward pass are zero, or not computed in eager, because an incoming gradient is missing."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 from thunder.core.prims import PrimIDs
 from thunder.core.proxies import Proxy
-from thunder.core.symbol import BoundSymbol, Symbol
+from thunder.core.symbol import BoundSymbol
 
-from thunder_contracts.contracts.contract import Contract
-from thunder_contracts.ir.primitives import at_any_depth
+from thunder_contracts.ir.primitives import at_any_depth, is_elementwise
 from thunder_contracts.ir.proxies import tensors_in
+from thunder_contracts.ir.sources import Origin
 
 _TERMS = {
-    "BROADCAST_IN_DIM CLONE CONVERT_ELEMENT_TYPE DEVICE_PUT FLIP NEG RESHAPE SHALLOW_COPY SLICE SQUEEZE": (0,),
-    "DIV EMBEDDING_BACKWARD GATHER STRIDE_ORDER SUM TAKE TAKE_ALONG_AXIS TRANSPOSE CAT": (0,),
+    "CONVERT_ELEMENT_TYPE DIV NEG CAT": (0,),
     "ADD SUB PAD": (0, 1),
     "WHERE": (1, 2),
     "INDEX_ADD INDEX_PUT SCATTER_ADD": (0, 2),
@@ -24,24 +23,30 @@ TERMS = {PrimIDs[name]: positions for names, positions in _TERMS.items() for nam
 """These give zeros if all the arguments at these positions are zero."""
 PRODUCTS = (PrimIDs.CONVOLUTION, PrimIDs.LINEAR, PrimIDs.MATMUL, PrimIDs.MUL)
 """These do if one of their first two is, and they have no bias."""
-_IN_TORCH = {
-    "torch_nll_loss_backward_impl": PrimIDs.GATHER,
-    "torch_pad_prim_impl": PrimIDs.PAD,
-    "torch_prims_reshape_impl": PrimIDs.RESHAPE,
-    "torch_slice_prim_impl": PrimIDs.SLICE,
-    "torch_stride_order_prim_impl": PrimIDs.STRIDE_ORDER,
-}
-"""The operators of torch's executor that have no subsymbols, each with a primitive that has the same terms."""
 
 
 class Zeros:
-    """Follows the missing gradients through the calls that it is shown, in order. It knows only linear operators."""
+    """Follows the missing gradients through the calls that it is shown, in order.
 
-    def __init__(self, missing: Iterable[str], contract_of: Callable[[Symbol], Contract | None]) -> None:
-        self._missing = set(missing)
+    As in eager, the backward of a call that gets no gradient at all gives none. If it gets some, the rest are zero.
+
+    Args:
+        bsyms: The whole backward.
+        missing: The names of the incoming gradients that are None.
+        present: Those of the others.
+    """
+
+    def __init__(self, bsyms: Sequence[BoundSymbol], missing: Iterable[str], present: Iterable[str]) -> None:
+        self._missing, self._present = set(missing), set(present)
         self._constant: set[str] = set()
         """The zeros that the trace makes in any case."""
-        self._contract_of = contract_of
+        self._running: set[Origin] = set()
+        """The calls of forward whose backward gets a gradient."""
+        for bsym in _unfused(bsyms):
+            if not self._present.isdisjoint(tensor.name for tensor in tensors_in((bsym.args, bsym.kwargs))):
+                made = (sub.output for sub in at_any_depth([bsym]))
+                self._present.update(tensor.name for tensor in tensors_in(list(made)))
+                self._running.update(_origins(bsym))
 
     def is_missing(self, value: Any) -> bool:
         return isinstance(value, Proxy) and value.name in self._missing
@@ -51,7 +56,10 @@ class Zeros:
         if bsym.sym.id in (PrimIDs.UNPACK_SEQUENCE, PrimIDs.UNPACK_TRIVIAL):
             return False
         given = {arg.name for arg in bsym.flat_proxy_args}
-        self._follow(bsym)
+        if (origins := _origins(bsym)) and self._running.isdisjoint(origins) and self._reads_only_missing(bsym):
+            self._missing.update(output.name for output in tensors_in([bsym.output]))
+        else:
+            self._follow(bsym)
         outputs = bsym.flat_proxy_outs
         is_missing = bool(outputs) and all(map(self.is_missing, outputs))
         if not is_missing:
@@ -59,24 +67,41 @@ class Zeros:
         return is_missing
 
     def _follow(self, bsym: BoundSymbol) -> None:
-        names = [output.name for output in tensors_in(bsym.output)]
+        names = [output.name for output in tensors_in([bsym.output])]
         if bsym.sym.id is PrimIDs.FULL and self._is_zero(bsym.args[1]):
             self._constant.update(names)
-        elif self._is_linear(bsym):
-            self._missing.update(names)
-        else:
+        elif bsym.subsymbols:
             for sub in bsym.subsymbols:
                 self._follow(sub)
+        elif self._keeps_zeros(bsym):
+            self._missing.update(names)
 
-    def _is_linear(self, bsym: BoundSymbol) -> bool:
-        if bsym.sym.id in PRODUCTS:
-            return any(map(self.is_missing, bsym.args[:2])) and not any(True for _ in tensors_in(bsym.args[2:]))
-        if positions := TERMS.get(_IN_TORCH.get(bsym.sym.id, bsym.sym.id)):
-            given = (bsym.args[position] for position in positions)
+    def _keeps_zeros(self, primitive: BoundSymbol) -> bool:
+        """Return whether a call without subsymbols gives zeros. A view, a sum or a gradient's kernel is linear."""
+        if primitive.sym.id in PRODUCTS:
+            return any(map(self.is_missing, primitive.args[:2])) and not any(
+                True for _ in tensors_in(primitive.args[2:])
+            )
+        if positions := TERMS.get(primitive.sym.id):
+            given = (primitive.args[position] for position in positions)
             terms = [term for arg in given for term in (arg if isinstance(arg, (tuple, list)) else [arg])]
             return any(map(self.is_missing, terms)) and all(map(self._is_zero, terms))
-        contract = self._contract_of(bsym.sym)
-        return bool(contract and contract.is_backward and self.is_missing(bsym.args[0]))
+        return not is_elementwise(primitive) and self._reads_only_missing(primitive)
+
+    def _reads_only_missing(self, bsym: BoundSymbol) -> bool:
+        """Return whether `bsym` reads a missing gradient, and no other gradient."""
+        names = {tensor.name for tensor in tensors_in((bsym.args, bsym.kwargs))}
+        return not names.isdisjoint(self._missing) and (names - self._missing).isdisjoint(self._present)
 
     def _is_zero(self, value: Any) -> bool:
         return value.name in self._missing or value.name in self._constant if isinstance(value, Proxy) else value == 0
+
+
+def _origins(bsym: BoundSymbol) -> Collection[Origin]:
+    """Return the calls of forward to whose backward `bsym` belongs. The sum of two gradients belongs to none."""
+    return [tag for tag in bsym.tags if isinstance(tag, Origin)]
+
+
+def _unfused(bsyms: Iterable[BoundSymbol]) -> Iterator[BoundSymbol]:
+    for bsym in bsyms:
+        yield from bsym.subsymbols if bsym.sym.is_fusion else [bsym]

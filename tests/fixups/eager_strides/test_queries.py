@@ -37,3 +37,18 @@ def test_a_layout_that_only_an_executor_knows_is_refused(kernels):
     double = kernels.add(lambda x: x * 2)
     with pytest.raises(ContractError, match=r"whether a tensor is contiguous.*`gives`"):
         kernels.jit(lambda x: x + double(x).is_contiguous())(torch.randn(2, 3))
+
+
+def test_a_backward_may_ask_of_its_gradient():
+    class Doubling(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x * 2
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return 2 * (gradient if gradient.is_contiguous() else gradient.contiguous())
+
+    x = torch.ones(2, 3, requires_grad=True)
+    thunder.jit(lambda x: Doubling.apply(x), transforms=[ContractTransform()])(x).backward(torch.ones(3, 2).t())
+    assert_close(x.grad, 2 * x.detach())

@@ -42,7 +42,7 @@ def test_more_than_two_to_the_31_logits():
 def test_a_label_that_is_no_class_stops_the_device_as_in_eager(label):
     script = f"""
 import torch
-from thunder_contracts.runtime.loss import forward
+from thunder_contracts.kernels.loss.functions import forward
 forward(torch.zeros(1, 64).half().cuda(), torch.tensor([{label}]).cuda(), -100, "sum", torch.float32)[0].item()
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=False)

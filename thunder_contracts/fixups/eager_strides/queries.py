@@ -19,7 +19,7 @@ from thunder_contracts.errors import USE_THE_BACKEND, ContractError
 from thunder_contracts.fixups.eager_strides.prediction import Prediction
 from thunder_contracts.ir.liveness import needed_for
 from thunder_contracts.ir.primitives import free_proxies
-from thunder_contracts.ir.proxies import static_value
+from thunder_contracts.ir.proxies import static_value, tensors_in
 
 
 def layout_queries() -> dict[Any, Callable[..., bool]]:
@@ -34,6 +34,8 @@ def _is_contiguous(real: Mapping[str, Any], tensor: TensorProxy, memory_format: 
     bsyms = needed_for([bsym for scope in get_tracectx().scopes for bsym in scope], {tensor.name})
     bsyms.append(prims.python_return.bind(tensor, output=None))
     so_far.args = free_proxies(bsyms)
+    if any(tensor.name not in real for tensor in tensors_in(so_far.args)):
+        return True  # It follows from a gradient, which a guard makes contiguous for any kernel that needs that.
     so_far.bound_symbols = [*(prims.unpack_trivial.bind(arg, name=arg.name, output=arg) for arg in so_far.args), *bsyms]
     *bsyms, ending = _claiming.claimed_by_torch(so_far, _compilation.executors_in_use())
     inputs = [proxy for proxy in so_far.args if proxy.name in real or isinstance(proxy, NumberProxy)]

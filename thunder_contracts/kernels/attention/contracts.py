@@ -100,7 +100,6 @@ register(
         "strided_cudnn_sdpa_bwd",
         needs=_backward_needs,
         gives=fresh,
-        is_backward=True,
         **{**_ATTENTION, "capture": REPLAY_OF_BACKWARD},
     ),
     declare("strided_cudnn", "strided_cudnn_bias", **_BIAS),

@@ -24,7 +24,6 @@ register(
         needs={"table": contiguous},
         may_destroy="logits",
         with_padding=_with_padding,
-        is_backward=True,
         **_BOTH,
     ),
 )

@@ -8,6 +8,6 @@ register(
     own("padded", gives=fresh & ROW_MAJOR),
     own("uncut", gives=fresh),
     own("padded_result", gives=same_tensor(0)),
-    own("pad_gradient", gives=fresh, is_backward=True),
+    own("pad_gradient", gives=fresh),
     own("padded_rows", gives=fresh & ROW_MAJOR),
 )

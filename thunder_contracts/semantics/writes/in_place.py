@@ -196,8 +196,16 @@ class _Rewriter:
         node, tracked = self._memory.nodes[target.name], bsym.kwargs["grad_enabled"]
         value, old = self._read(source), self._values.read(node)
         has_gradient = self._gradients.reach(value, self._values.read(node.root))
+        update = self._producers.get(source.name)
+        read = tensors_in((update.args, update.kwargs)) if update else ()
+        updates = self._gradients.reach(value) and any(self._memory.nodes.get(tensor.name) is node for tensor in read)
+        overwrites = tracked and not updates
+
+        def write(value: TensorProxy) -> None:
+            self._values.write(node, self._values.overwriting(node, value) if overwrites else value, tracked)
+
         if not node.root.is_real:
-            self._values.write(node, self._whole(source, value, old), tracked)
+            write(self._whole(source, value, old))
         elif not has_gradient and self._memory.is_fusible(index, self._producers):
             self._add(_thunder.rebound(bsym, args=(value, self._real[node])))
             self._state.updated_inputs.add(self._real[node].name)
@@ -207,7 +215,7 @@ class _Rewriter:
         else:
             self._store(index, node, source, value, tracked, has_gradient)
             if has_gradient and tracked:
-                self._values.write(node, value, tracked)
+                write(value)
 
     def _whole(self, source: TensorProxy, value: TensorProxy, old: TensorProxy) -> TensorProxy:
         """Return the values to write as a tensor that nothing else stands for."""

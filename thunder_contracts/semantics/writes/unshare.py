@@ -14,6 +14,7 @@ from thunder_contracts.fixups import results
 from thunder_contracts.ir.primitives import is_fused_clone
 from thunder_contracts.ir.symbols import bind, with_bsyms
 from thunder_contracts.plan.call import Call
+from thunder_contracts.plan.hints import SAVED
 from thunder_contracts.plan.plan import direction_of
 from thunder_contracts.plan.views import Views
 from thunder_contracts.report.record import Site
@@ -39,7 +40,7 @@ def unshare_targets(trace: TraceCtx, state: TraceState) -> TraceCtx:
         for index, bsym in enumerate(bsyms):
             if bsym.sym == markers.write_target and (readers[bsym.args[0].name] > 1 or bsym.args[0].name in elided):
                 writer, slot = _first_writer(bsyms[index:], state)
-                producer = producers.get(bsym.args[0].name, "saved by forward")
+                producer = producers.get(bsym.args[0].name, SAVED)
                 site = Site(writer, slot, producer, direction_of(trace), state.options.mode)
                 why = "An operator writes to this tensor, and its earlier values are needed too"
                 bsym = bind("unshare", index, partial(results.unshare, site), bsym.args[:1], bsym.output, why, bsym)

@@ -53,13 +53,16 @@ class Values:
     def write(self, node: Node, value: TensorProxy, tracked: bool) -> None:
         """Give `node` new values. Unless the write is `tracked`, autograd does not see it."""
         old = self.read(node)
-        if tracked and not node.base and self._gradients.reach(old) and not self._gradients.reach(value):
-            # In eager, what is overwritten keeps its history, and gets a gradient of zeros.
-            value = self._emit(ltorch.where, self._emit(ltorch.zeros_like, old, dtype=torch.bool), old, value)
         self._current[node] = value = value if tracked else self._with_history(value, old)
         if node.base:
             base = self.read(node.base)
             self.write(node.base, self._across(node, self._put_back(node, base, value), base), tracked=True)
+
+    def overwriting(self, node: Node, value: TensorProxy) -> TensorProxy:
+        """Return `value` with a path for a gradient of zeros to what it replaces, as `copy_` has in eager."""
+        if not self._gradients.reach(old := self.read(node)):
+            return value
+        return self._emit(ltorch.where, self._emit(ltorch.zeros_like, old, dtype=torch.bool), old, value)
 
     def _across(self, node: Node, new: TensorProxy, old: TensorProxy) -> TensorProxy:
         """Return what one end of the edge from `node` to its base becomes, when the other has changed."""
