@@ -421,7 +421,8 @@ def test_a_buffer_may_be_assigned():
             self.mean = 0.5 * self.mean + x
             return x * 2
 
-    compiled = thunder.jit(model := Average(), transforms=[ContractTransform()])
-    for _ in range(3):
-        compiled(torch.ones(2))
-    assert model.mean.tolist() == compiled.get_buffer("mean").tolist() == [1.75, 1.75]
+    for wrap in (lambda model: model, nn.Sequential):
+        compiled = thunder.jit(wrap(model := Average()), transforms=[ContractTransform()])
+        for _ in range(3):
+            compiled(torch.ones(2))
+        assert model.mean.tolist() == [1.75, 1.75]

@@ -179,6 +179,11 @@ def _as_written(bsyms: Sequence[BoundSymbol]) -> Iterator[BoundSymbol]:
         yield from _as_written(bsym.subsymbols) if bsym.sym == ltorch.checkpoint else (bsym,)
 
 
+def has_switched_gradients_off() -> bool:
+    """Return whether the function being traced was called with gradients on, and has them off by now."""
+    return thunder._get_cache_info()["is_grad_enabled"] and not compile_data.get_compile_data().is_grad_enabled
+
+
 def callers_autocast() -> dict[str, torch.dtype]:
     """Return the dtype that the caller's autocast casts to, by the type of device. It is empty if that is off."""
     return {device: torch.get_autocast_dtype(device) for device in ("cpu", "cuda") if torch.is_autocast_enabled(device)}

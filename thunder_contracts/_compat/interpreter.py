@@ -262,6 +262,15 @@ def append_call(function: Callable[..., Any], *args: Any) -> Proxy:
     return result
 
 
+def redirect_buffer_writes(store: Callable[[Any, str, Any], None]) -> None:
+    """Have the epilogue, which is the current trace, call `store` with the module, path and value of a new buffer."""
+    bsyms = get_tracectx().bound_symbols
+    writes = [bsym for bsym in bsyms if bsym.sym is prims.pack_buffer]
+    bsyms[:] = [bsym for bsym in bsyms if bsym.sym is not prims.pack_buffer]
+    for write in writes:
+        append_call(store, *write.args)
+
+
 def rebuilt(wrapped: Wrapped) -> Any:
     """Return what stands for `wrapped` in the epilogue, which is the current trace."""
     return jit_ext.build_value_from_wrapped(wrapped)

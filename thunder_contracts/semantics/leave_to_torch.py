@@ -126,6 +126,9 @@ def _spellings(bsym: BoundSymbol, given: BoundArguments) -> Iterator[_Function]:
         named = {name: value for name, value in positional[count:] if not is_default(name, value)}
         for function in _thunder.functions_of(bsym.sym):
             yield _Function(function, [value for _, value in positional[:count]], named | keywords)
+    if any(parameter.kind is Parameter.VAR_POSITIONAL for parameter in parameters.values()):
+        for function in _thunder.functions_of(bsym.sym):  # Such as the axes of `flip`, which torch takes as a tuple.
+            yield _Function(function, [given.args[0], given.args[1:]], keywords)
 
 
 def _rehearsed(bsym: BoundSymbol, function: _Function, gradients: Gradients) -> TorchCall:

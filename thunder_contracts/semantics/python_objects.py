@@ -191,6 +191,7 @@ class _Objects:
         try:
             _replay_buffers(stock)
             with tracectx(epilogue):
+                _interpreter.redirect_buffer_writes(_store_buffer)
                 self._replay_writes()
         finally:
             self._undo()
@@ -332,6 +333,15 @@ def _store(owner: Any, name: str, value: Any) -> None:
         vars(_interpreter.unwrapped_module(owner))[name] = value
         if name in vars(owner):  # Thunder's wrapper has a `training` of its own, which the prologue reads.
             vars(owner)[name] = value
+
+
+def _store_buffer(root: Any, path: str, value: Any) -> None:
+    """Assign a buffer of the user's model. Thunder would set only its own snapshot, and misname one of the root."""
+    path = path.removeprefix(".")
+    owner, _, name = path.rpartition(".")
+    vars(_interpreter.unwrapped_module(root).get_submodule(owner))["_buffers"][name] = value
+    if root is not _interpreter.unwrapped_module(root):
+        root.set_buffer(path, value)
 
 
 def _fill(container: Any, items: Any) -> None:

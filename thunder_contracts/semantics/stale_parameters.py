@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from operator import is_
 from typing import Any
 
-import torch
 from thunder.core.module import ThunderModule
 
 from thunder_contracts._compat import compilation as _compilation
@@ -19,10 +18,6 @@ def follow_parameters(model: ThunderModule, repairs: bool) -> None:
     """Before each call, hand Thunder whatever has been assigned since. What another transform has replaced stays."""
     if places := list(_compilation.snapshots_of(model)):
         model.register_forward_pre_hook(_Refresh(places, repairs))
-    if repairs and (buffers := [place for place in places if not isinstance(place[2][place[3]], torch.nn.Parameter)]):
-        assigned = _Assigned(buffers)
-        model.register_forward_pre_hook(assigned.before)
-        model.register_forward_hook(assigned.after)
 
 
 class _Refresh:
@@ -41,24 +36,6 @@ class _Refresh:
                     table[name] = new if self._repairs else old
                     _note(model)
             self._known = [old if new is None else new for old, new in zip(self._known, current)]
-
-
-class _Assigned:
-    """Gives the model each buffer that a call assigns. Thunder sets only its own snapshot."""
-
-    def __init__(self, places: Sequence[tuple[dict[str, Any], str, dict[str, Any], str]]) -> None:
-        self._places = places
-        self._tables, self._names = [place[0] for place in places], [place[1] for place in places]
-        self._before: list[Any] = []
-
-    def before(self, model: ThunderModule, args: Any) -> None:
-        self._before = list(map(dict.get, self._tables, self._names))
-
-    def after(self, model: ThunderModule, args: Any, result: Any) -> None:
-        current = list(map(dict.get, self._tables, self._names))
-        if not all(map(is_, current, self._before)):
-            for (_, _, owner, key), old, new in zip(self._places, self._before, current):
-                owner[key] = owner[key] if new is old else new
 
 
 def _note(model: ThunderModule) -> None:

@@ -52,3 +52,14 @@ def test_a_backward_may_ask_of_its_gradient():
     x = torch.ones(2, 3, requires_grad=True)
     thunder.jit(lambda x: Doubling.apply(x), transforms=[ContractTransform()])(x).backward(torch.ones(3, 2).t())
     assert_close(x.grad, 2 * x.detach())
+
+
+def test_a_needless_contiguous_keeps_its_history_under_no_grad():
+    def function(x, y):
+        with torch.no_grad():
+            same = y.contiguous()
+        return (x * same).sum()
+
+    compiled, x = thunder.jit(function, transforms=[ContractTransform()]), torch.ones(2, 2, requires_grad=True)
+    for y in (torch.ones(2, 2).requires_grad_(), torch.ones(2, 2).t().requires_grad_()):
+        assert_close(*(torch.autograd.grad(f(x, y), (x, y), allow_unused=True) for f in (compiled, function)))

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
+import thunder.torch as ltorch
 import torch
 from thunder.core import prims
 from thunder.core.proxies import NumberProxy, TensorProxy
@@ -17,15 +18,32 @@ from thunder_contracts._compat import interpreter as _interpreter
 from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts.errors import USE_THE_BACKEND, ContractError
 from thunder_contracts.fixups.eager_strides.prediction import Prediction
+from thunder_contracts.ir.gradients import requires_grad
 from thunder_contracts.ir.liveness import needed_for
 from thunder_contracts.ir.primitives import free_proxies
 from thunder_contracts.ir.proxies import static_value, tensors_in
 
 
-def layout_queries() -> dict[Any, Callable[..., bool]]:
+def layout_queries() -> dict[Any, Callable[..., Any]]:
     """Return what to trace for each spelling of the question, in the tracing that has begun."""
-    answer = partial(_is_contiguous, _interpreter.real_inputs())
-    return dict.fromkeys((torch.Tensor.is_contiguous, _thunder.symbol_for(torch.Tensor.is_contiguous)), answer)
+    real = _interpreter.real_inputs()
+    table = {torch.Tensor.is_contiguous: _is_contiguous, torch.Tensor.contiguous: _contiguous}
+    return {
+        spelling: partial(function, real)
+        for method, function in table.items()
+        for spelling in (method, _thunder.symbol_for(method))
+    }
+
+
+def _contiguous(real: Mapping[str, Any], tensor: TensorProxy, memory_format: Any = torch.contiguous_format) -> Any:
+    """Where eager returns the tensor itself, that keeps its history even under `no_grad`."""
+    if (
+        _compilation.has_switched_gradients_off()
+        and requires_grad(tensor)
+        and _is_contiguous(real, tensor, memory_format)
+    ):
+        return tensor
+    return ltorch.contiguous(tensor, memory_format=memory_format)
 
 
 def _is_contiguous(real: Mapping[str, Any], tensor: TensorProxy, memory_format: Any = torch.contiguous_format) -> bool:
