@@ -46,7 +46,7 @@ class InTorch:
             out, _ = _torch.math_attention(q, k, v, mask, 0.0, problem.is_causal, scale=problem.scale)  # type: ignore[arg-type]
         if is_backward:
             # Unlike a fused kernel, this one needs no factor on the rows that were levelled.
-            counts = 1 if bias is None else (bias == ABSORBING_FILL).sum(-1, keepdim=True).clamp_min(1)
+            counts = 1 if bias is None else (bias.float() == ABSORBING_FILL).sum(-1, keepdim=True).clamp_min(1)
             gradients = torch.autograd.grad(out, inputs, cast(Tensor, rest[-1]) * counts, materialize_grads=True)
             return [*(gradient.clone(memory_format=torch.contiguous_format) for gradient in gradients), None][:4]
         return [
