@@ -56,6 +56,30 @@ def test_a_mask_is_prepared_once_for_all_layers_and_both_passes(any_size, mask, 
     assert prepared(build(lambda x, mask: layers(x, mask, **options), randn(B, H, S, D), mask)) == expected
 
 
+def without_gradient(bias, mask):
+    with torch.no_grad():
+        return torch.where(mask, bias, -1e9)
+
+
+@pytest.mark.parametrize(
+    ("second", "expected"),
+    [
+        (lambda bias, mask: torch.where(mask, bias, -1e9), 1),
+        (lambda bias, mask: torch.where(mask, bias, -1e8), 2),
+        (lambda bias, mask: torch.where(mask, bias * 2, -1e9), 2),
+        (lambda bias, mask: torch.where(mask.logical_not_(), bias, -1e9), 2),
+        (without_gradient, 2),
+    ],
+    ids=["alike", "another fill", "another bias", "after a write", "without gradient"],
+)
+def test_a_bias_that_each_layer_builds_is_prepared_once_if_they_build_it_alike(second, expected):
+    def two_layers(x, bias, mask):
+        x = attention(x, x, x, torch.where(mask, bias, -1e9))
+        return attention(x, x, x, second(bias, mask))
+
+    assert prepared(build(two_layers, randn(B, H, S, D), randn(1, H, S, S), shown(B, 1, 1, S))) == (0, expected)
+
+
 def test_a_small_attention_keeps_its_bias_and_without_rebinding_nothing_is_prepared():
     inputs = randn(B, H, S, D), shown(B, 1, S, S)
     assert prepared(build(layers, *inputs)) == prepared(build(layers, *inputs, mode="strict")) == (0, 1)

@@ -23,7 +23,8 @@ _FAR = tl.constexpr(2.0**16)
 _ABSORBING = tl.constexpr(2.0**26)
 """From here on, float32 rounds a score to a multiple of 8."""
 _FILL = tl.constexpr(ABSORBING_FILL)
-_CHUNK = tl.constexpr(1024)
+_CHUNK = tl.constexpr(512)
+"""What one warp reads at a time. A row is too short to share among several."""
 
 
 @triton.jit
@@ -53,5 +54,5 @@ def levelled(mask: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     bias, factors = mask.new_empty(shape), mask.new_empty((*shape[:-1], 1), dtype=torch.float32)
     given = mask.as_strided(shape, mask.stride())[(None,) * (4 - mask.ndim)]
     with torch.cuda.device(mask.get_device()):
-        _kernel[math.prod(shape[:-1]),](given, tuple(given.shape[1:]), given.stride(), bias, factors)
+        _kernel[math.prod(shape[:-1]),](given, tuple(given.shape[1:]), given.stride(), bias, factors, num_warps=1)
     return bias.expand(mask.shape), factors.expand(*mask.shape[:-1], 1)

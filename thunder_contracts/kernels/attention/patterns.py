@@ -8,9 +8,10 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from itertools import combinations
 
+import thunder.torch as ltorch
 import torch
 from thunder.core.prims import PrimIDs
-from thunder.core.proxies import TensorProxy
+from thunder.core.proxies import Proxy, TensorProxy
 from thunder.core.symbol import BoundSymbol
 
 from thunder_contracts._compat import compilation as _compilation
@@ -27,6 +28,7 @@ from thunder_contracts.semantics.writes.views import PRIMITIVE_VIEWS, take_view
 _OPERAND = Need(unit_axes=frozenset({3}), pointer_alignment=16, stride_alignment=16, non_overlapping=True)
 _HALF = 2
 """The bytes of an element: cuDNN attention takes half precision alone."""
+_BUILD_MASKS = (ltorch.add, ltorch.masked_fill, ltorch.mul, ltorch.to, ltorch.where)
 
 
 class Patterns:
@@ -114,7 +116,8 @@ class Patterns:
             source, steps = tensor, []
         earlier = (sizes for p, sizes in self._written_sizes.items() if p < position)
         writes = sum(self._sizes_may_mix or tensor.dtype.bytes in sizes for sizes in earlier)
-        return source.name, writes, *(repr((step.sym.id, step.args[1:], step.kwargs)) for step in steps)
+        views = (repr((step.sym.id, step.args[1:], step.kwargs)) for step in steps)
+        return self._expression(source, position), writes, *views
 
     def wanted_order(self, tensor: TensorProxy) -> Order | None:
         """Return the axis order in which `tensor` is next reshaped or made contiguous for free, if it is."""
@@ -125,6 +128,21 @@ class Patterns:
                 return order if next(primitives(users[0])).sym.id in (PrimIDs.RESHAPE, PrimIDs.STRIDE_ORDER) else None
             order, tensor = tuple(order[axis] for axis in permutation), users[0].output
         return None
+
+    def _expression(self, value: object, read_at: int, depth: int = 3) -> Hashable:
+        """Return the calls that have made `value` since the last write, as nested tuples.
+
+        T5, for one, builds the same mask anew in each layer.
+        """
+        if not isinstance(value, Proxy):
+            return repr(value)
+        bsym, writes = self._producers.get(value.name), bisect(self._writes, read_at)
+        if not depth or bsym is None or bsym.sym not in _BUILD_MASKS:
+            return value.name
+        if bisect(self._writes, self._positions[value.name]) < writes:
+            return value.name
+        arguments = (self._expression(argument, read_at, depth - 1) for argument in bsym.flat_args)
+        return bsym.sym.id, writes, self._gradients.reach(value), tuple(bsym.kwargs), *arguments
 
     def _origins(self, tensor: TensorProxy) -> Iterator[tuple[TensorProxy, list[BoundSymbol]]]:
         """Yield each tensor from which views alone lead to `tensor`, nearest first, and the primitives on the way."""
