@@ -22,7 +22,7 @@ from itertools import islice, repeat
 import thunder
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
 from thunder_contracts import ContractsBackend, ContractTransform, inductor_ex
 
@@ -130,6 +130,16 @@ def in_float64(function, tensors, trains):
         return {}
 
 
+def by_other_kernels(function, tensors, trains):
+    """Eager's own kernels for attention, convolutions and `rms_norm` disagree on which elements an infinity reaches."""
+    with sdpa_kernel(SDPBackend.MATH), torch.backends.cudnn.flags(enabled=False):
+        found = [observed(function, tensors, trains)]
+    with suppress(Exception):
+        on_the_cpu = observed(function, [tensor.cpu() for tensor in tensors], trains)
+        found.append(tree_map_only(torch.Tensor, lambda tensor: tensor.to(tensors[0].device), on_the_cpu))
+    return found
+
+
 def generators():
     return [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else [])]
 
@@ -159,9 +169,8 @@ def outcome(function, tensors, trains, entry, **options):
         if kind := difference(found, expected, {}, is_half, draws):
             kind = difference(found, expected, in_float64(function, tensors, trains), is_half, draws)
         if kind and not all(tensor.isfinite().all() for tensor in tensors if tensor.layout is torch.strided):
-            # Eager's own kernels for attention and convolutions disagree on which elements an infinity reaches.
-            with sdpa_kernel(SDPBackend.MATH), torch.backends.cudnn.flags(enabled=False):
-                kind = difference(found, observed(function, tensors, trains), {}, is_half, draws)
+            others = by_other_kernels(function, tensors, trains)
+            kind = kind if all(difference(found, other, {}, is_half, draws) for other in others) else None
         verdict = f"differs in {kind}" if kind else "equal"
     is_dynamos = entry == "backend" and verdict != "equal" and outcome(function, tensors, trains, "dynamo") != "equal"
     return "skipped" if is_dynamos else verdict

@@ -100,6 +100,23 @@ def test_thunder_alone_differs_or_raises(name, monkeypatch):
     assert sweep.outcome(CALLS[name], tensors, True, "stock").startswith(("differs", "raises"))
 
 
+ONLY_A_GPU_SHOWS = {
+    "a weight of NaN": (lambda x: F.nll_loss(x, x.argmax(1), x[0].detach().log()), True),
+    "a diagonal": (lambda x: x.diagonal(), False),
+    "a cache's first step": (lambda x: torch.cat([x.new_empty(0, 4), x]), False),
+}
+"""Each with whether it is differentiated."""
+
+
+@pytest.mark.parametrize("entry", ["jit", "backend"])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("name", ONLY_A_GPU_SHOWS)
+def test_what_a_gpus_kernels_or_fusers_would_change_is_eagers(name, device, entry):
+    function, trains = ONLY_A_GPU_SHOWS[name]
+    torch.manual_seed(0)
+    assert sweep.outcome(function, [torch.randn(4, 4, device=device, requires_grad=True)], trains, entry) == "equal"
+
+
 @pytest.mark.parametrize("function", [lambda x, n: x.clamp(min=n), lambda x, n: x**n, lambda x, n: F.elu(x * 50, n)])
 def test_special_values_hold_for_symbolic_numbers_and_sizes(function):
     compiled = thunder.jit(function, transforms=[ContractTransform()], cache="symbolic values")

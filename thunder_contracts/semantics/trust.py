@@ -54,7 +54,7 @@ REAL = _names(
 
 ONLY_WITHOUT_GRADIENT = _names(
     """
-    addcdiv atan2 bernoulli ceil celu clamp copysign diagonal elu flip floor fmod glu hardshrink hardsigmoid hardswish
+    addcdiv atan2 bernoulli ceil celu clamp copysign elu flip floor fmod glu hardshrink hardsigmoid hardswish
     hardtanh index_put ldexp lerp logsigmoid logsumexp minimum mish normalize prelu prod relu6 remainder round selu
     sigmoid softshrink torch_max trunc
     """
@@ -156,7 +156,8 @@ TRUSTED_FORMS: dict[str, Callable[..., bool]] = {
 
 TRUSTED_FORMS_WITH_GRADIENT: dict[str, Callable[..., bool]] = {
     "cross_entropy": _is_over_rows_or_images,
-    "nll_loss": _is_over_rows_or_images,
+    # With nvFuser, a weight of NaN gives another gradient.
+    "nll_loss": lambda *args: args[2] is None and _is_over_rows_or_images(*args),
     "embedding": _pads_from_the_front,
     "group_norm": lambda *args: 0 not in static_shape(args[0]),
     "layer_norm": lambda *args: any(static_value(size) != 1 for size in args[1]),

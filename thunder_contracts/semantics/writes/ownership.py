@@ -1,6 +1,7 @@
 """Give a result memory of its own where it has that in eager. Else a later write to it would reach an argument.
 
-nvFuser answers a `clone`, or a `cat` of one tensor, with that tensor. Thunder makes `repeat_interleave` of views alone.
+nvFuser answers a `clone`, or a `cat` of one tensor with empty ones, with that tensor. Thunder makes
+`repeat_interleave` of views alone.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ from thunder.extend import FusionExecutor
 
 from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts.ir.primitives import primitives, viewed_arguments
-from thunder_contracts.ir.proxies import tensors_in
+from thunder_contracts.ir.proxies import static_shape, tensors_in
 from thunder_contracts.ir.symbols import executor, inherit, rewritten, with_tensors
 from thunder_contracts.semantics.writes.memory import Memory, has_write
 from thunder_contracts.semantics.writes.stores import shares_memory
@@ -55,13 +56,14 @@ def with_own_memory(trace: TraceCtx, memory: Memory, state: TraceState) -> Trace
     has_fuser = any(isinstance(other, FusionExecutor) for other in state.executors)
 
     def replacement(bsym: BoundSymbol) -> list[BoundSymbol]:
-        sources = list(tensors_in((bsym.args, bsym.kwargs)))
+        given = list(tensors_in((bsym.args, bsym.kwargs)))
+        sources = [tensor for tensor in given if 0 not in static_shape(tensor)]
         is_returned = len(sources) == 1 and isinstance(bsym.output, TensorProxy) and memory.may_be_returned(bsym.output)
         if not (is_returned and (_is_made_of_views(bsym) or (has_fuser and _may_be_elided(bsym)))):
             return [bsym]
         made = TensorProxy(like=bsym.output)
         added = [
-            with_tensors(bsym, sources, sources, {bsym.output.name: made}),
+            with_tensors(bsym, given, given, {bsym.output.name: made}),
             apart.bind(made, *sources, output=bsym.output),
         ]
         inherit(added, bsym)
