@@ -1,6 +1,7 @@
 """One compilation for many lengths, with `cache="symbolic values"`."""
 
 import copy
+import warnings
 
 import pytest
 import thunder
@@ -41,6 +42,20 @@ def test_twenty_lengths_through_the_gpt_take_one_compilation_or_two(entry, devic
         report = explain(compiled)
         assert (report.bytes_copied, len(report.rebinds)) == (0, 2 * (device == "cuda"))
     assert (thunder.cache_misses(compiled) if entry == "jit" else len(backend.subgraph_infos)) <= 2
+
+
+@pytest.mark.versions
+@pytest.mark.parametrize(("cache", "expected"), [(None, 1), ("symbolic values", 0), ("no caching", 0)])
+def test_many_compilations_give_one_warning_that_names_the_function(cache, expected):
+    def doubled(x):
+        return x * 2
+
+    compiled = thunder.jit(doubled, transforms=[ContractTransform()], cache=cache)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for length in range(2, 14):
+            assert torch.equal(compiled(torch.ones(length)), doubled(torch.ones(length)))
+    assert sum("doubled` has been compiled 8 times" in str(each.message) for each in caught) == expected
 
 
 @pytest.mark.slow

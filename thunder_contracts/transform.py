@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -16,6 +17,7 @@ from thunder.core.trace import TraceCtx
 from thunder.core.transform_common import Transform
 from thunder.extend import Executor
 from thunder.transforms.cudagraph import CUDAGraphTransform
+from torch.fx import GraphModule
 
 from thunder_contracts._compat import claiming as _claiming
 from thunder_contracts._compat import compilation as _compilation
@@ -33,6 +35,9 @@ from thunder_contracts.semantics.stale_parameters import follow_parameters
 from thunder_contracts.state import TraceState
 
 T = TypeVar("T")
+
+_MANY_COMPILATIONS = 8
+"""As Dynamo's default `recompile_limit`."""
 
 
 class ContractTransform(Transform):
@@ -93,6 +98,7 @@ class ContractTransform(Transform):
         if _tag_of(computation_trace, TraceState):
             return prologue_trace, computation_trace, epilogue_trace
         load_plugins()
+        _warn_once_of_many_compilations()
         state = replace(self._new_state(executors_list), prologue=prologue_trace, epilogue=epilogue_trace)
         check_executors(computation_trace, executors_list, rebinding(state))
         trace = before_claiming(computation_trace, state)
@@ -141,6 +147,18 @@ class ContractTransform(Transform):
 
 def _tag_of(trace: TraceCtx, kind: type[T]) -> T | None:
     return next((tag for tag in trace.tags if isinstance(tag, kind)), None)
+
+
+def _warn_once_of_many_compilations() -> None:
+    function, earlier = _compilation.traces_for_fixed_sizes()
+    if earlier == _MANY_COMPILATIONS:
+        name = getattr(function, "__qualname__", type(function).__name__)
+        subject = "One of Dynamo's graphs" if isinstance(function, GraphModule) else f"`{name}`"
+        warnings.warn(
+            f"{subject} has been compiled {earlier} times, and is being compiled again. Thunder does so for each new "
+            'size and Python number. If those vary, pass `cache="symbolic values"`, or pad to a few sizes.',
+            stacklevel=1,
+        )
 
 
 def _before_tracing() -> None:

@@ -31,6 +31,13 @@ def is_for_the_backend() -> bool:
     return FROM_BACKEND in getattr(compile_data.get_compile_data(), "compile_options", ())
 
 
+def traces_for_fixed_sizes() -> tuple[Callable[..., Any], int]:
+    """Return the function or module being compiled, and how many traces for fixed sizes and numbers it has so far."""
+    data, stats = compile_data._compile_data.get()
+    is_fixed = data.cache_option is thunder.CACHE_OPTIONS.CONSTANT_VALUES
+    return data.fn, len(stats.interpreter_cache) if is_fixed else 0
+
+
 def transforms_in_use() -> list[Any]:
     return list(getattr(compile_data.get_compile_data(), "transforms", ()))
 
