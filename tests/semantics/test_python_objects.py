@@ -371,6 +371,29 @@ def test_an_assignment_to_a_global_or_outer_variable_is_refused_and_one_to_an_in
     assert thunder.jit(counts_inside, transforms=[ContractTransform()])(torch.ones(2)).tolist() == [2, 2]
 
 
+@pytest.mark.parametrize("is_nested", [False, True])
+@pytest.mark.parametrize(
+    ("kind", "change"),
+    [(list, lambda c: c.append(1)), (dict, lambda c: c.update(n=1)), (set, lambda c: c.add(1))],
+    ids=["list", "dict", "set"],
+)
+def test_a_change_to_a_default_argument_is_refused_and_undone_but_a_read_is_not(kind, change, is_nested):
+    default = kind()
+
+    class Counter(nn.Module):
+        def forward(self, x, changes=False, *, seen=default):
+            if changes:
+                change(seen)
+            return x + len(seen)
+
+    model = Counter()
+    compiled = jit((lambda *args: model(*args)) if is_nested else model)
+    assert compiled(torch.ones(2)).tolist() == [1, 1]
+    with pytest.raises(ContractError, match=r"default argument of `.*forward`"):
+        compiled(torch.ones(2), True)
+    assert not default
+
+
 def test_a_parameter_that_was_none_for_a_while_is_followed_again():
     compiled, x = thunder.jit(model := nn.Linear(2, 2), transforms=[ContractTransform()]), torch.ones(2)
     compiled(x)

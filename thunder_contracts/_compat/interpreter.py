@@ -13,6 +13,7 @@ from copy import copy
 from dataclasses import is_dataclass
 from dis import Instruction
 from functools import partial
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -330,6 +331,20 @@ def _find_global(table: Wrapped, name: Wrapped) -> Any:
     return _stock_find_global(table, name)
 
 
+def before_functions(prepare: Callable[[FunctionType], None]) -> None:
+    """Call `prepare` with each of the user's functions from before the call, as the interpreter enters it."""
+    jit_ext.get_jit_ctx().prepare_function = prepare
+
+
+def _enter(compiling: Any, running: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    prepare = getattr(jit_ext._jit_ctx.get(None), "prepare_function", None)
+    if prepare and not function.value.__code__.co_filename.startswith(_LIBRARIES) and is_input(function):
+        prepare(function.value)
+    return _stock_enter(compiling, running, function, *args, **kwargs)
+
+
+_stock_enter = interpreter._setup_frame_and_run_python_function
+interpreter._setup_frame_and_run_python_function = _enter
 _stock_find_global, interpreter.globals_lookup = interpreter.globals_lookup, _find_global
 # Thunder has no hook between the end of the function and the making of its epilogue.
 _stock_replay, jit_ext.process_recorded_modifications = jit_ext.process_recorded_modifications, _replay

@@ -63,6 +63,7 @@ def trace_objects_as_python(repairs: bool) -> None:
     _interpreter.before_instructions({"STORE_GLOBAL", "DELETE_GLOBAL", "STORE_DEREF", "DELETE_DEREF"}, _refuse_outer)
     _interpreter.intercept(next, _refuse_iterator)
     _interpreter.after_instructions({"LOAD_GLOBAL", "LOAD_DEREF", "LOAD_ATTR"}, objects.guard_read)
+    _interpreter.before_functions(objects.note_defaults)
     _interpreter.complete_epilogue(objects.replay, objects.rebuild)
 
 
@@ -76,6 +77,7 @@ class _Objects:
         self._classes: dict[type, dict[str, Any]] = {}
         self._rebuilt: dict[int, Proxy] = {}
         self._read: dict[int, Wrapped] = {}
+        self._defaults: dict[int, tuple[FunctionType, Any, Any]] = {}
         self._new: list[Wrapped] = []  # Thunder forgets the origin of a value that only a dict's literal holds.
 
     def create(self, stock: Stock, /, *args: Wrapped, **kwargs: Wrapped) -> Any:
@@ -158,6 +160,20 @@ class _Objects:
         elif type(found.value) in (list, tuple, dict) and id(found) not in self._containers:
             _interpreter.guard(prims.check_len, found, len(found.value))
 
+    def note_defaults(self, function: FunctionType) -> None:
+        """Remember each container that is the default of a parameter. Thunder takes it for a constant."""
+        for default in (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()):
+            if isinstance(default, (*_CHANGES, *_UNREPEATED_CHANGES)):
+                self._defaults.setdefault(id(default), (function, default, copy(default)))
+
+    def _refuse_changed_defaults(self) -> None:
+        changed = [noted for noted in self._defaults.values() if _item_ids(noted[1]) != _item_ids(noted[2])]
+        for _, default, before in changed:
+            _fill(default, before)
+        if changed:
+            what = f"a default argument of `{changed[0][0].__qualname__}`; keep it in an attribute"
+            raise ContractError(f"thunder.jit cannot repeat a change to {what}. {USE_THE_BACKEND}")
+
     def _write(self, owner: Wrapped, name: Wrapped, value: Wrapped | None) -> Wrapped:
         self._note(owner, name, value)
         _interpreter.set_in_copy(owner, name, value)
@@ -189,6 +205,7 @@ class _Objects:
 
     def replay(self, stock: Stock, epilogue: TraceCtx) -> None:
         try:
+            self._refuse_changed_defaults()
             _replay_buffers(stock)
             with tracectx(epilogue):
                 _interpreter.redirect_buffer_writes(_store_buffer)
@@ -233,6 +250,11 @@ class _Objects:
             if _is_constant(value):
                 return _held(value)
             raise _cannot_outlive(value) from error
+
+
+def _item_ids(container: Any) -> list[int]:
+    ids = [id(item) for item in (*container, *(container.values() if isinstance(container, dict) else ()))]
+    return sorted(ids) if isinstance(container, set) else ids
 
 
 def _refuse_change(stock: Stock, container: Wrapped, /, *args: Wrapped) -> Any:
