@@ -167,11 +167,13 @@ class _Objects:
                 self._defaults.setdefault(id(default), (function, default, copy(default)))
 
     def _refuse_changed_defaults(self) -> None:
-        changed = [noted for noted in self._defaults.values() if _item_ids(noted[1]) != _item_ids(noted[2])]
-        for _, default, before in changed:
-            _fill(default, before)
+        changed = []
+        for function, default, before in self._defaults.values():
+            if _item_ids(default) != _item_ids(before):
+                _fill(default, before)
+                changed.append(function)
         if changed:
-            what = f"a default argument of `{changed[0][0].__qualname__}`; keep it in an attribute"
+            what = f"a default argument of `{changed[0].__qualname__}`; keep it in an attribute"
             raise ContractError(f"thunder.jit cannot repeat a change to {what}. {USE_THE_BACKEND}")
 
     def _write(self, owner: Wrapped, name: Wrapped, value: Wrapped | None) -> Wrapped:
