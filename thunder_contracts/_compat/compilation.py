@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from itertools import dropwhile
 from traceback import walk_stack
 from typing import Any
@@ -11,8 +10,7 @@ from weakref import WeakSet
 
 import thunder
 import thunder.torch as ltorch
-import torch
-from thunder.core import compile_data, dtypes, interpreter, jit_ext, prims
+from thunder.core import compile_data, interpreter, jit_ext, prims
 from thunder.core.codeutils import SigInfo
 from thunder.core.proxies import Proxy, TensorProxy
 from thunder.core.symbol import BoundSymbol
@@ -170,7 +168,7 @@ def calls_under_no_grad(trace: TraceCtx) -> list[BoundSymbol]:
         return bsym.sym.executor is not None and not bsym.flat_proxy_outs
 
     enabled, modes = thunder._get_cache_info()["is_grad_enabled"], []
-    for bsym in _as_written(_traces()[0].bound_symbols):
+    for bsym in calls_as_written():
         if bsym.sym == ltorch._set_grad_enabled_with_warning:
             enabled = bsym.args[0]
         elif is_silent(bsym):
@@ -181,6 +179,11 @@ def calls_under_no_grad(trace: TraceCtx) -> list[BoundSymbol]:
     return [bsym for bsym, enabled in zip(calls, modes) if not enabled]
 
 
+def calls_as_written() -> Iterator[BoundSymbol]:
+    """Yield the calls of the first trace, which still has those that switch a mode."""
+    yield from _as_written(_traces()[0].bound_symbols)
+
+
 def _as_written(bsyms: Sequence[BoundSymbol]) -> Iterator[BoundSymbol]:
     for bsym in bsyms:
         yield from _as_written(bsym.subsymbols) if bsym.sym == ltorch.checkpoint else (bsym,)
@@ -189,58 +192,6 @@ def _as_written(bsyms: Sequence[BoundSymbol]) -> Iterator[BoundSymbol]:
 def has_switched_gradients_off() -> bool:
     """Return whether the function being traced was called with gradients on, and has them off by now."""
     return thunder._get_cache_info()["is_grad_enabled"] and not compile_data.get_compile_data().is_grad_enabled
-
-
-def callers_autocast() -> dict[str, torch.dtype]:
-    """Return the dtype that the caller's autocast casts to, by the type of device. It is empty if that is off."""
-    return {device: torch.get_autocast_dtype(device) for device in ("cpu", "cuda") if torch.is_autocast_enabled(device)}
-
-
-def entered(
-    state: Mapping[str, torch.dtype], device: str, dtype: Any = None, enabled: bool = True, *rest: Any
-) -> dict[str, torch.dtype]:
-    """Return what `state` becomes inside a `torch.autocast` with these arguments."""
-    device = device.partition(":")[0]
-    others = {name: its for name, its in state.items() if name != device}
-    dtype = torch.get_autocast_dtype(device) if dtype is None else dtypes.to_torch_dtype(dtype)
-    return {**others, device: dtype} if enabled else others
-
-
-def autocast_dtype(device: str) -> Any:
-    """Return the dtype of the autocast that the function being traced is in by now, or None."""
-    dtype = compile_data.get_compile_data().autocast_stack.get_dtype_for_device_if_enabled(device)
-    return None if dtype is None else dtypes.to_dtype(dtype)
-
-
-def set_autocast(state: Mapping[str, torch.dtype]) -> None:
-    """Make `state` all that Thunder knows of autocast."""
-    stack = compile_data.get_compile_data().autocast_stack
-    stack.stack.clear()
-    for device, dtype in state.items():
-        stack.push(device, dtypes.to_dtype(dtype), True)
-
-
-@contextmanager
-def autocast(state: Mapping[str, torch.dtype]) -> Iterator[None]:
-    set_autocast(state)
-    try:
-        yield
-    finally:
-        set_autocast({})
-
-
-def autocast_by_tensor() -> dict[str, dict[str, torch.dtype]]:
-    """Return the autocast state in which each tensor was made, by name, for those that were made under autocast."""
-    states = [callers_autocast()]
-    found: dict[str, dict[str, torch.dtype]] = {}
-    for bsym in _as_written(_traces()[0].bound_symbols):
-        if bsym.sym == ltorch.autocast_enter:
-            states.append(entered(states[-1], *bsym.args))
-        elif bsym.sym == ltorch.autocast_exit:
-            states = states[:-1] or states
-        elif states[-1]:
-            found.update((output.name, states[-1]) for output in bsym.flat_proxy_outs)
-    return found
 
 
 def inputs_with_grad(trace: TraceCtx) -> list[Proxy]:

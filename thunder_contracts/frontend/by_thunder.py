@@ -15,6 +15,7 @@ from thunder.core.proxies import TensorProxy
 from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx
 
+from thunder_contracts._compat import autocast as _autocast
 from thunder_contracts._compat import compilation as _compilation
 from thunder_contracts._compat import entries as _entries
 from thunder_contracts._compat import fakes as _fakes
@@ -171,7 +172,7 @@ def _casts_to_try(call: Rehearsal) -> Iterator[torch.dtype | None]:
     if (
         result is None
         or call.written
-        or result.device.type not in _compilation.callers_autocast()
+        or result.device.type not in _autocast.callers_autocast()
         or result.dtype not in _AUTOCAST
         or all(t.dtype is result.dtype for t in call.tensors if t.dtype in _AUTOCAST)
     ):

@@ -21,6 +21,7 @@ from thunder.core.pytree import tree_iter, tree_map
 from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx
 
+from thunder_contracts._compat import autocast as _autocast
 from thunder_contracts._compat import compilation as _compilation
 from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts._compat import torch as _torch
@@ -35,13 +36,13 @@ WRITTEN_CAST = "the program's own cast"
 
 def forget_earlier_autocast(repairs: bool) -> None:
     if repairs:
-        _compilation.set_autocast(_compilation.callers_autocast())
+        _autocast.set_autocast(_autocast.callers_autocast())
 
 
 def cast_as_torch(trace: TraceCtx, state: TraceState) -> TraceCtx:
     """Give each result the dtype that torch's autocast gives it, and trace anew whatever then gets another dtype."""
-    _compilation.set_autocast({})
-    if regions := _compilation.autocast_by_tensor():
+    _autocast.set_autocast({})
+    if regions := _autocast.autocast_by_tensor():
         trace = _with_torchs_dtypes(trace, regions)
     for bsym in trace.bound_symbols:
         if {prim.sym.id for prim in primitives(bsym)} - {PrimIDs.SHAPE} == {PrimIDs.CONVERT_ELEMENT_TYPE}:
@@ -77,7 +78,7 @@ def _with_torchs_dtypes(trace: TraceCtx, regions: Mapping[str, Mapping[str, torc
 
 def miscast_calls(trace: TraceCtx, state: TraceState) -> Iterator[BoundSymbol]:
     """Yield the calls that have another dtype than in torch, or that autodiff would cast though autocast is off."""
-    regions, outer = _compilation.autocast_by_tensor(), _compilation.callers_autocast()
+    regions, outer = _autocast.autocast_by_tensor(), _autocast.callers_autocast()
     known: dict[object, torch.dtype | None] = {}
     for bsym in trace.bound_symbols if regions or outer else ():
         for first in islice(filter(_is_eligible, tensors_in(bsym.output)), 1):
@@ -105,10 +106,10 @@ def _called(bsym: BoundSymbol, region: Mapping[str, torch.dtype], wanted: torch.
     def cast(leaf: Any) -> Any:
         return ltorch.to(leaf, wanted) if _is_eligible(leaf) and _thunder.to_torch(leaf.dtype) != wanted else leaf
 
-    with _compilation.autocast(region), _thunder.scratch_trace(bsym):
+    with _autocast.autocast(region), _thunder.scratch_trace(bsym):
         first = next(tensors_in(bsym.sym(*bsym.args, **bsym.kwargs)))
     if _needs_no_cast(bsym, first, wanted):
-        with _compilation.autocast(region):
+        with _autocast.autocast(region):
             return bsym.sym(*bsym.args, **bsym.kwargs)
     return bsym.sym(*tree_map(cast, bsym.args), **tree_map(cast, bsym.kwargs))
 

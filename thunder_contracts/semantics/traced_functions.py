@@ -17,6 +17,7 @@ from thunder.core.proxies import TensorProxy
 from thunder.core.pytree import tree_map
 from thunder.core.symbol import Symbol
 
+from thunder_contracts._compat import autocast as _autocast
 from thunder_contracts._compat import compilation as _compilation
 from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts.fixups.eager_strides.queries import layout_queries
@@ -70,7 +71,7 @@ def _attention(
         query, scale = ltorch.neg(query), -scale
     symbol = ltorch.scaled_dot_product_attention
     if attn_mask is not None and dtypes.is_float_dtype(attn_mask.dtype):
-        if autocast := _compilation.autocast_dtype(query.device.type):
+        if autocast := _autocast.autocast_dtype(query.device.type):
             attn_mask = attn_mask if attn_mask.dtype in (autocast, dtypes.float64) else ltorch.to(attn_mask, autocast)
         elif attn_mask.dtype.bytes > query.dtype.bytes == 2:
             symbol, attn_mask = with_float32_mask, ltorch.to(attn_mask, dtypes.float32)

@@ -7,7 +7,7 @@ import torch
 from thunder.core.prims import PrimIDs
 from thunder.core.symbol import BoundSymbol
 
-from thunder_contracts._compat import compilation as _compilation
+from thunder_contracts._compat import autocast as _autocast
 from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts.contracts.builtin.from_primitives import fresh_unless_viewed, written_positions
 from thunder_contracts.contracts.builtin.torch_capture import CAPTURE_OF_SUBSYMBOLS
@@ -28,7 +28,7 @@ def _without_autocast(region: Callable[..., Any], *args: Any) -> Any:
 
 def _would_be_cast(later: Sequence[BoundSymbol]) -> bool:
     later_prims = (prim for bsym in later if not bsym.sym.is_fusion for prim in primitives(bsym))
-    return bool(_compilation.callers_autocast()) and any(prim.sym.id in _PRODUCTS for prim in later_prims)
+    return bool(_autocast.callers_autocast()) and any(prim.sym.id in _PRODUCTS for prim in later_prims)
 
 
 CONTRACTS = [
