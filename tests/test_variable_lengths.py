@@ -14,7 +14,7 @@ from thunder.extend import ImplInfo
 from thunder_contracts import ContractsBackend, ContractTransform, explain
 from thunder_contracts.examples.cpu_attention import cpu_attention_ex
 from thunder_contracts.examples.gpt import GPT, Attention
-from thunder_contracts.kernels.attention.declined import InTorch, reason_against
+from thunder_contracts.kernels.attention.declined import InTorch, is_declined
 from thunder_contracts.kernels.attention.problem import Problem
 
 
@@ -72,8 +72,8 @@ def test_a_size_that_cudnn_declines_runs_in_torch():
     q, k, v, gradient = (torch.randn(2, 2, length, 8, requires_grad=True) for length in (5, 1, 1, 5))
     operands = tuple((t.shape, t.stride(), 0) for t in (q, k, v))
     problem = Problem(0, torch.float32, operands, None, None, 0.0, False, None, (None,), True)
-    plan, expected = InTorch(problem, reason_against(problem)), v.expand(q.shape)
-    assert "single key" in reason_against(problem)
+    plan, expected = InTorch(problem), v.expand(q.shape)
+    assert is_declined(problem)
     out, stats = plan.run(q, k, v, None, None)
     actual = plan.run(q, k, v, None, None, out, stats, gradient)
     torch.testing.assert_close([out, *actual[2:]], [expected, *torch.autograd.grad(expected, v, gradient), None])

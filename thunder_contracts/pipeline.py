@@ -22,6 +22,7 @@ from thunder_contracts.fixups.placement import place_tensors
 from thunder_contracts.fixups.producer_layouts import order_outputs
 from thunder_contracts.fixups.prologue import guard_assumptions
 from thunder_contracts.fixups.reroute import decline_operators, decline_symbols
+from thunder_contracts.fixups.varying import compute_sizes
 from thunder_contracts.graphs.modes import capture_graphs
 from thunder_contracts.ir.sources import source_of, tag_origins
 from thunder_contracts.kernels.attention.rebind import rebind_attention
@@ -42,6 +43,7 @@ from thunder_contracts.semantics.leave_to_torch import certain_faults, leave_to_
 from thunder_contracts.semantics.library_operators import enforce_inside_calls
 from thunder_contracts.semantics.python_objects import trace_objects_as_python
 from thunder_contracts.semantics.split_graphs import compile_other_parts_for_each_size, single_results
+from thunder_contracts.semantics.symbolic.retrace import with_guarded_sizes
 from thunder_contracts.semantics.traced_functions import replace_functions
 from thunder_contracts.semantics.unused_results import Variants
 from thunder_contracts.semantics.writes.in_place import (
@@ -107,6 +109,7 @@ BEFORE_CLAIMING = [
     Pass(choose_fuser, "Every install has Inductor, and few have nvFuser"),
     Pass(inline_checkpoints, "The other passes must see inside a checkpoint"),
     Pass(cast_as_torch, "Thunder's autocast covers fewer operators than torch's", due=miscast_calls),
+    Pass(with_guarded_sizes, "Thunder does not check what it has assumed of a symbolic size"),
     Pass(keep_original, "Eager's strides follow from the program as it was written", when=always),
     Pass(decompose, "Thunder's decomposition or gradient rule differs from torch's", due=wrongly_decomposed),
     Pass(rebind_losses, "A loss needs no float32 copy of its logits", when=rebinding),
@@ -133,6 +136,7 @@ BEFORE_CLAIMING = [
 
 AFTER_FUSION = [
     Pass(match_forward_and_backward, "Autograd would pass zeros where eager passes nothing", replans=True),
+    Pass(compute_sizes, "A size that varies has been a constant so far", replans=True),
     Pass(unshare_targets, "Thunder may have merged a tensor that is written with an equal one", replans=True),
     Pass(enforce_inside_calls, "A call that torch runs may call custom operators", when=always, replans=True),
     # Producers give what is needed

@@ -14,6 +14,7 @@ from thunder.extend import Executor
 from thunder_contracts._compat import execution as _execution
 from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts.contracts.contract import Contract
+from thunder_contracts.ir.sizes import Symbols
 from thunder_contracts.ir.sources import Origin
 from thunder_contracts.ir.symbols import structure_of
 from thunder_contracts.options import Options
@@ -33,6 +34,7 @@ class TraceState:
         executors: Those of the compilation, in order of priority.
         contract_of: The contract that covers a symbol.
         symbolic: Whether the trace serves many sizes and numbers.
+        symbols: If so, what its sizes depend on. An audit leaves Thunder's own symbolic sizes, and has none.
         precedes_thunders_graphs: Whether Thunder's `CUDAGraphTransform` comes later, and so does the capturing.
         has_last_word: Whether no later transform changes the executable traces, so that they may have variants.
         record: What `explain` will read. Forward and backward have one each.
@@ -52,6 +54,7 @@ class TraceState:
     executors: Sequence[Executor]
     contract_of: Callable[[Symbol], Contract | None]
     symbolic: bool
+    symbols: Symbols | None
     precedes_thunders_graphs: bool
     has_last_word: bool
     record: Record
@@ -82,9 +85,9 @@ class TraceState:
     def has_automatic_graphs(self) -> bool:
         """Whether CUDA graphs are captured where they help.
 
-        With symbolic sizes, a graph's memory is not known. With `verify`, the host always seems to be the limit.
+        With `verify`, the host always seems to be the limit.
         """
-        return self.options.cuda_graphs == "auto" and self.has_last_word and not (self.symbolic or self.options.verify)
+        return self.options.cuda_graphs == "auto" and self.has_last_word and not self.options.verify
 
     @property
     def may_get_graphs(self) -> bool:

@@ -22,11 +22,13 @@ from torch.fx import GraphModule
 from thunder_contracts._compat import claiming as _claiming
 from thunder_contracts._compat import compilation as _compilation
 from thunder_contracts._compat import dynamo as _dynamo
+from thunder_contracts._compat import symbolic_values as _symbolic_values
 from thunder_contracts._compat.versions import check_executors
 from thunder_contracts.contracts.registry import contract_of, load_plugins
 from thunder_contracts.errors import ContractError
 from thunder_contracts.graphs.layers import Layers
 from thunder_contracts.graphs.pool import Pools
+from thunder_contracts.ir.sizes import Symbols
 from thunder_contracts.options import Graphs, Options
 from thunder_contracts.pipeline import BEFORE_TRACING, after_fusion, before_claiming, rebinding
 from thunder_contracts.report.record import Mode, Record
@@ -99,7 +101,9 @@ class ContractTransform(Transform):
             return prologue_trace, computation_trace, epilogue_trace
         load_plugins()
         _warn_once_of_many_compilations()
-        state = replace(self._new_state(executors_list), prologue=prologue_trace, epilogue=epilogue_trace)
+        state = replace(
+            self._new_state(computation_trace, executors_list), prologue=prologue_trace, epilogue=epilogue_trace
+        )
         check_executors(computation_trace, executors_list, rebinding(state))
         trace = before_claiming(computation_trace, state)
         return state.prologue, trace, state.epilogue
@@ -110,16 +114,22 @@ class ContractTransform(Transform):
         if _tag_of(computation_trace, Record):
             return computation_trace
         _claiming.restore_executors()
-        earlier = _tag_of(computation_trace, TraceState) or self._new_state(executors_list)
-        return after_fusion(computation_trace, earlier)
+        earlier = _tag_of(computation_trace, TraceState) or self._new_state(computation_trace, executors_list)
+        if earlier.symbols:
+            _symbolic_values.suspend()
+        try:
+            return after_fusion(computation_trace, earlier)
+        finally:
+            _symbolic_values.resume()
 
-    def _new_state(self, executors: Sequence[Executor]) -> TraceState:
-        options = self._options_in_force()
+    def _new_state(self, trace: TraceCtx, executors: Sequence[Executor]) -> TraceState:
+        options, symbols = self._options_in_force(), _tag_of(trace, Symbols)
         state = TraceState(
             options,
             executors,
             contract_of,
-            symbolic=using_symbolic_values(),
+            symbolic=using_symbolic_values() or symbols is not None,
+            symbols=symbols,
             precedes_thunders_graphs=self._precedes_thunders_graphs(),
             has_last_word=_compilation.has_last_word(),
             record=Record(options.mode),
@@ -167,6 +177,7 @@ def _before_tracing() -> None:
         with suppress(ContractError):  # The interpreter would wrap it in its own error. The next hook raises it.
             load_plugins()
         _claiming.restore_executors()  # The last compilation may have raised before it could.
+        _symbolic_values.resume()
         for prepare in BEFORE_TRACING:
             prepare(transform._options_in_force().mode != "audit")
 

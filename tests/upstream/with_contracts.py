@@ -7,8 +7,8 @@ import thunder
 
 from thunder_contracts import ContractTransform
 
-NAMES_THUNDERS_BINDING = "::test_cudnn_sdpa "
-"""This test asserts that the trace has Thunder's own cuDNN operator, which is the very thing that `rebind` replaces."""
+NAME_THUNDERS_BINDING = ("::test_cudnn_sdpa ", "::test_cudnn_sdpa_NumberProxy_dropout ")
+"""These assert that the trace has Thunder's own cuDNN operator, which is the very thing that `rebind` replaces."""
 
 _jit = thunder.jit
 
@@ -17,9 +17,8 @@ _jit = thunder.jit
 def jit(function, /, *, transforms=None, **options):
     transforms = list(transforms or ())
     if not any(isinstance(transform, ContractTransform) for transform in transforms):  # `add_transform` jits anew.
-        transforms.insert(
-            0, ContractTransform(rebind=NAMES_THUNDERS_BINDING not in os.environ.get("PYTEST_CURRENT_TEST", ""))
-        )
+        test = os.environ.get("PYTEST_CURRENT_TEST", "")
+        transforms.insert(0, ContractTransform(rebind=not any(name in test for name in NAME_THUNDERS_BINDING)))
     return _jit(function, transforms=transforms, **options)
 
 

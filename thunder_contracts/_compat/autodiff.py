@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import thunder.torch as ltorch
-from thunder.core import transforms, vjp_utils
+from thunder.core import transforms
 from thunder.core.proxies import Proxy
 from thunder.core.symbol import BoundSymbol, BoundSymbolTag, Symbol
 from thunder.core.trace import TraceCtx, detached_trace, from_trace
@@ -43,12 +43,13 @@ def is_constant(bsym: BoundSymbol) -> bool:
     return BoundSymbolTag.BACKWARD in bsym.tags or is_constant_for_vjp(bsym)
 
 
-def also_saving(forward: TraceCtx, tensors: Sequence[Proxy]) -> TraceCtx:
-    """Return the executable trace of forward with `tensors` saved after the others."""
+def also_saving(forward: TraceCtx, proxies: Sequence[Proxy]) -> TraceCtx:
+    """Return the executable trace of forward with some tensors and numbers saved after the others of their kind."""
+    *bsyms, ending = forward.bound_symbols
+    data, (tensors, others) = ending.args
+    saved = transforms._split_saved_for_backward_into_tensors_and_other([*tensors, *others, *proxies])
     result = from_trace(forward)
-    result.bound_symbols = list(forward.bound_symbols)
-    saved = vjp_utils.get_saved_for_backward_tensors(forward)
-    vjp_utils.set_saved_for_backward_tensors(result, [*saved, *tensors])
+    result.bound_symbols = [*bsyms, ending.from_bsym(args=(data, tuple(map(tuple, saved))))]
     return del_last_used(result)
 
 
@@ -57,5 +58,5 @@ def unpacking_all(backward: TraceCtx, also_saved: Sequence[Proxy]) -> TraceCtx:
     result = from_trace(backward)
     result.bound_symbols = [bsym for bsym in backward.bound_symbols if bsym.sym != clear_mutable_collection]
     tensors, others = backward.args[0]
-    transforms._update_backward_with_new_saved_for_backward(result, [*tensors, *also_saved, *others])
+    transforms._update_backward_with_new_saved_for_backward(result, [*tensors, *others, *also_saved])
     return del_last_used(result, clear_mutable_collections=True)

@@ -10,7 +10,7 @@ from itertools import compress
 
 import thunder.torch as ltorch
 import torch
-from thunder.core import compile_data, prims
+from thunder.core import compile_data
 from thunder.core.symbol import BoundSymbol, Symbol
 from thunder.core.trace import TraceCtx, from_trace, get_tracectx
 from thunder.executors import pythonex, torchex
@@ -48,9 +48,7 @@ def claimed_by_torch(trace: TraceCtx, executors: Sequence[Executor]) -> list[Bou
 
 
 def claimed_by_torch_alone(bsym: BoundSymbol) -> BoundSymbol:
-    """Return the executable form of `prims.shape` or `prims.full`. Thunder's own fails on zeros with no axes."""
-    if bsym.sym is prims.shape:
-        return pythonex.ex.implmap[bsym.sym.id].symbol.bind(*bsym.args, output=bsym.output)
+    """Return the executable form of `prims.full`. Thunder's own fails on zeros with no axes."""
     options = {"device": torch.device(bsym.output.device.device_str()), "dtype": to_torch(bsym.output.dtype)}
     return torchex.full.bind(*bsym.args, **options, output=bsym.output)
 
@@ -94,6 +92,13 @@ def with_veto(
         copied.can_execute_or_fuse = lambda bsym: (
             not is_vetoed(bsym) and executor.can_execute_or_fuse(bsym) and copied.can_fuse(bsym)
         )
+    return copied
+
+
+def with_checker(executor: Executor, checker: Callable[[BoundSymbol], bool]) -> Executor:
+    """Return a copy of `executor` that claims what `checker` accepts."""
+    copied = copy.copy(executor)
+    copied.can_execute = checker
     return copied
 
 

@@ -31,10 +31,10 @@ from thunder_contracts._compat.thunder import scratch_trace
 
 
 @contextmanager
-def compiling(jitted: Any, tensors: Sequence[torch.Tensor], symbolic: bool) -> Iterator[None]:
+def compiling(jitted: Any, tensors: Sequence[torch.Tensor]) -> Iterator[None]:
     """Enter a compilation of a result of `thunder.jit`. It looks for shared memory among `tensors`."""
     data, stats = thunder.compile_data(jitted), thunder.compile_stats(jitted)
-    data.cache_option = thunder.CACHE_OPTIONS.SYMBOLIC_VALUES if symbolic else thunder.CACHE_OPTIONS.CONSTANT_VALUES
+    data.cache_option = thunder.CACHE_OPTIONS.CONSTANT_VALUES
     token = thunder._cache_info_ctx.set({})
     language = langctxs.set_langctx(langctxs.resolve_language(langctxs.Languages.TORCH))
     try:

@@ -101,21 +101,19 @@ def handing_over(bsyms: Sequence[BoundSymbol]) -> list[BoundSymbol]:
     return result
 
 
-def unfused(fusion: BoundSymbol) -> Callable[..., Any]:
-    """Return a function that runs a fusion's subsymbols in torch. This needs no compilation to be under way."""
+def claimed_by_torch(fusion: BoundSymbol, subsymbols: Sequence[BoundSymbol]) -> TraceCtx:
+    """Return a trace in which torch runs `subsymbols`, and returns what `fusion` does."""
     trace = TraceCtx()
     trace.names.update(_names_in([fusion]))
-    trace.bound_symbols = [*fusion.subsymbols, prims.python_return.bind(list(fusion.output), output=None)]
+    trace.bound_symbols = [*subsymbols, prims.python_return.bind(list(fusion.output), output=None)]
 
     @thunder._with_cache_info_ctx
-    def claimed() -> list[BoundSymbol]:
+    def claimed() -> TraceCtx:
         thunder._get_cache_info().update(default_dtype=torch.get_default_dtype(), default_device=torch.device("cpu"))
-        # With symbolic sizes, the first round adds arithmetic on them.
-        return reduce(_transform_for_operator_executor_execution, [[torchex.ex, pythonex.ex]] * 3, trace).bound_symbols
+        # The first round may add arithmetic on numbers.
+        return reduce(_transform_for_operator_executor_execution, [[torchex.ex, pythonex.ex]] * 2, trace)
 
-    *bsyms, ending = claimed()
-    function, _ = compile_bsyms(f"unfused_{fusion.sym.name}", bsyms, fusion.args, ending.args[0])
-    return lambda *args: function([args])
+    return claimed()
 
 
 def sharing_kernels(fusion: Any, equal: Any) -> Callable[..., Any]:

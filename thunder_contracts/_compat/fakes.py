@@ -1,8 +1,8 @@
-"""The private parts of fake tensors and symbolic sizes: running a call without data, and seeing what it dispatches."""
+"""The private parts of fake tensors: running a call without data, and seeing what it dispatches."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
@@ -13,9 +13,9 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental import symbolic_shapes
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
-from torch.utils._sympy.printers import PythonPrinter
 
-SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+from thunder_contracts._compat.shapes import env_of, is_symbolic
+
 TRITON_LAUNCH = triton_kernel_wrap.triton_kernel_wrapper_mutation
 
 
@@ -101,9 +101,7 @@ def is_higher_order(function: object) -> bool:
 @contextmanager
 def faking(examples: Sequence[Any]) -> Iterator[None]:
     """Leave the caller's modes, and make new tensors fake. They may have the symbolic sizes of Dynamo's `examples`."""
-    modes = (example.fake_mode for example in examples if isinstance(example, FakeTensor))
-    symbols = (example.node.shape_env for example in examples if isinstance(example, SYMBOLIC))
-    sizes = next((mode.shape_env for mode in modes), None) or next(symbols, None) or symbolic_shapes.ShapeEnv()
+    sizes = env_of(examples) or symbolic_shapes.ShapeEnv()
     with (
         _disable_current_modes(),
         FakeTensorMode(shape_env=sizes, allow_non_fake_inputs=True) as mode,
@@ -137,28 +135,3 @@ def new_input(like: torch.Tensor, requires_grad: bool) -> torch.Tensor:
 def with_history(fake: torch.Tensor) -> torch.Tensor:
     """Return another tensor in the same memory, which requires a gradient and is no leaf."""
     return torch._C._functions.DelayedError("", 1)(fake.detach().requires_grad_())
-
-
-def value_of(number: Any) -> Any:
-    """Return what a symbolic number is in the call that is traced, or None if that depends on a tensor's values."""
-    return number.node.hint if isinstance(number, SYMBOLIC) else number
-
-
-def expression_of(number: Any) -> Any:
-    return number.node.expr
-
-
-def function_of(expression: Any) -> tuple[Callable[..., Any], list[Any]]:
-    """Return a function that computes a symbolic expression, and the symbols that it takes."""
-    symbols = sorted(expression.free_symbols, key=str)
-    source = f"lambda {', '.join(map(str, symbols))}: {PythonPrinter().doprint(expression)}"
-    return eval(source, dict(symbolic_shapes.SYMPY_INTERP)), symbols
-
-
-def is_symbolic(example: Any) -> bool:
-    return isinstance(example, (torch.Tensor, *SYMBOLIC)) and symbolic_shapes.has_free_symbols(example)
-
-
-def depends_on_values(example: torch.Tensor) -> bool:
-    """Return whether the sizes of a fake tensor depend on another tensor's values."""
-    return bool(symbolic_shapes.free_unbacked_symbols(tuple(example.shape)))

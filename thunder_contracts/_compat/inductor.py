@@ -10,15 +10,14 @@ from unittest import mock
 
 import torch
 from torch._dispatch.python import enable_python_dispatcher
-from torch._dynamo.source import LocalSource
 from torch._dynamo.utils import preserve_rng_state
 from torch._inductor import config, inductor_prims
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.fx.experimental import symbolic_shapes
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._python_dispatch import _disable_current_modes
 
+from thunder_contracts._compat import shapes as _shapes
 from thunder_contracts._compat.dynamo import compiling
 
 ALIGNMENT = 16
@@ -41,26 +40,33 @@ _SETTINGS = {
 def compile_function(
     function: Callable[..., Sequence[Any]],
     args: Sequence[Any],
-    varying: Sequence[Collection[int]],
+    shapes: Callable[..., Sequence[Sequence[Any]]],
+    are_sizes: Sequence[bool],
     any_layout: Collection[int],
 ) -> tuple[Callable[[list[Any]], Sequence[Any]], Callable[[Sequence[Any]], bool]]:
     """Return kernels for `function`, which take a list and empty it, and a test of the sizes and strides they serve.
 
     Args:
         function: Calls torch's operators, and writes to no argument.
-        args: Real tensors and integers. Each integer may vary.
-        varying: For each argument, the axes whose size may vary.
+        args: Real tensors, and then integers, which may vary.
+        shapes: Gives the shape of each tensor from the integers.
+        are_sizes: For each integer, whether it is the size of an axis.
         any_layout: The results whose strides Inductor may choose. The others get those that `function` gives them.
     """
     from torch._inductor import compile_fx, decomposition  # These take seconds to import.
     from torch._inductor.virtualized import V
 
-    mode = FakeTensorMode(shape_env=ShapeEnv(specialize_zero_one=True, duck_shape=False))
+    mode = FakeTensorMode(shape_env=(env := _shapes.new_env()))
     with _compiling(mode):
-        fakes = [_fake(mode, arg, axes, f"a{position}") for position, (arg, axes) in enumerate(zip(args, varying))]
+        tensors = args[: len(args) - len(are_sizes)]
+        integers = [_shapes.new_symbol(env, *pair) for pair in zip(args[len(tensors) :], are_sizes)]
+        fakes = [_fake(mode, *pair, bool(integers)) for pair in zip(tensors, shapes(*integers))] + integers
         # Inductor's cache can guard only on symbols that are arguments themselves.
-        numbers = _all_numbers(fakes)
-        lifted = [index for index, number in enumerate(numbers) if isinstance(number, torch.SymInt)]
+        numbers, given = _all_numbers(fakes), set(map(str, integers))
+        free = {
+            str(n): index for index, n in enumerate(numbers) if isinstance(n, torch.SymInt) and n.node.expr.is_Symbol
+        }
+        lifted = [index for name, index in free.items() if name not in given]
         inputs = [*fakes, *(numbers[index] for index in lifted)]
         with mode, enable_python_dispatcher():
             table = decomposition.select_decomp_table()
@@ -76,7 +82,8 @@ def compile_function(
         with V.set_fake_mode(mode):
             compiled: Any = compile_fx.compile_fx_inner(module, inputs, static_input_idxs=aligned)
         run = getattr(compiled, "current_callable", compiled)
-        return partial(_with_symbols, run, lifted) if lifted else run, _guard(mode, numbers)
+        holds = _shapes.guard_on(env, numbers)
+        return partial(_with_symbols, run, lifted) if lifted else run, lambda args: holds(*_all_numbers(args))
 
 
 def compile_graph(
@@ -133,18 +140,18 @@ def _compiling(mode: FakeTensorMode) -> Iterator[None]:
         yield
 
 
-def _fake(mode: FakeTensorMode, arg: Any, axes: Collection[int], name: str) -> Any:
-    source, sizes = LocalSource(name), mode.shape_env
-    assert sizes is not None
-    if not isinstance(arg, torch.Tensor):
-        symbol = sizes.create_unspecified_symbol(arg, source, DimDynamic.DYNAMIC)
-        return sizes.create_symintnode(symbol, hint=arg, source=source)
-    kinds = [DimDynamic.DYNAMIC if axis in axes else DimDynamic.STATIC for axis in range(arg.ndim)]
-    shape, strides, _ = sizes.create_symbolic_sizes_strides_storage_offset(
-        arg, source, symbolic_context=StatelessSymbolicContext(kinds)
-    )
+def _fake(mode: FakeTensorMode, arg: torch.Tensor, shape: Sequence[Any], may_vary: bool) -> torch.Tensor:
+    """Return a tensor with a symbolic `shape`. A stride steps over another axis, or else is a symbol of its own."""
+    assert mode.shape_env is not None
+    strides: list[Any] = list(arg.stride())
+    spans: dict[int, Any] = {0: 0, 1: 1}
+    for axis in sorted(range(arg.ndim), key=lambda axis: (arg.shape[axis] == 1, arg.stride(axis))) if may_vary else ():
+        stride = arg.stride(axis)
+        strides[axis] = spans[stride] if stride in spans else _shapes.new_symbol(mode.shape_env, stride, True)
+        spans.setdefault(stride * arg.shape[axis], strides[axis] * shape[axis])
+        spans.setdefault(stride, strides[axis])
     with mode:
-        fake = torch.empty_strided(shape, strides, dtype=arg.dtype, device=arg.device)
+        fake = torch.empty_strided(shape if may_vary else arg.shape, strides, dtype=arg.dtype, device=arg.device)
         # Inductor reads from the offset whether an address is aligned.
         return fake if not arg.data_ptr() % ALIGNMENT else _off_by_one(fake)
 
@@ -152,17 +159,6 @@ def _fake(mode: FakeTensorMode, arg: Any, axes: Collection[int], name: str) -> A
 def _off_by_one(fake: torch.Tensor) -> torch.Tensor:
     span = 1 + sum((size - 1) * stride for size, stride in zip(fake.shape, fake.stride()))
     return fake.new_empty(span + 1).as_strided(fake.shape, fake.stride(), 1)
-
-
-def _guard(mode: FakeTensorMode, symbols: Sequence[Any]) -> Callable[[Sequence[Any]], bool]:
-    assert mode.shape_env is not None
-    expression = mode.shape_env.produce_guards_expression(symbols, ignore_static=False) or "True"
-    code, names = compile(expression, "<guards>", "eval"), [f"t{index}" for index in range(len(symbols))]
-
-    def fits(args: Sequence[Any]) -> bool:
-        return eval(code, symbolic_shapes.SYMPY_INTERP, {"L": dict(zip(names, _all_numbers(args)))})
-
-    return fits
 
 
 def _all_numbers(args: Sequence[Any]) -> list[Any]:

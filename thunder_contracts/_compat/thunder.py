@@ -12,7 +12,7 @@ from typing import Any
 
 import thunder.torch as ltorch
 import torch
-from thunder.core import compile_data, dtypes, update_aliases
+from thunder.core import baseutils, compile_data, dtypes, update_aliases
 from thunder.core.prims import OpTags
 from thunder.core.proxies import Proxy, TensorProxy
 from thunder.core.symbol import BoundSymbol, Symbol
@@ -40,6 +40,21 @@ _signature = lru_cache(maxsize=4096)(inspect.signature)
 def shape_of(proxy: TensorProxy) -> tuple[Any, ...]:
     """Return a proxy's sizes. Unlike `.shape`, this never records an operation in the current trace."""
     return tuple(proxy._shape)
+
+
+def take_for_an_int(kind: type) -> None:
+    """Teach Thunder one of this package's classes, where `isinstance` is not how it knows an `int`.
+
+    Nothing changes for any other value. A trace shows these by their `repr`.
+    """
+
+    def numel(tensor: TensorProxy) -> Any:
+        return tensor._numel if type(tensor._numel) is kind else tensor.__getattr__("numel")
+
+    stock = dtypes._numberclass_to_numbertype
+    dtypes._numberclass_to_numbertype = lambda cls: int if cls is kind else stock(cls)
+    TensorProxy.numel = property(numel)
+    baseutils._printable_value_types[kind] = repr
 
 
 def has_function(bsym: BoundSymbol) -> bool:
@@ -91,15 +106,16 @@ def attach_functions(call_ctx: dict[str, Callable[..., Any]], bsym: BoundSymbol)
 
 
 @contextmanager
-def recording(trace: TraceCtx) -> Iterator[list[BoundSymbol]]:
+def recording(trace: TraceCtx, grad_enabled: bool = True) -> Iterator[list[BoundSymbol]]:
     """Collect the symbols called in this context, with names unique in `trace`, without adding them to it."""
     recorded: list[BoundSymbol] = []
-    with tracectx(trace), _grad_enabled():
+    with tracectx(trace), _grad_mode(grad_enabled):
+        depth = len(trace.scopes)
         trace.push_scope(recorded)
         try:
             yield recorded
         finally:
-            trace.pop_scope()
+            del trace.scopes[depth:]  # A symbol that raises leaves its own scope open.
 
 
 @contextmanager
@@ -120,14 +136,26 @@ def switches_a_mode(bsym: BoundSymbol) -> bool:
 
 
 @contextmanager
-def _grad_enabled() -> Iterator[None]:
-    """Keep Thunder from detaching new tensors, as it does if the traced function ended with gradients off."""
+def _grad_mode(enabled: bool) -> Iterator[None]:
+    """Say whether Thunder leaves new tensors attached. By itself it goes by how the traced function ended."""
     data = compile_data.get_compile_data() or SimpleNamespace(is_grad_enabled=True)
-    before, data.is_grad_enabled = data.is_grad_enabled, True
+    before, data.is_grad_enabled = data.is_grad_enabled, enabled
     try:
         yield
     finally:
         data.is_grad_enabled = before
+
+
+def with_formula(symbol: Symbol, formula: Callable[..., Any]) -> Callable[..., Any]:
+    """Return what traces a call of `symbol` with the subsymbols of `formula`, and does not run its meta function."""
+
+    def trace(*args: Any, **kwargs: Any) -> Any:
+        result = Symbol(symbol.name, formula)(*args, **kwargs)
+        scope = get_tracectx().peek_scope()
+        scope[-1] = rebound(scope[-1], sym=symbol)
+        return result
+
+    return trace
 
 
 def latest_bsym() -> BoundSymbol:

@@ -101,16 +101,21 @@ def kernel_settings() -> tuple[Any, ...]:
     return tuple([getter() for getter in _getters])
 
 
-def layout_checker(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
-    """Return a fast test that tensors have these types, sizes, strides and flags, under the same inference mode."""
+def layout_checker(tensors: Sequence[torch.Tensor], any_size: bool = False) -> Callable[..., bool]:
+    """Return a fast test that tensors have these types and flags, under the same inference mode.
+
+    They must also have these sizes and strides, unless `any_size` will do.
+    """
     # TensorGuards fails any call that holds one tensor twice, so repeats go to a checker of their own.
     firsts = {id(tensor): position for position, tensor in reversed(list(enumerate(tensors)))}
     is_first = [firsts[id(tensor)] == position for position, tensor in enumerate(tensors)]
     if not all(is_first):
         is_repeat = [not first for first in is_first]
-        one, other = (layout_checker(list(compress(tensors, mask))) for mask in (is_first, is_repeat))
+        one, other = (layout_checker(list(compress(tensors, mask)), any_size) for mask in (is_first, is_repeat))
         return lambda *given: one(*compress(given, is_first)) and other(*compress(given, is_repeat))
     sizes, strides = [list(t.shape) for t in tensors], [list(t.stride()) for t in tensors]
+    if any_size:
+        sizes = strides = [[None] * t.ndim for t in tensors]  # type: ignore[list-item]
     return TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check  # type: ignore[arg-type]
 
 

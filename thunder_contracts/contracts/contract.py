@@ -121,6 +121,10 @@ class Contract:
     """Whether every other call is kept from the executor and its checker. That changes no result, and is no reroute."""
     reads_lazy_bits: bool = False
     """Whether the operator goes through torch's dispatcher, which resolves a conjugate or negative view itself."""
+    checks_sizes: Literal["that vary", "as traced", "if fixed"] = "that vary"
+    """What an executor's checker gets of a call whose sizes vary: those, their first values, or nothing at all."""
+    computes_sizes: bool = False
+    """Whether a fusion works out its sizes that vary from their symbols. Any other gets each as an argument."""
     holds_tensors: Clause | None = None
     """The calls that may keep their arguments and results for later, unseen by the trace."""
     may_miscompile: bool = False

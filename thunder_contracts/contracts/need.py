@@ -10,6 +10,7 @@ from itertools import product
 from operator import and_
 from typing import Literal
 
+from thunder_contracts.ir.sizes import varies
 from thunder_contracts.ir.strides import Layout, Order, Shape, Strides, dense_strides, round_up
 
 
@@ -92,6 +93,11 @@ class Need:
     def widest_alignment(self) -> int:
         """An address matters only up to this."""
         return max([self.pointer_alignment, *(need.pointer_alignment for choice in self.choices for need in choice)])
+
+    @property
+    def names_a_size(self) -> bool:
+        """Whether it holds a size that varies, and so is another need at run time."""
+        return any(varies([*need.shapes, *need.views, *need.strides, *need.offset_limits]) for need in self.options())
 
     @property
     def converts(self) -> bool:

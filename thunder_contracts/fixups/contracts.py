@@ -16,5 +16,6 @@ register(
     own("restore_device", capture=_MOVES),
     own("announce", capture=_TELLS_THE_HOST),
     own("eager", capture=_TELLS_THE_HOST),
+    own("sizes", capture=not_capturable("it is arithmetic on the host")),
     own("conversion", gives=fresh),
 )

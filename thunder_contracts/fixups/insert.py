@@ -157,7 +157,7 @@ class _Rewriter:
     def _record_edges(self, planned: CallPlan, sites: dict[int, Site]) -> None:
         call = planned.call
         edges = {edge.demand.slot: edge for edge in planned.edges}
-        for slot in sorted({*edges, *sites} if call.decided_late else edges):
+        for slot in sorted({*edges, *sites} if call.decided_late or call.names_sizes else edges):
             edge, site = edges.get(slot), Site(call, slot, planned.producers[slot], self.direction)
             verdict = "guarded" if edge is None or edge.verdict is Verdict.UNKNOWN else edge.verdict.value
             requirement, layout = (edge.demand.requirement, edge.layout) if edge else (NOTHING, None)

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from operator import attrgetter
 from typing import Any
 
 import thunder.torch as ltorch
 import torch
-from thunder.core.prims import OpTags, PrimIDs
-from thunder.core.proxies import NumberProxy, TensorProxy
+from thunder.core.prims import PrimIDs
 from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx
 
@@ -21,7 +20,7 @@ from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts.errors import ContractError
 from thunder_contracts.ir.attention import Switches, current_switches
 from thunder_contracts.ir.primitives import at_any_depth
-from thunder_contracts.ir.proxies import static_shape, static_value, tensors_in
+from thunder_contracts.ir.proxies import tensors_in
 from thunder_contracts.ir.symbols import bind, with_bsyms
 from thunder_contracts.state import TraceState
 
@@ -34,7 +33,6 @@ def guard_assumptions(trace: TraceCtx, state: TraceState) -> TraceCtx:
     """Have the prologue check what the trace assumes and Thunder does not, in few calls."""
     assert state.prologue is not None
     bsyms = list(at_any_depth(trace.bound_symbols))
-    require_traced_sizes(filter(_keeps_sizes, bsyms), state)
     attentions = (bsym for bsym in bsyms if bsym.sym is ltorch.scaled_dot_product_attention)
     if first := next((bsym for bsym in attentions if bsym.output.device.type == "cuda"), None):
         # Thunder's own passes over a prologue take no bound symbol without an input.
@@ -50,14 +48,6 @@ def guard_assumptions(trace: TraceCtx, state: TraceState) -> TraceCtx:
             _require(state, "frozen", check_frozen, frozen, bsyms[-1])
     _join_checks(state)
     return trace
-
-
-def _keeps_sizes(bsym: BoundSymbol) -> bool:
-    """Return whether Thunder gives the results of a call the sizes that they had when traced, though they may vary."""
-    if OpTags.AUTO_REGISTERED not in (bsym.sym.tags or ()):
-        return bsym.sym is ltorch.interpolate
-    varies = any(type(size) is not int for t in tensors_in((bsym.args, bsym.kwargs)) for size in _thunder.shape_of(t))
-    return varies and any(tensor.ndim for tensor in tensors_in([bsym.output]))
 
 
 def check_frozen(*tensors: torch.Tensor) -> None:
@@ -119,23 +109,3 @@ def _check_tensors(expected: Sequence[tuple[Any, ...]], *tensors: torch.Tensor) 
 def _check_numbers(types: list[type], expected: tuple[Any, ...], *numbers: Any) -> None:
     if list(map(type, numbers)) != types or numbers != expected:
         raise ContractError("A number has another type or value than when it was traced.")
-
-
-def require_traced_sizes(bsyms: Iterator[BoundSymbol], state: TraceState) -> None:
-    """If there are any `bsyms`, have Thunder compile again for other sizes or numbers, though those are symbolic."""
-    assert state.prologue is not None
-    if state.symbolic and (first := next(bsyms, None)):
-        made = (output for bsym in state.prologue.bound_symbols for output in bsym.flat_proxy_outs)
-        inputs = list({p.name: p for p in made if isinstance(p, TensorProxy) or _is_comparable(p)}.values())
-        expected = [static_shape(p) if isinstance(p, TensorProxy) else static_value(p) for p in inputs]
-        check = partial(_check_sizes, first.sym.name, expected)
-        _require(state, f"sizes_for_{first.sym.name}", check, inputs, first)
-
-
-def _is_comparable(number: Any) -> bool:
-    return isinstance(number, NumberProxy) and number.value == number.value  # NaN equals nothing.
-
-
-def _check_sizes(operator: str, expected: list[Any], *inputs: Any) -> None:
-    if [getattr(each, "shape", each) for each in inputs] != expected:
-        raise ContractError(f"`{operator}` was compiled for other sizes.")

@@ -7,6 +7,7 @@ for forward and backward together, and also for calls that only autodiff or a de
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 
 from thunder.core.proxies import TensorProxy
@@ -22,7 +23,8 @@ from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts.contracts.builtin import claim_contracts
 from thunder_contracts.contracts.registry import declares_declines
 from thunder_contracts.ir.primitives import at_any_depth
-from thunder_contracts.ir.proxies import static_shape
+from thunder_contracts.ir.proxies import at_first_sizes
+from thunder_contracts.ir.sizes import UndecidedError, if_undecided, varies
 from thunder_contracts.ir.sources import Origin, source_of
 from thunder_contracts.ir.symbols import replaced, rewritten
 from thunder_contracts.plan.call import Call
@@ -39,8 +41,14 @@ def decline_symbols(trace: TraceCtx, state: TraceState) -> TraceCtx:
     """Apply the contracts that executors have for Thunder's symbols. They decide by the sizes that were traced."""
     names = {bsym.sym.name for bsym in at_any_depth(trace.bound_symbols)}
     chosen = [executor for executor in state.executors if names & claim_contracts(str(executor.name)).keys()]
-    if state.symbolic and state.options.mode != "audit":
-        _install(state, [ex for ex in state.executors if ex not in get_always_executors()], _checker_fails)
+    if state.symbols:
+        state.executors = [
+            executor
+            if executor in get_always_executors()
+            else _claiming.with_checker(executor, partial(_takes, executor))
+            for executor in state.executors
+        ]
+        _claiming.use_executors(state.executors)
         chosen = [executor for executor in state.executors if executor in chosen]
     _install(state, chosen, _symbol_declined)
     return trace
@@ -79,27 +87,36 @@ def _install(state: TraceState, chosen: list[Executor], judge: Callable[[Executo
 
 def _description(state: TraceState, executor: Executor, bsym: BoundSymbol) -> str | None:
     """Return all that a known checker reads of a call. cuDNN's builds two graphs each time that it is asked."""
-    if state.symbolic or bsym.sym.name not in claim_contracts(str(executor.name)):
+    if (state.symbolic and not state.symbols) or bsym.sym.name not in claim_contracts(str(executor.name)):
         return None
 
     def described(leaf: object) -> object:
         if isinstance(leaf, TensorProxy):
-            return type(leaf), static_shape(leaf), leaf.dtype, leaf.device, leaf.requires_grad
+            return type(leaf), _thunder.shape_of(leaf), leaf.dtype, leaf.device, leaf.requires_grad
         return leaf
 
     return repr((bsym.sym.id, tree_map(described, (bsym.args, bsym.kwargs))))
 
 
-def _checker_fails(executor: Executor, bsym: BoundSymbol) -> Declined:
-    """Decline a call for which a fusion's checker says no or raises. It may take a symbolic `numel` for a number.
+def _takes(executor: Executor, bsym: BoundSymbol) -> bool:
+    """Ask an executor's checker, which may raise on a size that varies. What it asks of one becomes a guard.
 
-    A veto also keeps every checker from adding to the trace, for tensors that autodiff has since renamed.
+    A fusion's checker gets no guards, since it would fix each size that it reads.
     """
-    try:
-        fails = isinstance(executor, FusionExecutor) and not executor.can_execute(bsym)
-    except TypeError:
-        fails = True
-    return (bsym.sym.name, "") if fails else None
+    if bsym.sym.id not in executor.implmap or not varies((bsym.args, bsym.kwargs)):
+        return executor.can_execute(bsym)
+    claims = claim_contracts(str(executor.name))
+    if (contract := claims.get(bsym.sym.name) or claims.get(None)) and contract.checks_sizes != "that vary":
+        args, kwargs = at_first_sizes((bsym.args, bsym.kwargs))
+        return contract.checks_sizes == "as traced" and executor.can_execute(
+            _thunder.rebound(bsym, args=args, kwargs=kwargs)
+        )
+    with (
+        suppress(UndecidedError, TypeError),
+        if_undecided("unequal" if isinstance(executor, FusionExecutor) else "guard"),
+    ):
+        return executor.can_execute(bsym)
+    return False
 
 
 def _symbol_declined(executor: Executor, bsym: BoundSymbol) -> Declined:
@@ -116,6 +133,7 @@ def _operators_declined(state: TraceState, trains: bool, executor: Executor, bsy
 
 
 def _first_declined(state: TraceState, trains: bool, executor: Executor, bsym: BoundSymbol) -> Declined:
+    """Return the first of the executor's operators for `bsym` that declines. What it asks of a size becomes a guard."""
     implementation = executor.implmap.get(bsym.sym.id)
     if isinstance(executor, FusionExecutor):
         bsyms = [_thunder.with_executor(bsym, executor)]
@@ -125,9 +143,10 @@ def _first_declined(state: TraceState, trains: bool, executor: Executor, bsym: B
         rule = implementation.grad_transform if trains and not _autodiff.is_constant(bsym) else None
         with _thunder.scratch_trace(bsym) as bsyms:
             (rule or implementation.execution_transform or implementation.symbol)(*bsym.args, **bsym.kwargs)
-    for each in bsyms:
-        if each.sym.executor == executor and (reason := declined_because(state.call(each))):
-            return each.sym.name, reason
+    with if_undecided("guard"):
+        for each in bsyms:
+            if each.sym.executor == executor and (reason := declined_because(state.call(each))):
+                return each.sym.name, reason
     return None
 
 

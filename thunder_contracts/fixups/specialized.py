@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from copy import copy
 from functools import cached_property, reduce
-from operator import or_
+from operator import is_, or_
 from typing import Any, NamedTuple
 
 import torch
@@ -65,7 +65,7 @@ class Kernels:
     def is_row_major(self, tensor: Tensor) -> bool:
         return tensor.is_contiguous() and not tensor.data_ptr() % self.alignment
 
-    def find(self, args: Sequence[Any], name: str) -> Run | None:
+    def find(self, args: Sequence[Any], name: str) -> Kernel | None:
         """Return the kernel for `args`, compiled now if need be, or None if there is to be none."""
         tensors = [arg for arg in args if isinstance(arg, Tensor)]
         kinds = [(t.dtype, t.device, t.ndim, not t.data_ptr() % self.alignment) for t in tensors]
@@ -73,7 +73,7 @@ class Kernels:
         with self._lock:
             for known, kernel in self._compiled:
                 if known == key and kernel.fits(args):
-                    return kernel.run
+                    return kernel
             has_room = len(self._compiled) < (KERNELS if all(map(self.is_row_major, tensors)) else LAYOUTS)
             if self.failure or not has_room:
                 return None
@@ -86,7 +86,7 @@ class Kernels:
                 warnings.warn(f"{name} runs unfused, in torch, because {self.failure}.", stacklevel=1)
                 return None
             self._compiled.append((key, kernel))
-            return kernel.run
+            return kernel
 
 
 class Specialized:
@@ -94,7 +94,7 @@ class Specialized:
 
     def __init__(self, kernels: Kernels, name: str) -> None:
         self._kernels, self._name = kernels, name
-        self._latest: tuple[Callable[..., bool], bool, Run] | None = None
+        self._latest: Kernel | None = None
         self._sites: Mapping[int, Site] = {}
         self._copying: list[Site] = []
         self._on_unfused: Callable[[str], None] = lambda reason: None
@@ -112,14 +112,8 @@ class Specialized:
 
     def boxed(self, args: list[Any]) -> Any:
         """Take the arguments out of a list, and free each after its last use."""
-        if latest := self._latest:
-            has_layouts, was_deterministic, run = latest
-            if (
-                has_layouts(*args)
-                and not reduce(or_, map(Tensor.data_ptr, args), 0) % self._kernels.alignment
-                and _torch.is_deterministic() is was_deterministic
-            ):
-                return run(args)
+        if (latest := self._latest) and latest.fits(args):
+            return latest.run(args)
         return self._prepared(args)(args)
 
     def _prepared(self, args: list[Any]) -> Run:
@@ -130,17 +124,17 @@ class Specialized:
         for position, site in self._sites.items():
             site.latest, site.seen = None, (args[position].shape, args[position].stride())
         plain = self._copied(args, lambda tensor: tensor.is_neg(), resolved)
-        if (run := kernels.find(plain, self._name)) is None and not kernels.failure:
+        if (kernel := kernels.find(plain, self._name)) is None and not kernels.failure:
             plain = self._copied(plain, lambda tensor: not kernels.is_row_major(tensor), fixed_strides)
-            run = kernels.find(plain, self._name)
-        if run is None:
+            kernel = kernels.find(plain, self._name)
+        if kernel is None:
             self._on_unfused(kernels.failure or f"it has been compiled {KERNELS} times")
-            run = kernels.unfused
-        if all(new is old and isinstance(old, Tensor) for new, old in zip(plain, args)):
-            is_aligned = not any(arg.data_ptr() % kernels.alignment for arg in args)
-            self._latest = (_torch.layout_checker(args), _torch.is_deterministic(), run) if is_aligned else None
+            kernel = Kernel(kernels.unfused, lambda args: True)
+        is_aligned = not any(arg.data_ptr() % kernels.alignment for arg in args if isinstance(arg, Tensor))
+        if is_aligned and all(map(is_, plain, args)):
+            self._latest = Kernel(kernel.run, _quick_check(args, kernel, kernels.alignment))
         args[:] = plain
-        return run
+        return kernel.run
 
     def _copied(self, args: Sequence[Any], is_due: Callable[[Tensor], bool], why: Requirement) -> list[Any]:
         copies = list(args)
@@ -151,3 +145,21 @@ class Specialized:
                     self._copying += [site] * (site not in self._copying)
                 copies[position] = arg.clone(memory_format=torch.contiguous_format)
         return copies
+
+
+def _quick_check(example: Sequence[Any], kernel: Kernel, alignment: int) -> Callable[[Sequence[Any]], bool]:
+    """Return a test that arguments are like `example`: its tensors, and after them any integers that vary."""
+    count = sum(isinstance(arg, Tensor) for arg in example)
+    varies, was_deterministic = count < len(example), _torch.is_deterministic()
+    are_alike = _torch.layout_checker(example[:count], any_size=varies)
+
+    def fits(args: Sequence[Any]) -> bool:
+        tensors = args[:count]
+        return (
+            are_alike(*tensors)
+            and (not varies or kernel.fits(args))
+            and not reduce(or_, map(Tensor.data_ptr, tensors), 0) % alignment
+            and _torch.is_deterministic() is was_deterministic
+        )
+
+    return fits

@@ -20,6 +20,7 @@ from thunder_contracts.fixups.specialized import Specialized
 from thunder_contracts.fixups.unfused import Fallback
 from thunder_contracts.fixups.watch import Watch
 from thunder_contracts.ir.symbols import kind_of
+from thunder_contracts.ir.variables import unfused
 from thunder_contracts.plan.plan import CallPlan, Direction, Plan
 from thunder_contracts.report.record import Reroute, Site, Workaround
 from thunder_contracts.state import TraceState
@@ -91,7 +92,7 @@ def _wrapped(
         guarded = {positions[slot]: site for slot, site in consumer.sites.items()}
         kernel = kernel.reporting(guarded, record.sites_by_symbol.setdefault(name, []), note_unfused)
     if call.contract.may_miscompile and state.options.mode != "audit":
-        kernel = Fallback(kernel, call, partial(_execution.unfused, call.bsym), note_unfused)
+        kernel = Fallback(kernel, call, partial(unfused, call.bsym), note_unfused)
     if state.options.verify or not call.bsym.sym.is_fusion:
         kernel = Watch(kernel, call, state.options.verify)
     if call.contract.reads_lazy_bits:

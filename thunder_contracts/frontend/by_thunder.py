@@ -11,7 +11,7 @@ import thunder.torch as ltorch
 import torch
 from thunder.core.devices import to_device
 from thunder.core.prims import OpTags
-from thunder.core.proxies import TensorProxy
+from thunder.core.proxies import NumberProxy, TensorProxy
 from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx
 
@@ -19,6 +19,7 @@ from thunder_contracts._compat import autocast as _autocast
 from thunder_contracts._compat import compilation as _compilation
 from thunder_contracts._compat import entries as _entries
 from thunder_contracts._compat import fakes as _fakes
+from thunder_contracts._compat import shapes as _shapes
 from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts._compat import torch as _torch
 from thunder_contracts.contracts.registry import library_operators
@@ -26,7 +27,8 @@ from thunder_contracts.frontend.rehearsal import Rehearsal
 from thunder_contracts.frontend.values import Values, is_read_from_a_tensor, leaves_of, mapped, tensors_of
 from thunder_contracts.ir import history, library
 from thunder_contracts.ir.primitives import free_proxies
-from thunder_contracts.ir.proxies import static_shape, static_value, tensors_in
+from thunder_contracts.ir.proxies import tensors_in
+from thunder_contracts.ir.sizes import if_undecided
 from thunder_contracts.semantics import trust
 from thunder_contracts.semantics.aten import SPELLINGS
 from thunder_contracts.semantics.traced_functions import REPLACEMENTS
@@ -37,7 +39,7 @@ _AUTOCAST = (torch.float16, torch.bfloat16, torch.float32)
 
 
 def _addmm(bias: TensorProxy, first: TensorProxy, second: TensorProxy) -> TensorProxy:
-    if static_shape(bias) == static_shape(second)[1:]:
+    if bias.shape == second.shape[1:]:
         return ltorch.linear(first, second.t(), bias)
     return first @ second + bias
 
@@ -63,9 +65,9 @@ class ByThunder:
             return False
         *others, last = _casts_to_try(call)
         for dtype in (*others, last):
-            with suppress(_UnlikeEagerError), _thunder.tentatively(self._trace):
+            with suppress(_UnlikeEagerError), _thunder.tentatively(self._trace), if_undecided("guard"):
                 result = self._called(replacement, call, dtype)
-                if dtype is not last and _described(result) != _described(call.result):
+                if dtype is not last and self._differ(result, call.result):
                     raise _UnlikeEagerError
                 self._bind(call.result, result)
                 break
@@ -79,7 +81,7 @@ class ByThunder:
         """Trace `call` by Thunder's symbol for its function, if that fits."""
         if (symbol := _symbol_for(call.function)) is None:
             return False
-        if any(map(is_read_from_a_tensor, leaves_of((call.args, call.kwargs, call.made)))):
+        if any(map(_has_no_value, leaves_of((call.args, call.kwargs, call.made)))):
             return False
         if call.name == "wait_tensor" and not self._is_thunders_collective(call.args[0]):
             return False
@@ -135,11 +137,11 @@ class ByThunder:
 
     def _check(self, call: Rehearsal, bsyms: Sequence[BoundSymbol], expected: Any, result: Any) -> None:
         """Raise unless `bsyms` give tensors like eager's, and have the gradient that is wanted."""
-        if expected is not None and _described(result) != _described(expected):
+        if expected is not None and self._differ(result, expected):
             raise _UnlikeEagerError
         if not all(trust.is_trusted(bsym, call.has_gradient) for bsym in bsyms):
             raise NotImplementedError("No test shows that Thunder's formula is right.")
-        others = [bsym for bsym in bsyms if not _entries.is_implemented(bsym, with_gradient=call.has_gradient)]
+        others = [bsym for bsym in bsyms if not trust.is_implemented(bsym, call.has_gradient)]
         # For these Thunder only calls torch, and runs forward again for a gradient. But it knows their views.
         if any(OpTags.AUTO_REGISTERED in (bsym.sym.tags or ()) for bsym in others) and not call.returns_views:
             raise NotImplementedError("Thunder has no rule of its own.")
@@ -147,11 +149,26 @@ class ByThunder:
         # Thunder applies its rules to every call that reads a float, whether a gradient reaches that or not.
         inputs = [arg for arg in tensors_in(free_proxies(bsyms)) if _thunder.is_inexact(arg)]
         if is_thunders and inputs and torch.is_grad_enabled():
-            key = repr([(bsym.sym.id, mapped(_described_leaf, (bsym.args, bsym.kwargs))) for bsym in bsyms])
+            key = repr([(bsym.sym.id, mapped(self._described, (bsym.args, bsym.kwargs))) for bsym in bsyms])
             if key not in self._differentiable:
                 self._differentiable[key] = _entries.differentiates(self._trace, bsyms, inputs)
             if call.has_gradient and not self._differentiable[key]:
                 raise NotImplementedError("Thunder passes no gradient where eager does.")
+
+    def _differ(self, found: Any, expected: Any) -> bool:
+        return list(map(self._described, leaves_of(found))) != list(map(self._described, leaves_of(expected)))
+
+    def _described(self, leaf: Any) -> Any:
+        if isinstance(leaf, TensorProxy):
+            return _thunder.shape_of(leaf), _thunder.to_torch(leaf.dtype), leaf.device
+        if isinstance(leaf, torch.Tensor):
+            return tuple(map(self._values.symbols.size, leaf.shape)), leaf.dtype, to_device(leaf.device)
+        return leaf.value if isinstance(leaf, NumberProxy) else self._values.symbols.size(leaf)
+
+
+def _has_no_value(leaf: Any) -> bool:
+    """Return whether `leaf` is a number that varies, and that no `Size` can stand for."""
+    return is_read_from_a_tensor(leaf) or (isinstance(leaf, torch.SymFloat) and _shapes.is_symbolic(leaf))
 
 
 def _symbol_for(function: Callable[..., Any]) -> Callable[..., Any] | None:
@@ -186,15 +203,3 @@ def _casts_to_try(call: Rehearsal) -> Iterator[torch.dtype | None]:
 def _cast(leaf: Any, dtype: torch.dtype | None) -> Any:
     is_eligible = dtype and isinstance(leaf, TensorProxy) and _thunder.to_torch(leaf.dtype) in set(_AUTOCAST) - {dtype}
     return ltorch.to(leaf, dtype) if is_eligible else leaf
-
-
-def _described(tree: Any) -> list[Any]:
-    return [_described_leaf(leaf) for leaf in leaves_of(tree)]
-
-
-def _described_leaf(leaf: Any) -> Any:
-    if isinstance(leaf, TensorProxy):
-        return static_shape(leaf), _thunder.to_torch(leaf.dtype), leaf.device
-    if isinstance(leaf, torch.Tensor):
-        return tuple(map(_fakes.value_of, leaf.shape)), leaf.dtype, to_device(leaf.device)
-    return static_value(_fakes.value_of(leaf))

@@ -11,14 +11,16 @@ from thunder.core import prims
 from thunder.core.proxies import ProxyTag, TensorProxy
 
 from thunder_contracts._compat import fakes as _fakes
+from thunder_contracts._compat import shapes as _shapes
 from thunder_contracts._compat import torch as _torch
 from thunder_contracts.contracts.registry import library_operators
 from thunder_contracts.contracts.schemas import needs_by_tags
 from thunder_contracts.frontend import settings
 from thunder_contracts.frontend.rehearsal import Rehearsal
-from thunder_contracts.frontend.values import NUMBER_TYPES, Values, leaves_of, mapped, memory_of
+from thunder_contracts.frontend.values import Values, leaves_of, mapped, memory_of
 from thunder_contracts.ir import in_torch, library
-from thunder_contracts.ir.in_torch import Kind, Output, TorchCall
+from thunder_contracts.ir.in_torch import Kind, Output, Shapes, TorchCall
+from thunder_contracts.ir.sizes import NUMBER_TYPES
 from thunder_contracts.ir.strides import Layout
 from thunder_contracts.semantics import aten
 
@@ -93,7 +95,7 @@ class _Arguments:
         self.template = mapped(self._reference, (call.args, call.kwargs))
 
     def _reference(self, leaf: Any) -> Any:
-        if isinstance(leaf, _fakes.SYMBOLIC):
+        if isinstance(leaf, _shapes.SYMBOLIC):
             return _Reference(self._position(leaf))
         if not isinstance(leaf, torch.Tensor):
             return leaf
@@ -126,7 +128,7 @@ def _is_only_a_pattern(tensor: torch.Tensor, call: Rehearsal) -> bool:
 
 def _order_of(tensor: torch.Tensor) -> tuple[int, ...] | None:
     """Return the order of the axes of a dense tensor."""
-    shape, strides = mapped(_fakes.value_of, (tensor.shape, tensor.stride()))
+    shape, strides = mapped(_shapes.value_of, (tensor.shape, tensor.stride()))
     layout = Layout(shape, strides, tensor.itemsize)
     return layout.order if layout.is_dense_in(layout.order) else None
 
@@ -179,7 +181,7 @@ def by_torch(
         torch_call.destroys = [position for position, kept in zip(written, is_kept) if not kept]
 
     shapes = values.proxies([tuple(getattr(result, "shape", ())) for result in results]) or [(0,)]
-    outputs = leaves_of(in_torch.symbol_for(name)(torch_call, *values.proxies(arguments.values), shapes=shapes))
+    outputs = leaves_of(in_torch.symbol_for(name)(torch_call, *values.proxies(arguments.values), shapes=Shapes(shapes)))
     for output in outputs if call.wanted and not call.has_gradient else ():
         output.tags.add(ProxyTag.DETACHED_AUTOGRAD_GRAPH)
     values.bind(call.made, outputs[: len(call.made)])

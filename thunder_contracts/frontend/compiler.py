@@ -75,7 +75,7 @@ class ContractsBackend(ThunderCompiler):
         if not (found := reason_to_leave(gm, inputs)):
             try:
                 compiled = CompiledGraph(gm, options, info)
-                compiled.trace_for_any_size(inputs)
+                compiled.compile_for_any_size(inputs)
                 return compiled.__call__
             except UntraceableError as reason:
                 found = str(reason), None

@@ -1,9 +1,12 @@
-"""What Dynamo calls in place of one graph. It traces and compiles that at the first call."""
+"""What Dynamo calls in place of one graph. It compiles that at the first call, or at once if its sizes vary."""
 
 from __future__ import annotations
 
+import logging
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
+from functools import partial
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -15,6 +18,7 @@ from torch import fx
 
 from thunder_contracts._compat import entries as _entries
 from thunder_contracts._compat import fakes as _fakes
+from thunder_contracts._compat import shapes as _shapes
 from thunder_contracts._compat import torch as _torch
 from thunder_contracts._compat.compilation import FROM_BACKEND
 from thunder_contracts.errors import ContractError
@@ -25,9 +29,12 @@ from thunder_contracts.frontend.inductor import compile_whole
 from thunder_contracts.frontend.tracer import Tracer
 from thunder_contracts.frontend.values import UntraceableError, leaves_of
 from thunder_contracts.ir.fx import example, held_tensors, inputs_of
+from thunder_contracts.ir.sizes import Symbols, UndecidedError
 from thunder_contracts.ir.symbols import bind
 from thunder_contracts.report.outside import left_to_inductor
 from thunder_contracts.semantics.for_each_layout import described
+
+logger = logging.getLogger("thunder_contracts")
 
 
 class _Traced(NamedTuple):
@@ -41,6 +48,13 @@ class _Traced(NamedTuple):
     writes_inputs: bool
     left: settings.Settings
     """The settings that the graph changes for good, as a `no_grad` that a graph break interrupts does."""
+
+
+class _Compiled(NamedTuple):
+    prologue: Callable[..., Any]
+    """Raises `ContractError` for arguments that `entry` does not serve."""
+    entry: Callable[..., Any]
+    left: settings.Settings
 
 
 class CompiledGraph:
@@ -61,25 +75,29 @@ class CompiledGraph:
         self._placeholders = inputs_of(module)
         self._held = tuple(held_tensors(module).values())
         examples = list(map(example, self._placeholders))
-        self._varying = [at for at, each in enumerate(examples) if is_inner or _fakes.is_symbolic(each)]
+        self._varying = [at for at, each in enumerate(examples) if is_inner or _shapes.is_symbolic(each)]
+        self._unguarded = [at for at, each in enumerate(examples) if is_inner and isinstance(each, torch.Tensor)]
+        """The tensors of which no guard says whether they need a gradient."""
+        self._env = _shapes.env_of(examples) if any(map(_shapes.is_symbolic, examples)) else None
+        """Has Dynamo's guards on the sizes, for as long as one trace may serve them all."""
         self._watched: Callable[[Sequence[Any]], Sequence[torch.Tensor]] | None = None
         """Picks the tensors of a call that must share memory as they did, if the graph writes to an input."""
-        self._entries: dict[object, list[tuple[Callable[..., Any], Callable[..., Any], settings.Settings]]] = {}
-        self._for_any_size: _Traced | None = None
+        self._entries: dict[object, list[_Compiled]] = {}
         self._lock = threading.RLock()
 
-    def trace_for_any_size(self, inputs: Sequence[Any]) -> None:
-        """With `cache="symbolic values"`, trace now, while Dynamo can still add guards on the sizes."""
-        if self._varying and self._cache is thunder.CACHE_OPTIONS.SYMBOLIC_VALUES:
-            examples = map(example, self._placeholders[: len(inputs)])
-            with _entries.compiling(self._jitted, (), symbolic=True):
-                self._for_any_size = self._trace([*examples, *self._held], [*inputs, *self._held])
+    def compile_for_any_size(self, inputs: Sequence[Any]) -> None:
+        """If Dynamo has made a size or an integer symbolic, compile now, while Dynamo still takes guards.
+
+        If no trace can serve them all, the guards fix them. So it is still Dynamo that compiles again.
+        """
+        if self._env and not self._compile_symbolic((*inputs, *self._held), may_guard=True):
+            for number in leaves_of([getattr(each, "shape", each) for each in map(example, self._placeholders)]):
+                if isinstance(number, torch.SymInt):
+                    int(number)
 
     def __call__(self, *args: Any) -> Any:
         args += self._held
-        sharing = self._watched and _torch.shared_memory(self._watched(args))
-        sizes = self._varying and tuple([described(args[position]) for position in self._varying])
-        for key in (sharing, (sharing, sizes)) if sizes else (sharing,):
+        for key in self._keys(args):
             for prologue, entry, left in self._entries.get(key, ()):
                 try:
                     checked = prologue(*args)
@@ -89,53 +107,80 @@ class CompiledGraph:
                 if left:
                     settings.apply(left)
                 return results
-        return self._compile_and_run(args, sizes)
-
-    def _compile_and_run(self, args: Sequence[Any], sizes: object) -> Any:
         with self._lock:
-            traced, self._for_any_size = self._for_any_size, None
-            is_symbolic = traced is not None
-            try:
-                with _entries.compiling(self._jitted, (), symbolic=False):
-                    traced = traced or self._trace(args, args)
-            except UntraceableError as reason:
-                count = len(args) - len(self._held)
-                whole = compile_whole(self._module, args[:count], left_to_inductor(self._info, str(reason), None))
-                self._entries[(None, sizes) if sizes else None] = [(lambda *args: args[:count], whole, {})]
-                return whole(*args[:count])
-            if traced.writes_inputs and len(traced.tensors) > 1:
-                self._watched = itemgetter(*traced.tensors)
-            tensors = self._watched(args) if self._watched else ()
-            with _entries.compiling(self._jitted, tensors, is_symbolic):
-                entry = _entries.Entry(self._jitted, traced.traces, traced.differentiable)
-            sharing = self._watched and _torch.shared_memory(tensors)
-            key = (sharing, sizes) if sizes and not is_symbolic else sharing
-            if self._cache is thunder.CACHE_OPTIONS.NO_CACHING:
-                entry.forget()
-            else:
-                self._entries.setdefault(key, []).append((entry.prologue, entry, traced.left))
-        results = entry(*entry.prologue(*args))
-        settings.apply(traced.left)
+            prologue, entry, left = (self._env and self._compile_symbolic(args, False)) or self._compile_fixed(args)
+        results = entry(*prologue(*args))
+        settings.apply(left)
         return results
 
-    def _trace(self, examples: Sequence[Any], args: Sequence[Any]) -> _Traced:
+    def _keys(self, args: Sequence[Any]) -> Iterator[object]:
+        """Yield the key of the entries that serve every size, and then that of those for the sizes of `args`."""
+        key: object = self._watched and _torch.shared_memory(self._watched(args))
+        if self._unguarded:
+            key = key, *(args[position].requires_grad for position in self._unguarded)
+        yield key
+        if self._varying:
+            yield key, tuple(described(args[position]) for position in self._varying)
+
+    def _compile_symbolic(self, args: Sequence[Any], may_guard: bool) -> _Compiled | None:
+        """Return an entry for every size that Dynamo's guards let through, or None if there can be none."""
+        examples = [*map(example, self._placeholders[: len(args) - len(self._held)]), *self._held]
+        try:
+            with nullcontext() if may_guard else _shapes.raising_for_a_guard(self._env, UndecidedError):
+                return self._kept(self._compile(examples, args, Symbols(self._env)), next(self._keys(args)))
+        except Exception as error:  # An error that is the user's to see comes again for fixed sizes.
+            if may_guard and isinstance(error, UntraceableError):
+                raise
+            logger.info("A graph is compiled for fixed sizes, after this error for symbolic ones.", exc_info=True)
+            self._env = None
+            return None
+
+    def _compile_fixed(self, args: Sequence[Any]) -> _Compiled:
+        try:
+            compiled = self._compile(args, args, Symbols(None))
+        except UntraceableError as reason:
+            count = len(args) - len(self._held)
+            whole = compile_whole(self._module, args[:count], left_to_inductor(self._info, str(reason), None))
+            compiled = _Compiled(lambda *args: args[:count], whole, {})
+        *_, key = self._keys(args)
+        return self._kept(compiled, key)
+
+    def _kept(self, compiled: _Compiled, key: object) -> _Compiled:
+        if self._cache is thunder.CACHE_OPTIONS.NO_CACHING and isinstance(compiled.entry, _entries.Entry):
+            compiled.entry.forget()
+        else:
+            self._entries.setdefault(key, []).append(compiled)
+        return compiled
+
+    def _compile(self, examples: Sequence[Any], args: Sequence[Any], symbols: Symbols) -> _Compiled:
+        with _entries.compiling(self._jitted, ()):
+            traced = self._trace(examples, args, symbols)
+        if traced.writes_inputs and len(traced.tensors) > 1:
+            self._watched = itemgetter(*traced.tensors)
+        with _entries.compiling(self._jitted, self._watched(args) if self._watched else ()):
+            entry = _entries.Entry(self._jitted, traced.traces, traced.differentiable)
+        return _Compiled(entry.prologue, entry, traced.left)
+
+    def _trace(self, examples: Sequence[Any], args: Sequence[Any], symbols: Symbols) -> _Traced:
         """Trace the graph for inputs that lie as `examples` do, and need gradients as `args` do."""
         computation, at_start = TraceCtx(), settings.current()
-        tracer = Tracer(computation, RULES, lambda inner: CompiledGraph(inner, self._options, self._info, True))
+        tracer = Tracer(
+            computation, symbols, RULES, partial(CompiledGraph, options=self._options, info=self._info, is_inner=True)
+        )
         with _fakes.faking(examples), tracectx(computation), settings.applied(at_start):
             fakes = [
                 _fakes.new_input(like, arg.requires_grad) if isinstance(like, torch.Tensor) else like
                 for like, arg in zip(examples, args)
             ]
             inputs: dict[int, Proxy] = {}
-            for position in sorted(range(len(args)), key=lambda at: not isinstance(fakes[at], torch.Tensor)):
+            for position in sorted(range(len(args)), key=lambda at: isinstance(fakes[at], torch.Tensor)):
                 node = self._placeholders[position]
-                is_used = node.users or _fakes.is_symbolic(fakes[position])
+                is_used = node.users or isinstance(fakes[position], _shapes.SYMBOLIC)
                 if is_used and (proxy := tracer.values.new_input(node.name, fakes[position])) is not None:
                     inputs[position] = proxy
             results = tracer.run(self._module, fakes)
             left = settings.changed_since(at_start)
-            returned = tracer.values.proxies(results)
+            returned = tracer.values.results(results)
             has_history = {
                 proxy.name: bool(getattr(value, "requires_grad", False))
                 for value, proxy in zip(leaves_of(results), leaves_of(returned))
@@ -143,6 +188,7 @@ class CompiledGraph:
             }
             outputs = {proxy.name: proxy for proxy in leaves_of((returned, tracer.effects)) if isinstance(proxy, Proxy)}
             parameters = [inputs[at] if at in inputs else Proxy(f"unused{at}") for at in range(len(args))]
+        computation.tags.update([symbols] if symbols.inputs else [])
         trains = any(has_history.values()) or tracer.gives_inputs_a_history
         tensors = [position for position, proxy in inputs.items() if isinstance(proxy, TensorProxy)]
         for position in tensors:

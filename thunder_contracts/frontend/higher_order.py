@@ -15,13 +15,14 @@ from torch import fx
 from thunder_contracts._compat import dynamo as _dynamo
 from thunder_contracts._compat import entries as _entries
 from thunder_contracts._compat import fakes as _fakes
+from thunder_contracts._compat import shapes as _shapes
 from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts._compat import torch as _torch
 from thunder_contracts.frontend import settings
 from thunder_contracts.frontend.inductor import graph_of
 from thunder_contracts.frontend.rehearsal import Rehearsal
 from thunder_contracts.frontend.tracer import OutOfOrderError, Rule, Tracer
-from thunder_contracts.frontend.values import leaves_of, mapped, memory_of, tensors_of
+from thunder_contracts.frontend.values import UntraceableError, leaves_of, mapped, memory_of, tensors_of
 from thunder_contracts.ir.primitives import free_proxies
 from thunder_contracts.semantics.for_each_layout import ForEachLayout
 from thunder_contracts.semantics.writes.operators import with_gradient
@@ -56,7 +57,7 @@ def _checkpoint(tracer: Tracer, node: fx.Node, args: Sequence[Any], kwargs: dict
 def _cond(tracer: Tracer, node: fx.Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Trace `cond`. Each branch gets a trace of its own, so that executors claim its calls."""
     predicate, if_true, if_false, operands = args
-    if not isinstance(predicate, torch.Tensor) and _fakes.value_of(predicate) is not None:
+    if not isinstance(predicate, torch.Tensor) and _shapes.value_of(predicate) is not None:
         return tracer.run(if_true if predicate else if_false, operands)
 
     def cond(predicate: Any, *operands: Any) -> Any:
@@ -72,6 +73,8 @@ def _cond(tracer: Tracer, node: fx.Node, args: Sequence[Any], kwargs: dict[str, 
 def _by_inductor(tracer: Tracer, node: fx.Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Trace a call that Inductor runs on a GPU. torch's own way is far slower, and writes every score to memory."""
     module, operands = graph_of(node, args, kwargs)
+    if any(map(_shapes.is_symbolic, operands)):
+        raise UntraceableError("it has a flex attention whose sizes vary")
     call = Rehearsal(node.target, args, kwargs)  # type: ignore[arg-type]
     call.args, call.kwargs = operands, {}
     tracer.add(call, instead=ForEachLayout(module, call.name) if call.tensors[0].is_cuda else module)

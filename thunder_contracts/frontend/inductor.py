@@ -10,6 +10,7 @@ from torch import fx
 
 from thunder_contracts._compat import fakes as _fakes
 from thunder_contracts._compat import inductor as _inductor
+from thunder_contracts._compat import shapes as _shapes
 from thunder_contracts._compat import torch as _torch
 from thunder_contracts.contracts.registry import library_operators
 from thunder_contracts.fixups.dispatch import Enforcer
@@ -30,7 +31,7 @@ def reason_to_leave(module: fx.GraphModule, inputs: Sequence[Any]) -> tuple[str,
         for tensor in tensors_of(example(node)):
             if not _fakes.is_fake(tensor) and type(tensor) not in (torch.Tensor, torch.nn.Parameter):
                 return _subclass(tensor), node
-            if _fakes.is_fake(tensor) and _fakes.depends_on_values(tensor):
+            if _fakes.is_fake(tensor) and _shapes.depends_on_values(tensor):
                 return DATA_DEPENDENT, node
     return None
 
@@ -54,7 +55,7 @@ def graph_of(node: fx.Node, args: Sequence[Any], kwargs: dict[str, Any]) -> tupl
     graph, root, operands = fx.Graph(), torch.nn.Module(), list[Any]()
     nodes: dict[int, fx.Node] = {}
     for leaf in leaves_of((args, kwargs)):
-        if isinstance(leaf, (torch.Tensor, *_fakes.SYMBOLIC)) and id(leaf) not in nodes:
+        if isinstance(leaf, (torch.Tensor, *_shapes.SYMBOLIC)) and id(leaf) not in nodes:
             nodes[id(leaf)] = graph.placeholder(f"operand{len(nodes)}")
             operands.append(leaf)
     for leaf in leaves_of((args, kwargs)):

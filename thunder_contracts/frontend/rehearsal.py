@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from thunder_contracts._compat import fakes as _fakes
+from thunder_contracts._compat import shapes as _shapes
 from thunder_contracts.frontend.values import (
-    NUMBER_TYPES,
     UntraceableError,
     is_read_from_a_tensor,
     leaves_of,
@@ -19,6 +19,7 @@ from thunder_contracts.frontend.values import (
     memory_of,
     tensors_of,
 )
+from thunder_contracts.ir.sizes import NUMBER_TYPES
 
 
 class Rehearsal:
@@ -53,7 +54,7 @@ class Rehearsal:
         results = {id(leaf): leaf for leaf in leaves_of(self.result) if id(leaf) not in given}.values()
         numbers = filter(is_read_from_a_tensor, results) if self.dispatched else ()
         self.made = [*(leaf for leaf in results if isinstance(leaf, torch.Tensor)), *numbers]
-        if any(map(_fakes.depends_on_values, tensors_of(self.made))):
+        if any(map(_shapes.depends_on_values, tensors_of(self.made))):
             raise UntraceableError(DATA_DEPENDENT)
 
     def _run(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, list[_fakes.Dispatched]]:

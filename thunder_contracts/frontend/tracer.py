@@ -31,6 +31,7 @@ from thunder_contracts.frontend.values import (
 )
 from thunder_contracts.ir.dynamo import source_of_node
 from thunder_contracts.ir.fx import inputs_of
+from thunder_contracts.ir.sizes import Symbols
 
 _RELAID = ("detach_", "squeeze_", "swapaxes_", "swapdims_", "t_", "transpose_", "unsqueeze_")
 """These turn a tensor into a view of what it was."""
@@ -49,6 +50,7 @@ class Tracer:
 
     Args:
         trace: The current trace.
+        symbols: The integers on which its sizes depend.
         rules: By name, what traces each higher-order operator that is not left to torch.
         compile_inner: Returns a function for a graph that gets a trace of its own.
 
@@ -62,9 +64,11 @@ class Tracer:
         forwards_autocast: Meanwhile, the autocast that its forward had.
     """
 
-    def __init__(self, trace: TraceCtx, rules: dict[str, Rule], compile_inner: Callable[..., Any]) -> None:
+    def __init__(
+        self, trace: TraceCtx, symbols: Symbols, rules: dict[str, Rule], compile_inner: Callable[..., Any]
+    ) -> None:
         self.trace, self.compile_inner = trace, compile_inner
-        self.values = Values()
+        self.values = Values(symbols)
         self.effects: list[TensorProxy] = []
         self.writes_inputs = self.gives_inputs_a_history = False
         self.observers: list[Callable[[Rehearsal], None]] = []

@@ -10,13 +10,9 @@ import torch
 from thunder.core.devices import to_device
 from thunder.core.dtypes import to_dtype
 from thunder.core.proxies import NumberProxy, TensorProxy, numberproxy
-from thunder.core.transforms import register_grad
-from thunder.executors import pythonex
 
-from thunder_contracts._compat import fakes as _fakes
-from thunder_contracts._compat import thunder as _thunder
-
-NUMBER_TYPES = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
+from thunder_contracts._compat import shapes as _shapes
+from thunder_contracts.ir.sizes import NUMBER_TYPES, Symbols, evaluated, is_size
 
 
 class UntraceableError(Exception):
@@ -47,7 +43,7 @@ def tensors_of(tree: Any) -> list[torch.Tensor]:
 
 
 def is_read_from_a_tensor(leaf: Any) -> bool:
-    return isinstance(leaf, _fakes.SYMBOLIC) and _fakes.value_of(leaf) is None
+    return isinstance(leaf, _shapes.SYMBOLIC) and _shapes.value_of(leaf) is None
 
 
 def memory_of(tensor: torch.Tensor) -> torch.UntypedStorage:
@@ -59,26 +55,30 @@ def memory_of(tensor: torch.Tensor) -> torch.UntypedStorage:
 
 
 class Values:
-    """The proxies of one trace. `inputs` has the memory of the graph's own tensors."""
+    """The proxies of one trace. `inputs` has the memory of the graph's own tensors, and `symbols` its integers."""
 
-    def __init__(self) -> None:
+    def __init__(self, symbols: Symbols) -> None:
         self.inputs: set[torch.UntypedStorage] = set()
+        self.symbols = symbols
         self._tensors: dict[int, TensorProxy] = {}
         self._sharing: dict[torch.UntypedStorage, list[torch.Tensor]] = defaultdict(list)
         self._numbers: dict[Any, NumberProxy] = {}
+        """Those that are no `Size`, since they are floats or were read from a tensor."""
 
     def new_input(self, name: str, value: Any) -> Any:
-        """Return a proxy for an input, or None for a number that is constant or is known as some tensor's size."""
+        """Return a proxy for an input, or None for a number that is constant or follows from others."""
         if isinstance(value, torch.Tensor):
             self.inputs.add(memory_of(value))
-            shape = [numberproxy(int, _fakes.value_of(n)) if _fakes.is_symbolic(n) else int(n) for n in value.shape]
-            proxy = TensorProxy(name, shape=tuple(shape), device=to_device(value.device), dtype=to_dtype(value.dtype))
-            self.bind((value, tuple(value.shape)), (proxy, proxy.shape))
+            shape = tuple(map(self.symbols.size, value.shape))
+            proxy = TensorProxy(name, shape=shape, device=to_device(value.device), dtype=to_dtype(value.dtype))
+            self.bind(value, proxy)
             return proxy
-        if _fakes.is_symbolic(value) and _fakes.expression_of(value) not in self._numbers:
-            self.bind(value, number := numberproxy(NUMBER_TYPES[type(value)], _fakes.value_of(value)))
-            return number
-        return None
+        symbol = _shapes.expression_of(value) if _shapes.is_symbolic(value) else None
+        if symbol is None or not symbol.is_Symbol or symbol in (*self.symbols.inputs, *self._numbers):
+            return None
+        if isinstance(value, torch.SymInt) and not is_read_from_a_tensor(value):
+            return self.symbols.new_input(value)
+        return self._numbers.setdefault(symbol, numberproxy(NUMBER_TYPES[type(value)], None))
 
     def bind(self, values: Any, proxies: Any) -> None:
         """Have the leaves of `proxies` stand for those of `values` from now on."""
@@ -87,8 +87,8 @@ class Values:
                 if id(value) not in self._tensors:
                     self._sharing[memory_of(value)].append(value)
                 self._tensors[id(value)] = proxy
-            elif _fakes.is_symbolic(value):
-                self._numbers.setdefault(_fakes.expression_of(value), proxy)
+            elif is_read_from_a_tensor(value):
+                self._numbers.setdefault(_shapes.expression_of(value), proxy)
 
     def knows(self, tensor: torch.Tensor) -> bool:
         return id(tensor) in self._tensors
@@ -100,39 +100,34 @@ class Values:
     def proxies(self, tree: Any) -> Any:
         return mapped(self._proxy, tree)
 
+    def results(self, tree: Any) -> Any:
+        """Return `proxies`, with a proxy for each size too."""
+        return mapped(lambda leaf: self._evaluated(leaf.number) if is_size(leaf) else leaf, self.proxies(tree))
+
     def _proxy(self, leaf: Any) -> Any:
         if isinstance(leaf, torch.Tensor):
             if not self.knows(leaf):
                 raise UntraceableError("it reads a tensor that is none of its inputs; pass that as an argument")
             return self._tensors[id(leaf)]
-        if not isinstance(leaf, _fakes.SYMBOLIC):
+        if not isinstance(leaf, _shapes.SYMBOLIC):
             return leaf
-        kind, expression = NUMBER_TYPES[type(leaf)], _fakes.expression_of(leaf)
+        expression = _shapes.expression_of(leaf)
         if not expression.free_symbols:
-            return kind(expression)
+            return NUMBER_TYPES[type(leaf)](expression)
         if expression in self._numbers:
             return self._numbers[expression]
-        function, symbols = _fakes.function_of(expression)
-        if not all(symbol in self._numbers for symbol in symbols):
-            raise UntraceableError("it uses a number that depends on a tensor's values; keep that in a tensor")
-        return _evaluate(_Expression(function, str(expression), leaf), *map(self._numbers.get, symbols))
+        if isinstance(leaf, torch.SymInt) and expression.free_symbols <= self.symbols.inputs.keys():
+            return self.symbols.size(leaf)
+        answer = _shapes.value_of(leaf)
+        is_proven = isinstance(leaf, torch.SymBool) and answer is not None and _shapes.is_always(leaf, answer)
+        return answer if is_proven else self._evaluated(leaf)
 
+    def _evaluated(self, number: Any) -> NumberProxy:
+        def operand(symbol: Any) -> Any:
+            if symbol in self.symbols.inputs:
+                return self.symbols.size_of(symbol)
+            if symbol not in self._numbers:
+                raise UntraceableError("it uses a number that depends on a tensor's values; keep that in a tensor")
+            return self._numbers[symbol]
 
-class _Expression:
-    """Arithmetic on symbolic numbers, with the type and the value that `example` has."""
-
-    def __init__(self, function: Callable[..., Any], text: str, example: Any) -> None:
-        self.function, self._text = function, text
-        self.kind, self.value = NUMBER_TYPES[type(example)], _fakes.value_of(example)
-
-    def __repr__(self) -> str:
-        return self._text
-
-
-_evaluate = _thunder.operator(
-    pythonex.ex,
-    "evaluate",
-    lambda expression, *numbers: expression.function(*numbers),
-    meta=lambda expression, *numbers: numberproxy(expression.kind, expression.value),
-)
-register_grad(_evaluate, lambda *args: _evaluate(*args))
+        return evaluated(number, operand)

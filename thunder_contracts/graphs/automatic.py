@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import logging
+import math
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
-from functools import cached_property, partial
+from collections.abc import Callable, Sequence
+from functools import cached_property, lru_cache, partial
 from typing import Any
 from weakref import WeakSet
 
 import torch
-from thunder.core.proxies import FutureTensorProxy
+from thunder.core.proxies import FutureTensorProxy, TensorProxy
 from thunder.core.trace import TraceCtx
 from torch.distributed import ProcessGroup
 
@@ -25,7 +26,8 @@ from thunder_contracts.graphs.layers import Layers
 from thunder_contracts.graphs.region import Region
 from thunder_contracts.graphs.variants import with_variants
 from thunder_contracts.ir.primitives import LIBRARY_CALLS, primitives
-from thunder_contracts.ir.proxies import static_bytes, tensors_in
+from thunder_contracts.ir.proxies import tensors_in
+from thunder_contracts.ir.sizes import Symbols
 from thunder_contracts.ir.symbols import executor, with_bsyms
 from thunder_contracts.plan.costs import TOO_LARGE_TO_COPY
 from thunder_contracts.plan.plan import direction_of
@@ -70,12 +72,25 @@ def _schedule_for(forward: TraceCtx, backward: TraceCtx | None, state: TraceStat
     if len(devices) != 1 or any(isinstance(a, (ProcessGroup, FutureTensorProxy)) for b in bsyms for a in b.flat_args):
         return None
     promises = (promise for planned in state.plan(forward).calls for promise in planned.call.promises)
-    made = sum(static_bytes(promise.output) for promise in promises if not promise.aliases)
-    inside = (p.output for bsym in bsyms for p in primitives(bsym) if p.sym.id in LIBRARY_CALLS)
+    made = [promise.output for promise in promises if not promise.aliases]
+    inside = [p.output for bsym in bsyms for p in primitives(bsym) if p.sym.id in LIBRARY_CALLS]
     returned = [forward.bound_symbols[-1].args[0]["output"], backward and backward.bound_symbols[-1].args]
-    sizes = list(map(static_bytes, tensors_in(returned)))
-    held = made + sum(sizes) + 2 * max(map(static_bytes, inside), default=0)
-    return Schedule(min(devices), held, sum(size for size in sizes if size < TOO_LARGE_TO_COPY), state.shared(Layers))
+    symbols = state.symbols or Symbols(None)
+    bytes_of = symbols.function_of([list(map(_bytes, tensors_in(group))) for group in (made, inside, returned)])
+
+    @lru_cache(maxsize=policy.WINDOW)
+    def estimate(sizes: tuple[int, ...]) -> tuple[int, int]:
+        made, inside, returned = bytes_of(*sizes)
+        held = sum(made) + sum(returned) + 2 * max(inside, default=0)
+        return held, sum(size for size in returned if size < TOO_LARGE_TO_COPY)
+
+    names = [parameter for parameter, _ in forward.siginfo().args]
+    positions = [names.index(proxy.name) for proxy in symbols.used.values()]
+    return Schedule(min(devices), estimate, positions, state.shared(Layers))
+
+
+def _bytes(tensor: TensorProxy) -> int:
+    return math.prod(_thunder.shape_of(tensor)) * tensor.dtype.bytes
 
 
 class _Graphed:
@@ -114,14 +129,18 @@ class Schedule:
 
     Args:
         device: The index of their GPU.
-        held: An estimate of the bytes that their graphs would keep.
-        copied: The bytes that those would copy out on each step.
+        estimate: For some values of the symbols, the bytes that their graphs would keep, and would copy out each step.
+        positions: Where those values are among forward's arguments.
         layers: How many layers share them. Each would keep and copy that much.
     """
 
-    def __init__(self, device: int, held: int, copied: int, layers: Layers) -> None:
+    def __init__(
+        self, device: int, estimate: Callable[..., tuple[int, int]], positions: list[int], layers: Layers
+    ) -> None:
         self.regions: list[Region] = []
-        self.device, self._held, self._copied, self._layers = device, held, copied, layers
+        self.device, self._estimate, self._positions, self._layers = device, estimate, positions, layers
+        self._held = self._copied = 0
+        self._recent, self._repeats = policy.RecentSizes(), True
         self._buffers = 0
         self._has_run = self._is_graphed = False
         self._calls, self._next_review = 0, FIRST_REVIEW
@@ -136,8 +155,11 @@ class Schedule:
     def before_forward(self, graphed: _Graphed, *args: Any) -> Callable[..., Any] | None:
         if not self._has_run:
             self._has_run = True
+            self._held, self._copied = self._estimate(self._sizes_in(args))
             _make_room(self.device, self.held)
         if _torch.current_stream(self.device) or _torch.has_modes_or_saved_tensor_hooks():
+            return None
+        if self._positions and not self._note_sizes(self._sizes_in(args)):
             return None
         self._calls += 1
         self._caller = threading.get_ident()
@@ -146,7 +168,7 @@ class Schedule:
         return self.before_backward(graphed)
 
     def before_backward(self, graphed: _Graphed, *args: Any) -> Callable[..., Any] | None:
-        if _torch.current_stream(self.device) or _torch.has_modes_or_saved_tensor_hooks():
+        if not self._repeats or _torch.current_stream(self.device) or _torch.has_modes_or_saved_tensor_hooks():
             return None
         if self._is_graphed:
             return graphed.function
@@ -172,6 +194,18 @@ class Schedule:
         _graphed.discard(self)
         for region in self.regions:
             region.release()
+
+    def _sizes_in(self, args: Sequence[Any]) -> tuple[int, ...]:
+        return tuple([args[position] for position in self._positions])
+
+    def _note_sizes(self, sizes: tuple[int, ...]) -> bool:
+        """Return whether these sizes are worth graphs. Only such calls are counted and timed."""
+        repeating = self._recent.repeating_after(sizes)
+        self._repeats = sizes in repeating
+        if self._repeats:
+            held, copied = zip(*map(self._estimate, repeating))
+            self._held, self._copied = max(sum(held), self._held * self._is_graphed), max(copied)
+        return self._repeats
 
     def _review(self) -> None:
         if self._is_graphed:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
+from collections import Counter, deque
+from collections.abc import Hashable, Sequence
 
 from thunder_contracts._compat import threads as _threads
 from thunder_contracts.plan.costs import SECONDS_A_BYTE
@@ -17,6 +18,10 @@ HEADROOM = 6
 OVERHEAD = 128 << 20
 """The bytes of cuBLAS's workspaces for the capturing stream, and of a pool's rounding to segments."""
 
+WINDOW = 64
+FEW_SIZES = 8
+SIGHTINGS = 4
+
 SERVICES = (
     *("debugpy", "execnet", "IPython", "ipykernel", "sentry_sdk", "tensorboard", "tornado", "tqdm", "wandb", "zmq"),
     *("concurrent.futures.process", "logging", "multiprocessing.queues", "multiprocessing.resource_sharer"),
@@ -28,6 +33,22 @@ SERVICES = (
 def pays(host_seconds: float, gpu_seconds: float, copied_bytes: int) -> bool:
     """Return whether graphs would shorten a step, given its time on each side and what they would copy in and out."""
     return host_seconds > max(SECONDS_A_REPLAY, HOSTS_SHARE * gpu_seconds) and is_cheap(copied_bytes, host_seconds)
+
+
+class RecentSizes:
+    """The sizes of the latest calls of a trace that serves many."""
+
+    def __init__(self) -> None:
+        self._calls: deque[Hashable] = deque(maxlen=WINDOW)
+
+    def repeating_after(self, sizes: Hashable) -> list[Hashable]:
+        """Note a call. Return the sizes that are worth graphs: those that recur, if a few make up most calls."""
+        self._calls.append(sizes)
+        if self._calls.count(sizes) < SIGHTINGS:
+            return []
+        common = Counter(self._calls).most_common(FEW_SIZES)
+        are_most = 4 * sum(count for _, count in common) >= 3 * len(self._calls)
+        return [each for each, count in common if count >= SIGHTINGS and are_most]
 
 
 def is_cheap(copied_bytes: int, host_seconds: float) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from enum import IntEnum
 from functools import cache
@@ -88,6 +88,25 @@ class TorchCall:
 
     def __repr__(self) -> str:
         return f"<{self.identity}, gradients for {self.wanted}>"
+
+
+class Shapes:
+    """The shapes of a call's results. They are hidden from the trace, which need not compute those that vary."""
+
+    def __init__(self, shapes: Iterable[Sequence[int]]) -> None:
+        self._shapes = list(map(tuple, shapes))
+
+    def __iter__(self) -> Iterator[tuple[int, ...]]:
+        return iter(self._shapes)
+
+    def __repr__(self) -> str:
+        return repr(self._shapes)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Shapes) and self._shapes == other._shapes
+
+    def __hash__(self) -> int:
+        return hash(tuple(self._shapes))
 
 
 def call_of(bsym: BoundSymbol) -> TorchCall | None:

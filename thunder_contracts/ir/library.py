@@ -7,7 +7,6 @@ from functools import cache, partial
 from typing import Any
 
 import torch
-from thunder.core.proxies import TensorProxy
 from thunder.core.pytree import tree_map
 from thunder.core.symbol import Symbol
 from thunder.core.transforms import register_grad
@@ -17,7 +16,8 @@ from thunder_contracts._compat import torch as _torch
 from thunder_contracts.errors import ContractError
 from thunder_contracts.ir import history
 from thunder_contracts.ir.history import HISTORY, executor
-from thunder_contracts.ir.proxies import as_example, proxy_for, tensors_in
+from thunder_contracts.ir.proxies import as_example, faking, proxy_for, tensors_in
+from thunder_contracts.ir.sizes import symbols_of
 
 
 def name_of(op: Any) -> str:
@@ -44,22 +44,19 @@ def operator_of(symbol: Symbol) -> Any:
 
 
 def _meta(op: Any, *args: Any, **kwargs: Any) -> Any:
-    def fake(leaf: Any) -> Any:
-        if isinstance(leaf, TensorProxy) and any(type(size) is not int for size in _thunder.shape_of(leaf)):
-            raise ContractError(f'The sizes that {op} returns cannot be traced with cache="symbolic values".')
-        return as_example(leaf)
+    symbols = symbols_of((args, kwargs))
 
     def proxy(leaf: Any) -> Any:
         if isinstance(leaf, torch.Tensor):
-            return proxy_for(leaf)
+            return proxy_for(leaf, symbols)
         if leaf is not None:
             raise ContractError(f"{op} returns {leaf!r}, and Thunder can trace only operators that return tensors.")
         return None
 
     kwargs.pop(HISTORY, None)
     try:
-        with _torch.fake_tensors():
-            result = op(*tree_map(fake, args), **tree_map(fake, kwargs))
+        with faking((args, kwargs)):
+            result = op(*tree_map(as_example, args), **tree_map(as_example, kwargs))
     except Exception as error:
         raise ContractError(
             f"Thunder cannot tell the sizes that {op} returns from its fake implementation: {error}"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import thunder.torch as ltorch
@@ -13,9 +14,12 @@ from thunder.core.dtypes import float32, to_dtype
 from thunder.core.proxies import NumberProxy, TensorProxy
 from thunder.core.pytree import tree_iter, tree_map
 from thunder.core.symbol import BoundSymbol, Symbol
-from thunder.core.trace import TraceCtx
+from thunder.core.trace import TraceCtx, tracectx
 
+from thunder_contracts._compat import fakes as _fakes
+from thunder_contracts._compat import shapes as _shapes
 from thunder_contracts._compat import thunder as _thunder
+from thunder_contracts.ir.sizes import Symbols, UndecidedError, first_value, is_size, sizes_in, symbolic, varies
 from thunder_contracts.ir.strides import dense_strides
 
 ANY_LAYOUT = "only fusions read it"
@@ -36,7 +40,7 @@ def static_bytes(proxy: TensorProxy) -> int:
 
 
 def static_value(value: Any) -> Any:
-    return value.value if isinstance(value, NumberProxy) else value
+    return first_value(value.value if isinstance(value, NumberProxy) else value)
 
 
 def per_spatial_axis(a: TensorProxy, value: Any) -> tuple[Any, ...]:
@@ -56,13 +60,56 @@ def empty_like(proxy: TensorProxy, strides: Sequence[int] | None = None, shape: 
     return torch.empty_strided(shape, strides, dtype=_thunder.to_torch(proxy.dtype), device=proxy.device.device_str())
 
 
+def faking(arguments: Any) -> AbstractContextManager[None]:
+    """Return the context in which `as_example` makes fake tensors for some arguments of a symbol."""
+    return _fakes.faking([size.number for size in sizes_in(arguments)])
+
+
+@contextmanager
+def probing(arguments: Any) -> Iterator[None]:
+    """Enter the context in which meta tensors may have the sizes among some arguments.
+
+    Raises:
+        UndecidedError: Where torch would add a guard.
+    """
+    with ExitStack() as stack:
+        if (size := next(sizes_in(arguments), None)) is not None:
+            stack.enter_context(faking(arguments))
+            stack.enter_context(_shapes.raising_for_a_guard(size.symbols.env, UndecidedError))
+        yield
+
+
+def fake_shape(proxy: TensorProxy) -> tuple[Any, ...]:
+    return tuple(symbolic(size) if is_size(size) else static_value(size) for size in _thunder.shape_of(proxy))
+
+
 def as_example(value: Any) -> Any:
-    """Return what torch takes for any argument of a symbol: `empty_like` a tensor, or else `for_torch`."""
-    return empty_like(value) if isinstance(value, TensorProxy) else for_torch(value)
+    """Return what torch takes for any argument of a symbol. A tensor is row-major, and a `Size` stays symbolic."""
+    if isinstance(value, TensorProxy):
+        return torch.empty(fake_shape(value), dtype=_thunder.to_torch(value.dtype), device=value.device.device_str())
+    return symbolic(value) if is_size(value) else for_torch(value)
 
 
-def proxy_for(tensor: torch.Tensor) -> TensorProxy:
-    return TensorProxy(shape=tuple(tensor.shape), device=to_device(tensor.device), dtype=to_dtype(tensor.dtype))
+def proxy_for(tensor: torch.Tensor, symbols: Symbols | None = None) -> TensorProxy:
+    shape = tuple(map(symbols.size, tensor.shape) if symbols else tensor.shape)
+    return TensorProxy(shape=shape, device=to_device(tensor.device), dtype=to_dtype(tensor.dtype))
+
+
+def at_first_sizes(tree: Any) -> Any:
+    """Return some arguments as they are in the call that is traced."""
+
+    def fixed(leaf: Any) -> Any:
+        if isinstance(leaf, TensorProxy):
+            return twin_of(leaf, shape=static_shape(leaf)) if varies(leaf) else leaf
+        return static_value(leaf)
+
+    return tree_map(fixed, tree)
+
+
+def twin_of(proxy: Any, **changes: Any) -> Any:
+    """Return a changed copy of `proxy` with the same name."""
+    with tracectx(TraceCtx()):
+        return proxy.replace(**changes)
 
 
 def like_first(tensor: TensorProxy, *others: Any) -> TensorProxy:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cached_property
 from inspect import Parameter
 from typing import Any
@@ -16,8 +17,10 @@ from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts.contracts.contract import Clause, parameters_of
 from thunder_contracts.contracts.parsing import Key
 from thunder_contracts.errors import ContractError
-from thunder_contracts.ir.proxies import static_shape, static_value, tensors_in
+from thunder_contracts.ir.proxies import at_first_sizes, static_shape, static_value, tensors_in
+from thunder_contracts.ir.sizes import if_undecided, is_size, may_guard, varies
 from thunder_contracts.ir.sources import located
+from thunder_contracts.ir.variables import stands_for_a_size
 from thunder_contracts.plan.dtype_clauses import as_in_torch, speaks_of_torch_dtypes
 
 
@@ -31,6 +34,7 @@ class Arguments:
 
     def __init__(self, bsym: BoundSymbol, symbolic: bool) -> None:
         self.bsym, self._symbolic = bsym, symbolic
+        self._decided: dict[Clause, bool] = {}
         self.tensors: list[TensorProxy] = list(tensors_in((bsym.args, bsym.kwargs)))
 
     @cached_property
@@ -63,10 +67,52 @@ class Arguments:
         return tuple(other for other in chosen if other != slot)
 
     def evaluate(self, clause: Clause) -> Any:
-        """Return what one of a contract's functions says of this call, given tensors as proxies."""
+        """Return what one of a contract's functions says of this call, given tensors as proxies.
+
+        If that depends on sizes that vary, it is the answer for the first.
+        """
         asked = self._asked_by(clause)
-        shown = as_in_torch if speaks_of_torch_dtypes(clause) else static_value
-        return self._run(clause, {n: v if n == "bsym" else tree_map(shown, v) for n, v in asked.items()})
+        if getattr(clause, "is_structural", False) or not self._has_sizes or self._is_decided(clause):
+            return self._run(clause, self._shown(clause, asked))
+        if "bsym" in asked:
+            args, kwargs = at_first_sizes((self.bsym.args, self.bsym.kwargs))
+            asked["bsym"] = _thunder.rebound(self.bsym, args=args, kwargs=kwargs)
+        return self._run(
+            clause, self._shown(clause, {n: v if n == "bsym" else at_first_sizes(v) for n, v in asked.items()})
+        )
+
+    def _shown(self, clause: Clause, asked: dict[str, Any]) -> dict[str, Any]:
+        def shown(leaf: Any) -> Any:
+            if is_size(leaf) or stands_for_a_size(leaf):
+                return leaf if is_size(leaf) else leaf.value
+            return as_in_torch(leaf) if in_torchs_terms else static_value(leaf)
+
+        in_torchs_terms = speaks_of_torch_dtypes(clause)
+        return {name: value if name == "bsym" else tree_map(shown, value) for name, value in asked.items()}
+
+    @cached_property
+    def _has_sizes(self) -> bool:
+        return varies((self.bsym.args, self.bsym.kwargs)) or any(map(stands_for_a_size, self.bsym.flat_proxy_args))
+
+    def _is_decided(self, clause: Clause) -> bool:
+        """Return whether `clause` has one answer, which may hold a `Size`, for every value of the sizes."""
+        if clause not in self._decided:
+            asked, self._decided[clause] = self._asked_by(clause), False
+            if "bsym" not in asked and not any(map(self._is_opaque, tree_iter(asked))):
+                shown = self._shown(clause, asked)
+                with (
+                    suppress(Exception),
+                    if_undecided("guard" if may_guard() else "raise"),
+                ):  # A library may have its own error for a `Size`.
+                    clause(**shown)
+                    self._decided[clause] = True
+        return self._decided[clause]
+
+    def _is_opaque(self, value: object) -> bool:
+        """Return whether `value` varies in a way that no `Size` describes."""
+        if isinstance(value, TensorProxy):
+            return any(map(self._is_opaque, _thunder.shape_of(value)))
+        return isinstance(value, NumberProxy) and self.is_varying(value) and not stands_for_a_size(value)
 
     def evaluate_on(self, clause: Clause, values: Sequence[Any]) -> Any:
         """Return what `clause` says when it is given real `values`, one for each of `variables`."""
@@ -83,19 +129,21 @@ class Arguments:
     @cached_property
     def vary(self) -> bool:
         """Whether some size or number is known only at run time."""
-        return any(map(self.is_varying, self.bsym.flat_proxy_args))
+        return any(map(self.is_varying, self.bsym.flat_args))
 
     def is_varying(self, value: object) -> bool:
         if isinstance(value, TensorProxy):
             return self._symbolic and not all(type(size) is int for size in _thunder.shape_of(value))
-        return isinstance(value, NumberProxy) and (self._symbolic or value.value is None)
+        if isinstance(value, NumberProxy):
+            return self._symbolic or value.value is None
+        return self._symbolic and is_size(value)
 
     def reads_varying(self, part: object) -> bool:
         """Return whether a part of a contract is a function whose answer is known only at run time."""
         if not callable(part) or getattr(part, "is_structural", False) or not self.vary:
             return False
         asked = self._asked_by(part)
-        return "bsym" in asked or any(map(self.is_varying, tree_iter(asked)))
+        return ("bsym" in asked or any(map(self.is_varying, tree_iter(asked)))) and not self._is_decided(part)
 
     def specialised(self, values: Sequence[Any]) -> BoundSymbol:
         """Return the call with a shape for each tensor among `variables`, and a value for each number."""

@@ -95,7 +95,7 @@ class Call:
         if callable(prefers):
             prefers = parse_needs(self.arguments.evaluate(prefers), self.contract.title, "prefers")
             self._check(prefers=prefers)
-        return demands_of(self.arguments, prefers, (), (), ())
+        return [demand for demand in demands_of(self.arguments, prefers, (), (), ()) if not demand.need.names_a_size]
 
     @cached_property
     def widest_alignment(self) -> int:
@@ -142,9 +142,14 @@ class Call:
         shapes = (shape_of for _, need in self._needs for word in SHAPE_WORDS for shape_of in need.args_of(word))
         return any(map(self.arguments.reads_varying, shapes))
 
+    @cached_property
+    def names_sizes(self) -> bool:
+        """Whether its needs hold sizes that vary. A proof can use those, but a guard must have their values."""
+        return self.arguments.vary and any(demand.need.names_a_size for demand in self.demands)
+
     def at_run_time(self, values: Sequence[Any]) -> Call:
         """Return this call as it stands when `arguments.variables` have these real values."""
-        if not self.decided_late:
+        if not self.decided_late and not self.names_sizes:
             return self
         pairs = zip(self.arguments.variables, values)
         return self._specialised(

@@ -26,6 +26,7 @@ from thunder_contracts.contracts.requirements import (
     same_strides,
 )
 from thunder_contracts.ir.proxies import static_value
+from thunder_contracts.ir.sizes import is_size
 from thunder_contracts.plan import messages
 from thunder_contracts.plan.arguments import Arguments
 from thunder_contracts.plan.devices import device_for
@@ -147,7 +148,7 @@ def _dtype(arguments: Arguments, slot: int) -> torch.dtype:
 def _shape(arguments: Arguments, shape_of: ShapeOf) -> Sequence[int]:
     shape = arguments.evaluate(shape_of)
     if isinstance(shape, Sequence):
-        sizes = tuple(map(static_value, shape))
+        sizes = tuple(size if is_size(size) else static_value(size) for size in shape)
         if all(isinstance(size, int) and size >= 0 for size in sizes):
             return sizes
     raise UnmeetableError(f"The function for its shape returned {shape!r}, not sizes. Correct the contract.")

@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from enum import Enum
 
 import torch
 from thunder.core.dtypes import to_torch_dtype
-from thunder.core.proxies import TensorProxy
+from thunder.core.proxies import Proxy, TensorProxy
 from thunder.core.pytree import tree_iter, tree_map
 
 from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts.contracts.need import Need, UnmeetableError
 from thunder_contracts.errors import ContractError
-from thunder_contracts.ir.proxies import static_shape
-from thunder_contracts.ir.strides import Layout, dense_strides
+from thunder_contracts.ir.proxies import probing, static_shape
+from thunder_contracts.ir.sizes import Symbols, UndecidedError, symbolic, symbols_of, varies
+from thunder_contracts.ir.strides import Layout, Shape, dense_strides
+from thunder_contracts.ir.variables import stands_for_a_size, with_constants
 from thunder_contracts.plan.call import Call
 from thunder_contracts.plan.promises import Promise
 
@@ -36,15 +38,15 @@ class Facts:
     layout: Layout | None = None
 
     def verdict(self, need: Need, shape: tuple[int, ...] | None) -> Verdict:
-        """Judge a need of this tensor. `shape` is None if it varies."""
+        """Judge a need of this tensor. `shape` is None if it is not known. With sizes that vary, none is broken."""
         if need.converts:
             return Verdict.BROKEN
         if need.shapes - {shape}:
-            return Verdict.UNKNOWN if shape is None else Verdict.BROKEN
+            return Verdict.UNKNOWN if shape is None or varies([shape, *need.shapes]) else Verdict.BROKEN
         need = replace(need, shapes=frozenset())
         if self.layout and not need.is_met_by(replace(self.layout, alignment=need.widest_alignment)):
-            return Verdict.BROKEN
-        if need.reads_unstepped_strides and (shape is None or min(shape, default=2) < 2):
+            return Verdict.UNKNOWN if varies((shape, self.layout.strides)) else Verdict.BROKEN
+        if need.reads_unstepped_strides and (shape is None or any(size < 2 for size in shape)):
             return Verdict.UNKNOWN
         if any(option.pinned for option in need.options()) and not self.holds.pinned:
             return Verdict.UNKNOWN
@@ -85,27 +87,47 @@ class Inference:
 
     def _with_strides_of(self, call: Call, promise: Promise, replaced: Collection[int]) -> Layout | None:
         for slot in set(promise.strides_of).difference(replaced):
-            source, output = self.facts(call.tensors[slot]).layout, row_major(promise.output)
-            if source and source.shape == output.shape:
-                return replace(output, strides=source.strides, alignment=promise.need.pointer_alignment)
+            source = self.facts(call.tensors[slot]).layout
+            if source and source.shape == known_shape(call, promise.output):
+                return replace(source, itemsize=promise.output.dtype.bytes, alignment=promise.need.pointer_alignment)
         return None
 
     def _views(self, call: Call) -> list[Layout | None]:
         """Run a view operator on a meta tensor, so that the stride rules are torch's own."""
         source = self.facts(call.tensors[0]).layout
-        if source is None or len(call.bsym.flat_proxy_args) > 1:
+        others = (arg for arg in call.bsym.flat_proxy_args if arg is not call.tensors[0])
+        if source is None or len(call.tensors) > 1 or not all(map(stands_for_a_size, others)):
             return []
-        dtype = to_torch_dtype(call.tensors[0].dtype)
-        probe = torch.empty_strided(source.shape, source.strides, dtype=dtype, device="meta")
-        args, kwargs = tree_map(lambda a: probe if a is call.tensors[0] else a, (call.bsym.args, call.bsym.kwargs))
-        results = _thunder.implementation_of(call.bsym)(*args, **kwargs)
-        layouts: list[Layout | None] = []
-        for proxy, view in zip(tree_iter(call.bsym.output), tree_iter(results)):
-            if isinstance(proxy, TensorProxy):
-                alignment = math.gcd(source.alignment, view.storage_offset() * view.itemsize)
-                shared = view.untyped_storage() is probe.untyped_storage()
-                layouts.append(Layout(tuple(view.shape), view.stride(), view.itemsize, alignment) if shared else None)
-        return layouts
+        bsym = with_constants(call.bsym)
+        given = source.shape, source.strides, bsym.args, bsym.kwargs
+        symbols = symbols_of(given)
+        with suppress(UndecidedError), probing(given):
+            shape, strides, args, kwargs = tree_map(symbolic, given)
+            probe = torch.empty_strided(shape, strides, dtype=to_torch_dtype(call.tensors[0].dtype), device="meta")
+            args, kwargs = tree_map(lambda a: probe if a is call.tensors[0] else a, (args, kwargs))
+            results = zip(tree_iter(bsym.output), tree_iter(_thunder.implementation_of(bsym)(*args, **kwargs)))
+            return [
+                _layout_of(view, source, symbols) if view.untyped_storage() is probe.untyped_storage() else None
+                for proxy, view in results
+                if isinstance(proxy, TensorProxy)
+            ]
+        return []
+
+
+def _layout_of(view: torch.Tensor, base: Layout, symbols: Symbols) -> Layout:
+    shape, strides, offset = tree_map(symbols.size, (tuple(view.shape), view.stride(), view.storage_offset()))
+    alignment = base.alignment
+    while offset * view.itemsize % alignment != 0:
+        alignment //= 2
+    return Layout(shape, strides, view.itemsize, alignment)
+
+
+def known_shape(call: Call, tensor: TensorProxy) -> Shape | None:
+    """Return the shape that `tensor` has in every call, or None if Thunder's own symbolic sizes hide it."""
+    shape = _thunder.shape_of(tensor)
+    if any(isinstance(size, Proxy) for size in shape):
+        return None if call.arguments.is_varying(tensor) else static_shape(tensor)
+    return shape
 
 
 def row_major(tensor: TensorProxy) -> Layout:
@@ -114,9 +136,11 @@ def row_major(tensor: TensorProxy) -> Layout:
 
 
 def _promised_layout(call: Call, promise: Promise) -> Layout | None:
-    if not promise.need.orders or promise.need.choices or call.arguments.is_varying(promise.output):
+    if not promise.need.orders or promise.need.choices or (shape := known_shape(call, promise.output)) is None:
         return None
     try:
-        return promise.need.copy_of(row_major(promise.output))
+        return promise.need.copy_of(Layout(shape, dense_strides(shape), promise.output.dtype.bytes))
+    except UndecidedError:
+        return None
     except UnmeetableError as reason:
         raise ContractError(f"{call} cannot keep what its contract `gives`. {reason}") from None

@@ -16,6 +16,7 @@ from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts.contracts.contract import Contract
 from thunder_contracts.contracts.need import Need, UnmeetableError, cheapest_repair
 from thunder_contracts.ir.proxies import static_shape, tensors_in
+from thunder_contracts.ir.sizes import UndecidedError, varies
 from thunder_contracts.ir.strides import Layout
 from thunder_contracts.plan import messages
 from thunder_contracts.plan.aliasing import Aliasing, Use
@@ -24,7 +25,7 @@ from thunder_contracts.plan.conditions import raise_if_refused, refusals_of
 from thunder_contracts.plan.conversions import cast_outputs, moved_outputs
 from thunder_contracts.plan.demands import Demand
 from thunder_contracts.plan.hints import INCOMING_GRADIENT, SAVED
-from thunder_contracts.plan.inference import Inference, Verdict, row_major
+from thunder_contracts.plan.inference import Inference, Verdict, known_shape, row_major
 from thunder_contracts.plan.scratch import Private, Scratch, are_scratch, held_tensors, private_inputs, scratch_of
 
 Direction = Literal["forward", "backward"]
@@ -172,7 +173,7 @@ class _Planner:
         uses = self.aliasing.uses[index]
         planned = CallPlan(call, [self.inference.facts(tensor).producer for tensor in call.tensors])
         planned.scratch = dict.fromkeys(scratch, Scratch()) if self.layouts_may_change else scratch
-        if call.decided_late:
+        if call.decided_late or (call.names_sizes and not self._proves_all(planned, uses)):
             planned.joint = True
             copied = expanded = list(range(len(call.tensors)))
         else:
@@ -224,7 +225,16 @@ class _Planner:
         self.inference.visit(call, {*copied, *expanded}, {output.name for output in altered})
         return planned
 
+    def _proves_all(self, planned: CallPlan, uses: list[Use]) -> bool:
+        return all(self._judge(planned, demand, uses) is Verdict.PROVEN for demand in planned.call.demands)
+
     def _judge(self, planned: CallPlan, demand: Demand, uses: list[Use]) -> Verdict:
+        try:
+            return self._verdict(planned, demand, uses)
+        except UndecidedError:
+            return Verdict.UNKNOWN
+
+    def _verdict(self, planned: CallPlan, demand: Demand, uses: list[Use]) -> Verdict:
         call, slot = planned.call, demand.slot
         if demand.is_left_to_the_kernel:
             is_known = self.inference.facts(call.tensors[slot]).layout and not self.layouts_may_change
@@ -233,7 +243,7 @@ class _Planner:
         if scratch.always:
             return Verdict.BROKEN
         layouts = [self.inference.facts(call.tensors[other]).layout for other in (slot, *demand.matches)]
-        strides = {layout and min(layout.shape, default=2) > 1 and layout.strides for layout in layouts}
+        strides = {layout and all(size > 1 for size in layout.shape) and layout.strides for layout in layouts}
         unmatched = demand.matches and (len(strides) > 1 or not all(strides) or self.layouts_may_change)
         is_open = unmatched or not scratch.is_dead or any(uses[s].memory is uses[slot].memory for s in demand.apart)
         return Verdict.UNKNOWN if is_open and verdict is Verdict.PROVEN else verdict
@@ -243,16 +253,15 @@ class _Planner:
         if _thunder.is_distributed(tensor):
             return _judge_distributed(call, demand, self.raises)
         facts = self.inference.facts(tensor)
-        shape = static_shape(tensor) if not call.arguments.is_varying(tensor) else None
-        if shape is not None and self.raises:
+        shape = known_shape(call, tensor)
+        if self.raises and not call.arguments.is_varying(tensor) and not demand.need.names_a_size:
             # What rules out only some layouts is no reason to refuse one that is guessed.
-            sure = demand.need if facts.layout else replace(demand.need, never_copy=False, offset_limits=frozenset())
+            layout = None if facts.layout and varies(facts.layout.strides) else facts.layout
+            sure = demand.need if layout else replace(demand.need, never_copy=False, offset_limits=frozenset())
             try:
-                cheapest_repair(sure, facts.layout or row_major(tensor), demand.written)
+                cheapest_repair(sure, layout or row_major(tensor), demand.written)
             except UnmeetableError as reason:
-                raise messages.unmeetable(
-                    call.arguments, demand.slot, demand.requirement, facts.layout, reason
-                ) from None
+                raise messages.unmeetable(call.arguments, demand.slot, demand.requirement, layout, reason) from None
         need = demand.need & Need(non_overlapping=True) if demand.written else demand.need
         for slot in demand.like:
             other = self.inference.facts(call.tensors[slot]).layout

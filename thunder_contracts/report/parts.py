@@ -20,8 +20,8 @@ RECORD = "thunder_contracts_record"
 """A key in the `meta` of a graph that Inductor runs whole: what was repaired for its `torch.library` operators."""
 
 _FOR_NEW_SIZES = (
-    'New sizes compile again. Try cache="symbolic values"; where Thunder cannot trace that, pad lengths to a multiple, '
-    "such as of 128."
+    'New sizes compile again. Use the backend without dynamic=False, or give thunder.jit cache="symbolic values". '
+    "TORCH_LOGS=recompiles names each guard that fails under the backend."
 )
 
 

@@ -14,6 +14,7 @@ from thunder_contracts._compat import torch as _torch
 from thunder_contracts.contracts.need import Need
 from thunder_contracts.contracts.requirements import NOTHING, Requirement
 from thunder_contracts.errors import ContractError
+from thunder_contracts.ir.sizes import first_value
 from thunder_contracts.ir.sources import Origin
 from thunder_contracts.ir.strides import Layout
 from thunder_contracts.plan.call import Call
@@ -179,7 +180,7 @@ class RecordedEdge:
     def checked(self) -> CheckedEdge:
         site, seen = self.site, (self.guard and self.guard.seen) or (self.inferred and astuple(self.inferred)[:2])
         names = site.call.bsym.sym.name, site.call.labels[site.slot], site.producer, repr(self.requirement)
-        shape, strides = map(tuple, seen) if seen else (None, None)
+        shape, strides = (tuple(map(first_value, numbers)) for numbers in seen) if seen else (None, None)
         return CheckedEdge(*names, self.verdict, site.direction, site.call.source, shape, strides)
 
 

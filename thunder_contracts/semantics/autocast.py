@@ -26,7 +26,7 @@ from thunder_contracts._compat import compilation as _compilation
 from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts._compat import torch as _torch
 from thunder_contracts.ir.primitives import primitives
-from thunder_contracts.ir.proxies import as_example, tensors_in
+from thunder_contracts.ir.proxies import as_example, faking, tensors_in
 from thunder_contracts.ir.symbols import inherit, rewritten
 from thunder_contracts.state import TraceState
 
@@ -146,6 +146,6 @@ def _kind_of(value: object) -> object:
 def _fake_result(
     function: Callable[..., Any], bsym: BoundSymbol, region: Mapping[str, torch.dtype]
 ) -> torch.dtype | None:
-    with suppress(Exception), _torch.fake_tensors(), _torch.autocast(region):
+    with suppress(Exception), faking((bsym.args, bsym.kwargs)), _torch.autocast(region):
         return next(tree_iter(function(*tree_map(as_example, bsym.args), **tree_map(as_example, bsym.kwargs)))).dtype
     return None

@@ -38,7 +38,7 @@ def watch_backward(trace: TraceCtx, state: TraceState) -> TraceCtx:
     if state.options.mode != "audit":
         # Thunder's second `autograd.Function` frees the incoming gradients early, and costs the host 0.2 ms a step.
         size = sum(map(static_bytes, tensors_in([trace.bound_symbols[-1].args[0]["output"]])))
-        _compilation.connect_by_one_function(not state.symbolic and size < SMALLEST_COPY)
+        _compilation.connect_by_one_function(size < SMALLEST_COPY and not state.symbolic)
     gradients, outputs = Gradients.of(trace), list(tree_iter(trace.bound_symbols[-1].args[0]["output"]))
     state.has_history = list(map(gradients.reach, outputs))
     is_audit = state.options.mode == "audit"
@@ -55,12 +55,11 @@ def watch_backward(trace: TraceCtx, state: TraceState) -> TraceCtx:
         prepare, inputs = partial(_note_second_derivative, state.workarounds, due), []
     else:
         state.share(Variants())
-        prepare = partial(_prepare, state.shared(Variants), len(results) if state.symbolic else 0)
+        prepare = partial(_prepare, state.shared(Variants))
         inputs = [tensor for tensor in inputs if ProxyTag.STATIC_MEMORY_LOCATION not in tensor.tags]
     with tracectx(state.epilogue):
         passed = [AnyProxy(None, prefix="differentiated") for _ in inputs]
-    args = [first, *(results if state.symbolic and not is_audit else ()), *passed]
-    call = bind("history", 0, prepare, args, None, "Backward is prepared", trace.bound_symbols[-1])
+    call = bind("history", 0, prepare, [first, *passed], None, "Backward is prepared", trace.bound_symbols[-1])
     positions = [position for position, arg in enumerate(trace.args) if any(arg is tensor for tensor in inputs)]
     state.prologue = _compilation.also_giving_the_epilogue(state.prologue, positions)
     state.epilogue = _compilation.starting_with(state.epilogue, call, passed)
@@ -71,18 +70,20 @@ def match_forward_and_backward(trace: TraceCtx, state: TraceState) -> TraceCtx:
     """Have forward hand over what backward needs, and connect to autograd only what backward differentiates.
 
     Thunder saves only what backward's operators read, and so not a gradient that forward has made, as for an empty
-    batch. And a backward that reads no incoming gradient does not empty their list, which Thunder asserts.
+    batch, nor the symbols of sizes that vary. And a backward that reads no incoming gradient does not empty their list,
+    which Thunder asserts.
     """
     if direction_of(trace) == "backward":
         read = (arg.name for bsym in trace.bound_symbols for arg in bsym.flat_proxy_args)
-        unsaved = _unsaved_gradients(trace)
+        unsaved = _unsaved(trace, state)
         return _autodiff.unpacking_all(trace, unsaved) if unsaved or "cotangents" not in read else trace
     if (backward := _compilation.pending_backward()) is None:
         return trace
-    if unsaved := _unsaved_gradients(backward):
+    if unsaved := _unsaved(backward, state):
         trace = _autodiff.also_saving(trace, unsaved)
     *body, ending = trace.bound_symbols
     backward.tags.update([state.shared(Variants)] if state.has(Variants) else [])
+    backward.tags.update([state.symbols] if state.symbols else [])
     data, saved = ending.args
     outputs = tuple(output if has else None for output, has in zip(data["flat_output"], state.has_history, strict=True))
     (gradients,), returned = backward.bound_symbols[-1].args, {o.name for o in outputs if isinstance(o, TensorProxy)}
@@ -95,21 +96,22 @@ def match_forward_and_backward(trace: TraceCtx, state: TraceState) -> TraceCtx:
     return with_bsyms(trace, [*body, _thunder.rebound(ending, args=(data, saved))])
 
 
-def _unsaved_gradients(backward: TraceCtx) -> list[Proxy]:
+def _unsaved(backward: TraceCtx, state: TraceState) -> list[Proxy]:
     made = {output.name for bsym in backward.bound_symbols for output in bsym.flat_proxy_outs}
-    return list({g.name: g for g in backward.bound_symbols[-1].flat_proxy_args if g.name not in made}.values())
+    needed = (*backward.bound_symbols[-1].flat_proxy_args, *(state.symbols.used.values() if state.symbols else ()))
+    return list({proxy.name: proxy for proxy in needed if proxy.name not in made}.values())
 
 
-def _prepare(variants: Variants, count: int, result: torch.Tensor, *tensors: Any) -> None:
+def _prepare(variants: Variants, result: torch.Tensor, *tensors: Any) -> None:
     """Have the autograd node of `result` run `variants`, and refuse a second derivative.
 
-    `tensors` are `count` results, whose sizes vary, and then the inputs that may have a history.
+    `tensors` are the inputs that may have a history.
     """
     if (node := _compilation.thunders_node(result.grad_fn)) is None:
         return
-    results, inputs = tensors[:count], [tensor for tensor in tensors[count:] if tensor.grad_fn]
+    inputs = [tensor for tensor in tensors if tensor.grad_fn]
     result.grad_fn.set_materialize_grads(False)  # type: ignore[union-attr]
-    node.compiled_backward = partial(variants, node.compiled_backward, [getattr(r, "shape", None) for r in results])
+    node.compiled_backward = partial(variants, node.compiled_backward)
     with torch.enable_grad():  # A node does not tell its inputs, but for leaves.
         links = [_Final.apply(_NOTHING, *inputs)] if inputs else []
     result.grad_fn.register_prehook(partial(_refuse_second_derivative, links))  # type: ignore[union-attr]

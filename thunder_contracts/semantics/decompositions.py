@@ -21,6 +21,7 @@ from thunder_contracts._compat import compilation as _compilation
 from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts.ir.gradients import Gradients
 from thunder_contracts.ir.proxies import static_shape, tensors_in, widened
+from thunder_contracts.ir.sizes import fix_sizes, varies
 from thunder_contracts.ir.symbols import replaced, rewritten
 from thunder_contracts.semantics import gradient_rules
 from thunder_contracts.semantics.writes.memory import has_write
@@ -59,7 +60,10 @@ def _attention(
     scale = query.shape[-1] ** -0.5 if scale is None else scale
     scores = ltorch.matmul(ltorch.mul(query, scale), ltorch.transpose(key, -2, -1))
     if is_causal:
-        attn_mask = ltorch.tril(ltorch.ones(scores.shape[-2:], device=scores.device, dtype=dtypes.bool8))
+        rows, columns = (
+            prims.iota(size, start=0, step=1, device=scores.device, dtype=dtypes.int64) for size in scores.shape[-2:]
+        )
+        attn_mask = ltorch.ge(ltorch.unsqueeze(rows, 1), columns)
     if attn_mask is not None and dtypes.is_boolean_dtype(attn_mask.dtype):
         scores = ltorch.add(scores, ltorch.to(ltorch.where(attn_mask, 0.0, -math.inf), scores.dtype))
     elif attn_mask is not None:
@@ -72,6 +76,13 @@ def _attention(
     # Thunder's dropout of everything is a constant, which would leave query and key without a gradient.
     kept = ltorch.mul(weights, 0.0) if dropout_p == 1 else ltorch.dropout(weights, dropout_p)
     return ltorch.to(ltorch.matmul(kept, value), dtype)
+
+
+def attention_of_any_size(symbol: Symbol, *args: Any, scale: float | None) -> TensorProxy:
+    """Trace one of the symbols for attention, whose lengths may vary. Thunder's own causal mask takes no `Size`."""
+    fix_sizes([_thunder.shape_of(tensor)[-1] for tensor in args[:3]])  # Each width has its own kernels.
+    is_causal = args[5]
+    return (_thunder.with_formula(symbol, _attention) if is_causal and varies(args) else symbol)(*args, scale=scale)
 
 
 def _instance_norm(a: TensorProxy, running_mean: Any, running_var: Any, *options: Any) -> TensorProxy:

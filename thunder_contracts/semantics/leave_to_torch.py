@@ -8,6 +8,7 @@ from functools import partial
 from inspect import BoundArguments, Parameter
 from typing import Any
 
+import thunder.torch as ltorch
 import torch
 from thunder.core.prims import OpTags
 from thunder.core.proxies import NumberProxy, Proxy, TensorProxy
@@ -16,13 +17,21 @@ from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx
 
 from thunder_contracts._compat import fakes as _fakes
+from thunder_contracts._compat import shapes as _shapes
 from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts._compat import torch as _torch
 from thunder_contracts.errors import ContractError
 from thunder_contracts.ir import in_torch
 from thunder_contracts.ir.gradients import Gradients
-from thunder_contracts.ir.in_torch import Kind, Output, TorchCall
-from thunder_contracts.ir.proxies import empty_like, for_torch, static_shape, static_value, tensors_in
+from thunder_contracts.ir.in_torch import Kind, Output, Shapes, TorchCall
+from thunder_contracts.ir.proxies import (
+    as_example,
+    faking,
+    for_torch,
+    static_shape,
+    tensors_in,
+)
+from thunder_contracts.ir.sizes import is_size, symbols_of, varies
 from thunder_contracts.ir.sources import source_of
 from thunder_contracts.ir.symbols import replaced, rewritten
 from thunder_contracts.semantics import aten, trust
@@ -35,18 +44,25 @@ def leave_to_torch(trace: TraceCtx, state: TraceState) -> TraceCtx:
 
     def replacement(bsym: BoundSymbol) -> list[BoundSymbol]:
         has_gradient = gradients.reach(bsym.output)
-        if not trust.is_trusted(bsym, has_gradient) or trust.broadcasts_a_scalar(bsym, gradients):
-            return replaced(trace, bsym, partial(_in_torch, bsym, gradients))
+        is_trusted = trust.is_trusted(bsym, has_gradient) and not _has_no_kernel(bsym, has_gradient)
+        if not is_trusted or trust.broadcasts_a_scalar(bsym, gradients):
+            return replaced(trace, bsym, partial(traced_in_torch, bsym, gradients))
         # For these Thunder calls torch too, in a way that a CUDA graph can hold. But it gives every result a history.
         if has_gradient and trust.only_calls_torch(bsym) and not any(views_of(bsym)):
             with suppress(ContractError):
-                new = replaced(trace, bsym, partial(_in_torch, bsym, gradients))
+                new = replaced(trace, bsym, partial(traced_in_torch, bsym, gradients))
                 call = new[-1].args[0]
                 if call.kind <= Kind.CHEAP or any(output.is_constant for output in call.outputs):
                     return new
         return [bsym]
 
     return rewritten(trace, replacement)
+
+
+def _has_no_kernel(bsym: BoundSymbol, has_gradient: bool) -> bool:
+    """Return whether `bsym` is an attention that would run as matrix products, since its sizes vary."""
+    is_attention = bsym.sym is ltorch.scaled_dot_product_attention
+    return is_attention and has_gradient and varies(bsym.args) and not trust.is_implemented(bsym, has_gradient)
 
 
 def certain_faults(trace: TraceCtx, state: TraceState) -> Iterator[BoundSymbol]:
@@ -59,14 +75,18 @@ def certain_faults(trace: TraceCtx, state: TraceState) -> Iterator[BoundSymbol]:
             yield bsym
 
 
+def _is_variable(leaf: Any) -> bool:
+    return isinstance(leaf, Proxy) or is_size(leaf)
+
+
 class _Function:
-    """One call of `function`, as a function of the proxies among its arguments."""
+    """One call of `function`, as a function of the proxies and sizes among its arguments."""
 
     def __init__(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         self._function = function
         leaves, self._tree = tree_flatten((args, kwargs))
-        self.proxies = [leaf for leaf in leaves if isinstance(leaf, Proxy)]
-        self._leaves = [Proxy if isinstance(leaf, Proxy) else for_torch(leaf) for leaf in leaves]
+        self.proxies = [leaf for leaf in leaves if _is_variable(leaf)]
+        self._leaves = [Proxy if _is_variable(leaf) else for_torch(leaf) for leaf in leaves]
 
     def __call__(self, *values: Any) -> Any:
         given = iter(values)
@@ -78,24 +98,12 @@ class _Function:
         return repr((id(self._function), self._tree, self._leaves))
 
 
-class _ShapesOf:
-    """The shapes of a call's results, hidden from the trace. No other call may define their symbolic sizes."""
-
-    def __init__(self, bsym: BoundSymbol) -> None:
-        self._shapes = [tuple(_thunder.shape_of(tensor)) for tensor in tensors_in(bsym.output)]
-
-    def __iter__(self) -> Iterator[tuple[Any, ...]]:
-        return iter(self._shapes)
-
-    def __repr__(self) -> str:
-        return repr(self._shapes)
-
-
-def _in_torch(bsym: BoundSymbol, gradients: Gradients, /, *args: Any, **kwargs: Any) -> Any:
+def traced_in_torch(bsym: BoundSymbol, gradients: Gradients, /, *args: Any, **kwargs: Any) -> Any:
+    """Trace the call of `bsym` on these arguments, as one that torch runs."""
     given = _thunder.signature_of(bsym.sym).bind(*args, **kwargs)
     for function in _spellings(bsym, given):
         with suppress(Exception):  # torch has no one kind of error for arguments that it does not take.
-            call = _rehearsed(bsym, function, gradients)
+            call, shapes = _rehearsed(bsym, function, gradients)
             break
     else:
         raise ContractError(
@@ -103,7 +111,7 @@ def _in_torch(bsym: BoundSymbol, gradients: Gradients, /, *args: Any, **kwargs: 
             f"does not give the sizes and dtypes that Thunder has traced ({source_of(bsym) or 'at an unknown line'}). "
             'Use torch.compile(..., backend="thunder_contracts").'
         )
-    return in_torch.symbol_for(call.name)(call, *function.proxies, shapes=_ShapesOf(bsym))
+    return in_torch.symbol_for(call.name)(call, *function.proxies, shapes=shapes)
 
 
 def _spellings(bsym: BoundSymbol, given: BoundArguments) -> Iterator[_Function]:
@@ -131,16 +139,16 @@ def _spellings(bsym: BoundSymbol, given: BoundArguments) -> Iterator[_Function]:
             yield _Function(function, [given.args[0], given.args[1:]], keywords)
 
 
-def _rehearsed(bsym: BoundSymbol, function: _Function, gradients: Gradients) -> TorchCall:
-    """Return a `TorchCall` from running `function` on fake tensors. Raise if its results are unlike those of `bsym`."""
-    with _fakes.faking([]), _torch.autocast({}), torch.enable_grad():
+def _rehearsed(bsym: BoundSymbol, function: _Function, gradients: Gradients) -> tuple[TorchCall, Shapes]:
+    """Run `function` on fake tensors, and describe that call. Raise if its results are unlike those of `bsym`."""
+    with faking(function.proxies), _torch.autocast({}), torch.enable_grad():
         values = [_fake(proxy, gradients.reach(proxy) and gradients.reach(bsym.output)) for proxy in function.proxies]
         with _fakes.Watch() as watch:
             results = list(tree_iter([function(*values)]))
     traced = [(static_shape(tensor), _thunder.to_torch(tensor.dtype)) for tensor in tensors_in(bsym.output)]
     memories = [value.untyped_storage() if isinstance(value, torch.Tensor) else None for value in values]
     writes = any(tensor.untyped_storage() in memories for dispatched in watch.calls for tensor in dispatched.written())
-    if writes or [(result.shape, result.dtype) for result in results] != traced:
+    if writes or [(tuple(map(_shapes.value_of, r.shape)), r.dtype) for r in results] != traced:
         raise NotImplementedError
 
     def output(result: torch.Tensor) -> Output:
@@ -156,11 +164,11 @@ def _rehearsed(bsym: BoundSymbol, function: _Function, gradients: Gradients) -> 
     has_gradient = any(result.requires_grad for result in results)
     wanted = (has_gradient and getattr(value, "requires_grad", False) for value in values)
     call.wanted = [flag and aten.is_read(value, watch.calls) for flag, value in zip(wanted, values)]
-    return call
+    return call, Shapes(map(symbols_of(function.proxies).size, result.shape) for result in results)
 
 
 def _fake(proxy: Proxy, requires_grad: bool) -> Any:
     if isinstance(proxy, TensorProxy):
-        return empty_like(proxy).requires_grad_(requires_grad)
+        return as_example(proxy).requires_grad_(requires_grad)
     is_unknown = isinstance(proxy, NumberProxy) and proxy.value is None
-    return proxy.python_type(1) if is_unknown else static_value(proxy)
+    return proxy.python_type(1) if is_unknown else as_example(proxy)

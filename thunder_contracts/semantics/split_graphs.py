@@ -18,7 +18,7 @@ from thunder.core.trace import TraceCtx
 from torch import fx
 
 from thunder_contracts._compat import dynamo as _dynamo
-from thunder_contracts._compat import fakes as _fakes
+from thunder_contracts._compat import shapes as _shapes
 from thunder_contracts.ir.fx import example
 from thunder_contracts.semantics.for_each_layout import ForEachLayout
 from thunder_contracts.state import TraceState
@@ -26,7 +26,7 @@ from thunder_contracts.state import TraceState
 
 def compile_other_parts_for_each_size(trace: TraceCtx, state: TraceState) -> TraceCtx:
     call = _dynamo.call_of_current_subgraph()
-    if call and any(_fakes.is_symbolic(example(node)) for node in call.graph.find_nodes(op="placeholder")):
+    if call and any(_shapes.is_symbolic(example(node)) for node in call.graph.find_nodes(op="placeholder")):
         for node, partition in _dynamo.inductors_parts(call.graph):
             if not isinstance(partition.compiled_fn, partial):
                 is_single = any(user.target is not operator.getitem for user in node.users)

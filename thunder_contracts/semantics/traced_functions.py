@@ -11,9 +11,9 @@ from typing import Any
 import thunder.torch as ltorch
 import torch
 import torch.distributed as dist
-from thunder.core import dtypes, prims
+from thunder.core import dtypes
 from thunder.core.compile_data import using_symbolic_values
-from thunder.core.proxies import TensorProxy
+from thunder.core.proxies import IntegerProxy, TensorProxy
 from thunder.core.pytree import tree_map
 from thunder.core.symbol import Symbol
 
@@ -22,7 +22,8 @@ from thunder_contracts._compat import compilation as _compilation
 from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts.fixups.eager_strides.queries import layout_queries
 from thunder_contracts.ir.attention import note_switches, with_float32_mask
-from thunder_contracts.ir.proxies import per_spatial_axis, static_shape, static_value
+from thunder_contracts.ir.proxies import as_example, faking, per_spatial_axis, static_shape
+from thunder_contracts.semantics.decompositions import attention_of_any_size
 from thunder_contracts.semantics.library_operators import library_replacements
 
 
@@ -41,14 +42,21 @@ def _cat(tensors: Sequence[TensorProxy], *args: Any, **kwargs: Any) -> Any:
 
 def _interpolate(input: TensorProxy, size: Any = None, scale_factor: Any = None, *args: Any, **kwargs: Any) -> Any:
     """Trace `interpolate` to the exact size. Thunder turns a size into a scale and back, which may lose one."""
-    if using_symbolic_values():  # The prologue then requires these sizes.
-        size, scale_factor = tree_map(static_value, (size, scale_factor))
-        input = prims.reshape(input, static_shape(input))
+    if using_symbolic_values():  # Thunder's formula fails on its own symbolic sizes, and the call is traced again.
+        given = _thunder.signature_of(ltorch.interpolate).bind(input, size, scale_factor, *args, **kwargs)
+        given.apply_defaults()
+        return _thunder.with_formula(ltorch.interpolate, _like_interpolated)(*given.args)
     if size is not None and scale_factor is None and len(per_spatial_axis(input, size)) == input.ndim - 2:
         pairs = list(zip(static_shape(input)[2:], per_spatial_axis(input, size)))
         if all(map(all, pairs)) and any(int(old * (new / old)) != new for old, new in pairs):
             size, scale_factor = None, tuple(math.nextafter(new / old, math.inf) for old, new in pairs)
     return ltorch.interpolate(input, size, scale_factor, *args, **kwargs)
+
+
+def _like_interpolated(*args: Any) -> TensorProxy:
+    with faking(()):
+        shape = torch.nn.functional.interpolate(*tree_map(as_example, args)).shape
+    return TensorProxy(like=args[0], shape=tuple(IntegerProxy(value=size) for size in shape))
 
 
 def _attention(
@@ -77,7 +85,7 @@ def _attention(
             symbol, attn_mask = with_float32_mask, ltorch.to(attn_mask, dtypes.float32)
         elif attn_mask.dtype != query.dtype:
             attn_mask = ltorch.to(attn_mask, query.dtype)
-    result = symbol(query, key, value, attn_mask, dropout_p, is_causal, scale=scale)
+    result = attention_of_any_size(symbol, query, key, value, attn_mask, dropout_p, is_causal, scale=scale)
     note_switches(_thunder.latest_bsym())
     return result
 

@@ -7,21 +7,20 @@ mend its formula.
 from __future__ import annotations
 
 from collections.abc import Callable
-from itertools import repeat
+from contextlib import nullcontext, suppress
 from typing import Any
 
 from thunder.core import dtypes
-from thunder.core.compile_data import using_symbolic_values
-from thunder.core.prims import OpTags, PrimIDs
+from thunder.core.prims import OpTags
 from thunder.core.proxies import NumberProxy, TensorProxy
 from thunder.core.symbol import BoundSymbol
 
-from thunder_contracts._compat import autodiff as _autodiff
 from thunder_contracts._compat import entries as _entries
 from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts.ir.gradients import Gradients
 from thunder_contracts.ir.primitives import is_elementwise, primitives
 from thunder_contracts.ir.proxies import per_spatial_axis, static_shape, static_value, tensors_in
+from thunder_contracts.ir.sizes import is_size, varies
 
 
 def _names(names: str) -> frozenset[str]:
@@ -61,6 +60,9 @@ ONLY_WITHOUT_GRADIENT = _names(
 )
 """For real dtypes too. The gradient is missing, or differs at a bound, a tie, a zero, an overflow or a NaN."""
 
+ONLY_WITH_FIXED_SIZES = _names("interpolate")
+"""Their form is judged by their sizes. Any other formula that cannot take a `Size` raises, and torch runs that call."""
+
 NO_FORMULA = _names(
     """
     all_reduce autograd_function_apply checkpoint cuda empty_like torch_type type_as wait
@@ -72,8 +74,8 @@ NO_FORMULA = _names(
 def _is_fixed(number: Any) -> bool:
     """Return whether `number` is the same in every call."""
     if isinstance(number, NumberProxy):
-        return number.value is not None and not using_symbolic_values()
-    return not isinstance(number, TensorProxy)
+        return number.value is not None
+    return not isinstance(number, TensorProxy) and not is_size(number)
 
 
 def _is_inexact(value: Any) -> bool:
@@ -185,15 +187,22 @@ def is_trusted(bsym: BoundSymbol, has_gradient: bool) -> bool:
         table[name] for table in (TRUSTED_FORMS, TRUSTED_FORMS_WITH_GRADIENT if has_gradient else {}) if name in table
     ]
     is_listed = is_listed and all(form(*bsym.args, **bsym.kwargs) for form in forms)
-    if is_listed and not (has_gradient and using_symbolic_values() and _slices_a_varying_axis(bsym)):
+    if is_listed and not (name in ONLY_WITH_FIXED_SIZES and varies((bsym.args, bsym.kwargs))):
         return True
-    return _entries.is_implemented(bsym, with_gradient=has_gradient)
+    return is_implemented(bsym, has_gradient)
+
+
+def is_implemented(bsym: BoundSymbol, with_gradient: bool) -> bool:
+    """Return whether an executor has its own implementation of `bsym`. A checker may fail on a size that varies."""
+    with suppress(Exception) if varies((bsym.args, bsym.kwargs)) else nullcontext():
+        return _entries.is_implemented(bsym, with_gradient)
+    return False
 
 
 def only_calls_torch(bsym: BoundSymbol) -> bool:
     """Return whether Thunder has registered the symbol of `bsym` with no formula, and no executor has one for it."""
     is_automatic = OpTags.AUTO_REGISTERED in (bsym.sym.tags or ()) and _has_a_formula(bsym)
-    return is_automatic and not _entries.is_implemented(bsym, with_gradient=False)
+    return is_automatic and not is_implemented(bsym, with_gradient=False)
 
 
 def broadcasts_a_scalar(bsym: BoundSymbol, gradients: Gradients) -> bool:
@@ -205,18 +214,6 @@ def broadcasts_a_scalar(bsym: BoundSymbol, gradients: Gradients) -> bool:
     if not (gradients.reach(scalars(bsym)) and _has_a_formula(bsym)):
         return False
     return any(is_elementwise(prim) and prim.output.ndim and scalars(prim) for prim in primitives(bsym))
-
-
-def _slices_a_varying_axis(bsym: BoundSymbol) -> bool:
-    """Return whether `bsym` slices by symbolic sizes or positions. Thunder's gradient keeps those of the first call."""
-    if bsym.sym.id is not PrimIDs.SLICE:
-        return not _autodiff.is_differentiated_whole(bsym) and any(map(_slices_a_varying_axis, bsym.subsymbols))
-    axes = zip(_thunder.shape_of(bsym.args[0]), bsym.args[1], bsym.args[2], bsym.args[3] or repeat(1))
-    return any(
-        any(isinstance(each, NumberProxy) for each in (size, start, end, step))
-        and (type(start), start, getattr(end, "name", end), step) != (int, 0, getattr(size, "name", None), 1)
-        for size, start, end, step in axes
-    )
 
 
 def _has_a_formula(bsym: BoundSymbol) -> bool:

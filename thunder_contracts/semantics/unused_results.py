@@ -26,7 +26,7 @@ from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts._compat import torch as _torch
 from thunder_contracts.ir.liveness import free_after_last_use, needed_for
 from thunder_contracts.ir.primitives import free_proxies
-from thunder_contracts.ir.proxies import static_shape, tensors_in
+from thunder_contracts.ir.proxies import tensors_in
 from thunder_contracts.report.record import Record
 from thunder_contracts.semantics.zeros import Zeros
 from thunder_contracts.state import TraceState
@@ -45,8 +45,8 @@ class Variants:
         self._built: dict[tuple[str, ...], tuple[Callable[..., Any], Record, bool]] = {}
         self._lock = threading.Lock()
 
-    def __call__(self, whole: Callable[..., Any], shapes: Sequence[Any], saved: Any, given: list[Any]) -> Any:
-        """Run `whole`, or a variant if `given` has a None. With symbolic sizes, `shapes` are those of the results."""
+    def __call__(self, whole: Callable[..., Any], saved: Any, given: list[Any]) -> Any:
+        """Run `whole`, or a variant if `given` has a None."""
         absent = [(position, gradient) for position, gradient in self._read if given[position] is None]
         if not absent:
             self._state.record.replaced_by = None
@@ -54,7 +54,7 @@ class Variants:
         missing = tuple([gradient.name for _, gradient in absent])
         with self._lock:
             if missing not in self._built:
-                trace, its = self._finish(without_gradients(self._fused, missing, self._state))
+                trace, its = self._finish(without_gradients(self._fused, missing))
                 self._state.record.variants[its.record] = trace
                 function = self._later_transforms(trace).python_callable(include_decorators=False)
                 drops = _count_gradients(trace) < _count_gradients(self._fused)
@@ -62,9 +62,6 @@ class Variants:
         function, self._state.record.replaced_by, drops_a_gradient = self._built[missing]
         if drops_a_gradient:
             _keep_none_from_becoming_zeros(_torch.running_autograd_node())
-        for position, gradient in absent if shapes else ():
-            zero = torch.zeros((), dtype=_thunder.to_torch(gradient.dtype), device=gradient.device.device_str())
-            given[position] = zero.expand(shapes[position])
         return _entries.as_traced(function, saved, given)
 
 
@@ -91,12 +88,12 @@ def _none_for_none(gradients: Sequence[Any], incoming: Sequence[Any]) -> tuple[N
     return (None,) * len(gradients) if all(each is None for each in incoming) else None
 
 
-def without_gradients(trace: TraceCtx, missing: Collection[str], state: TraceState) -> TraceCtx:
+def without_gradients(trace: TraceCtx, missing: Collection[str]) -> TraceCtx:
     """Return the fused trace of backward for the case that the gradients with these names are None."""
     result = from_trace(trace)
     *bsyms, ending = (bsym for bsym in trace.bound_symbols if bsym.sym.id is not PrimIDs.DEL)
     present = {gradient.name for gradient in tensors_in([trace.args[1]])} - set(missing)
-    pruning = _Pruning(Zeros(bsyms, missing, present), result, state.symbolic)
+    pruning = _Pruning(Zeros(bsyms, missing, present), result)
     bsyms = [new for bsym in bsyms for new in pruning.outer(bsym)]
     ending = ending.from_bsym(args=tree_map(pruning.returned, ending.args))
     wanted, kept = {proxy.name for proxy in ending.flat_proxy_args}, [ending]
@@ -122,11 +119,11 @@ def _trimmed(fusion: BoundSymbol, wanted: set[str]) -> BoundSymbol:
 
 
 class _Pruning:
-    """Drops the calls that give only zeros. With symbolic sizes, one stays while another reads its result's sizes."""
+    """Drops the calls that give only zeros."""
 
-    def __init__(self, zeros: Zeros, trace: TraceCtx, symbolic: bool) -> None:
+    def __init__(self, zeros: Zeros, trace: TraceCtx) -> None:
         self.changed_fusions: set[int] = set()
-        self._zeros, self._trace, self._symbolic = zeros, trace, symbolic
+        self._zeros, self._trace = zeros, trace
         self._swaps: dict[Any, Proxy] = {}
 
     def returned(self, leaf: Any) -> Any:
@@ -156,22 +153,19 @@ class _Pruning:
     def _pruned(self, bsym: BoundSymbol) -> Iterator[BoundSymbol]:
         if any(variableify(arg) in self._swaps for arg in bsym.flat_proxy_args):
             bsym = _thunder.swapped(bsym, self._swaps)
-        if self._zeros.gives_only_zeros(bsym) or (self._symbolic and bsym.sym.name == "shape"):
-            yield from [bsym] * self._symbolic
+        if self._zeros.gives_only_zeros(bsym):
             return
         absent = {t.name: t for t in tensors_in((bsym.args, bsym.kwargs)) if self._zeros.is_missing(t)}
-        if absent and not self._symbolic and (term := self._only_term(bsym)) is not None:
+        if absent and (term := self._only_term(bsym)) is not None:
             self._swaps[variableify(bsym.output)] = term
             return
         with _thunder.recording(self._trace) as filling:
             zeros = {
-                variableify(t): prims.full(self._shape(t), 0, device=t.device, dtype=t.dtype) for t in absent.values()
+                variableify(t): prims.full(_thunder.shape_of(t), 0, device=t.device, dtype=t.dtype)
+                for t in absent.values()
             }
         yield from filling
         yield _thunder.swapped(bsym, zeros) if zeros else bsym
-
-    def _shape(self, tensor: TensorProxy) -> Sequence[Any]:
-        return prims.shape(tensor) if self._symbolic else _thunder.shape_of(tensor)
 
     def _only_term(self, bsym: BoundSymbol) -> TensorProxy | None:
         """Return the gradient to which `bsym` adds a missing one, if that is all that it does."""
@@ -180,4 +174,4 @@ class _Pruning:
             return None
         term, total = terms[0], bsym.output
         is_alike = isinstance(term, TensorProxy) and (term.dtype, term.device) == (total.dtype, total.device)
-        return term if is_alike and static_shape(term) == static_shape(total) else None
+        return term if is_alike and _thunder.shape_of(term) == _thunder.shape_of(total) else None

@@ -50,7 +50,7 @@ def examples(name):
         "blocks": lambda: (
             operators.attention_forward,
             (q, k, v, mask, None),
-            {**options, "blocks": run(operators.find_blocks, mask, 0)[0]},
+            {**options, "blocks": run(operators.find_blocks, mask, False, 0)[0]},
         ),
         "inference": lambda: (operators.attention, (q, k, v, mask > -1, None), options),
         "flash": lambda: (symbol("sdpa", "sdpafx_grad"), (q, k, v), {}),

@@ -32,10 +32,9 @@ def structured(kind, rng, batch, rows, columns):
 
 def complaint(seed, device):
     """Return what is wrong with one case, or None."""
-    from thunder_contracts.kernels.attention import block_sparse
+    from thunder_contracts.kernels.attention import block_launch
     from thunder_contracts.kernels.attention.block_mask import find_blocks
     from thunder_contracts.kernels.attention.levelling import levelled
-    from thunder_contracts.kernels.attention.problem import Problem
 
     rng, kind = random.Random(seed), STRUCTURES[seed % len(STRUCTURES)]
     torch.manual_seed(seed)
@@ -69,22 +68,95 @@ def complaint(seed, device):
         expected = attention(*exact, mask.double() if fill else mask, enable_gqa=True)
     expected = [expected, *torch.autograd.grad(expected, exact, grad.double())]
 
-    layouts = tuple((t.shape, t.stride(), 0) for t in inputs)
-    problem = Problem(mask.get_device(), dtype, layouts, None, None, 0.0, False, None, (None,) * 3, True)
     if fill:
         mask, factors = levelled(mask)
         grad = (grad * factors).to(dtype)
     blocks, bits = find_blocks(mask)
     mask = mask if bits is None else bits
-    out, stats = block_sparse.forward(problem, blocks, *inputs, mask)
-    block_sparse.ENOUGH_PROGRAMS, enough = rng.choice([0, 512]), block_sparse.ENOUGH_PROGRAMS
-    gradients = block_sparse.backward(problem, blocks, out, stats, grad, *inputs, mask)
-    block_sparse.ENOUGH_PROGRAMS = enough
+    block_launch.ENOUGH_PROGRAMS, enough = rng.choice([0, 512]), block_launch.ENOUGH_PROGRAMS
+    out, *gradients = both_passes(inputs, mask, grad, blocks)
+    block_launch.ENOUGH_PROGRAMS = enough
     for name, found, wanted in zip(("out", "dq", "dk", "dv"), (out, *gradients), expected):
         errors = (found - wanted).norm(dim=-1) / wanted.norm(dim=-1).clamp_min(found.shape[-1] ** 0.5 / 4)
         if not errors.max() < (0.02 if name == "out" else 0.15):
             return f"{seed}: {kind}, {fill=}: a row of {name} is off by {errors.max():.2g}"
     return _unskipped(shown, blocks.cpu()) if fill is None and kind != "random" and not seed // 8 % 4 else None
+
+
+def both_passes(inputs, mask, grad, blocks=None, seed=None, rate=0.0, is_causal=False, mask_grad=False, any_size=False):
+    """Return the output and, if there is a `grad`, the gradients."""
+    from thunder_contracts.kernels.attention import block_launch
+    from thunder_contracts.kernels.attention.problem import Problem
+
+    def problem(extra, *tensors):
+        layouts = tuple((t.shape, t.stride(), 0) for t in (*inputs, *tensors))
+        bias = None if mask is None else (mask.shape, mask.stride(), mask.dtype)
+        options = rate, is_causal, None, (None,) * 3, extra, False, any_size
+        return Problem(inputs[0].get_device(), inputs[0].dtype, layouts, None, bias, *options)
+
+    out, stats = block_launch.forward(problem(True), blocks, *inputs, mask, seed)
+    if grad is None:
+        return [out]
+    return [out, *block_launch.backward(problem(mask_grad, out, grad), blocks, out, stats, grad, *inputs, mask, seed)]
+
+
+FORMS = ["no mask", "causal", "one bool row", "bool blocks", "a trained bias", "a shared trained bias", "one query"]
+
+
+def complaint_at_any_size(seed, device):
+    """Return what is wrong with one form of attention at random lengths, or None. Half have dropout."""
+    from thunder_contracts.kernels.attention.block_mask import find_blocks
+    from thunder_contracts.kernels.attention.levelling import levelled
+
+    rng, form = random.Random(seed), FORMS[seed % len(FORMS)]
+    torch.manual_seed(seed)
+    dtype, rate = torch.float16 if device == "cpu" else torch.bfloat16, 0.25 * (seed // len(FORMS) % 2)
+    rows, columns = (rng.choice([64, 128, 192, rng.randint(2, 200), rng.randint(2, 200)]) for _ in range(2))
+    rows = 1 if form == "one query" else rows
+    *inputs, grad = (
+        torch.randn(2, length, heads, 64).transpose(1, 2).to(device, dtype)
+        for heads, length in [(2, rows), (1, columns), (1, columns), (2, rows)]
+    )
+    mask = {
+        "one bool row": torch.rand(2, 1, 1, columns) < 0.7,
+        "bool blocks": structured(rng.choice(STRUCTURES), rng, 2, rows, columns),
+        "a trained bias": torch.randn(2, 2, rows, columns).to(dtype),
+        "a shared trained bias": torch.randn(2, rows, columns).to(dtype),
+    }.get(form)
+    mask, trains_mask = None if mask is None else mask.to(device), "trained" in form
+    options = {"seed": torch.randint(2**62, (4,), device=device), "rate": rate, "any_size": True}
+
+    exact = [t.double().requires_grad_() for t in (*inputs, *[mask] * trains_mask)]
+    scores = exact[0] @ exact[1].mT / 8 + (exact[3] if trains_mask else 0)
+    if form == "causal" or (mask is not None and not trains_mask):
+        shown = torch.ones(rows, columns, dtype=torch.bool, device=device).tril() if mask is None else mask
+        scores = scores.masked_fill(~shown, -torch.inf)
+    weights = torch.ops.aten._safe_softmax(scores, -1)
+    if rate:
+        kept = _kept(inputs, options)
+        if abs(kept.double().mean() - (1 - rate)) > 2.5 / kept.numel() ** 0.5:
+            return f"{seed}: dropout keeps {kept.double().mean():.3f}"
+        weights = weights * kept / (1 - rate)
+    expected = [out := weights @ exact[2], *torch.autograd.grad(out, exact, grad.double())]
+
+    blocks = None
+    if form == "bool blocks":
+        blocks, mask = find_blocks(mask, True)
+    elif form == "a trained bias":
+        mask, _ = levelled(mask, True)
+    found = both_passes(inputs, mask, grad, blocks, is_causal=form == "causal", mask_grad=trains_mask, **options)
+    for name, one, wanted in zip(("out", "dq", "dk", "dv", "dmask"), found, expected):
+        if one.shape != wanted.shape or not (one - wanted).norm() <= 0.015 * wanted.norm() + 1e-3:
+            return f"{seed}: {form}, {rows} by {columns}, {rate=}: {name} is off"
+    return None
+
+
+def _kept(inputs, options):
+    """Return which scores dropout keeps. With equal weights, and values that are one-hot, the output shows that."""
+    query, key, value = inputs
+    one_hot = torch.eye(key.shape[2], -(-key.shape[2] // 64) * 64, dtype=key.dtype, device=key.device)
+    parts = [both_passes([query * 0, key, value * 0 + part], None, None, **options)[0] for part in one_hot.split(64, 1)]
+    return torch.cat(parts, -1)[..., : key.shape[2]] > 0
 
 
 def _unskipped(shown, blocks):
@@ -98,5 +170,6 @@ def _unskipped(shown, blocks):
 
 
 if __name__ == "__main__":
-    found = list(filter(None, (complaint(seed, sys.argv[1]) for seed in range(*map(int, sys.argv[2:])))))
+    seeds, checks = range(*map(int, sys.argv[2:])), (complaint, complaint_at_any_size)
+    found = list(filter(None, (check(seed, sys.argv[1]) for seed in seeds for check in checks)))
     sys.exit("\n".join(found) or None)

@@ -15,7 +15,7 @@ def randn(*shape, grad=True):
 
 
 def rebind_everywhere(trace, state):
-    return rebind_where(trace, lambda bsym: True, state.executors, state.symbolic)
+    return rebind_where(trace, lambda bsym: True, state.executors)
 
 
 def build(function, *inputs, **options):

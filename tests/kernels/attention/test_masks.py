@@ -14,6 +14,7 @@ from torch.nn.functional import linear
 from torch.nn.functional import scaled_dot_product_attention as attention
 
 from thunder_contracts import explain
+from thunder_contracts._compat import triton as _triton
 from thunder_contracts.kernels.attention import masks
 
 B, H, S, D = 2, 4, 128, 16
@@ -141,6 +142,16 @@ def test_on_tritons_interpreter_a_mask_one_element_from_a_structure_is_not_taken
 @pytest.mark.gpu
 def test_a_mask_one_element_from_a_structure_is_not_taken_for_it():
     assert not list(filter(None, (block_cases.complaint(seed, "cuda") for seed in range(480))))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("form", range(len(block_cases.FORMS)), ids=block_cases.FORMS)
+def test_each_form_is_right_at_any_length_and_compiles_no_kernel_for_it(form):
+    seeds, counts = range(form, 40 * len(block_cases.FORMS), len(block_cases.FORMS)), []
+    for seed in seeds:
+        assert block_cases.complaint_at_any_size(seed, "cuda") is None
+        counts.append(len(_triton._compiled))
+    assert counts[1] == counts[-1]
 
 
 @pytest.mark.gpu

@@ -50,6 +50,7 @@ CLAIMS = [
         "scaled_dot_product_attention",
         considers=limits.is_candidate,
         takes_only_considered=True,
+        checks_sizes="as traced",
         declines=(*limits.OF_EVERY_BINDING, *limits.OF_THE_CALL),
         note="These are decided before Thunder's checker runs, and so hold for the strided binding too.",
     )

@@ -1,5 +1,6 @@
 """PyTorch's own operators. They take any layout, except for those that reinterpret memory."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -25,6 +26,7 @@ from thunder_contracts.contracts.requirements import (
     unit_stride,
     viewable_as,
 )
+from thunder_contracts.ir.sizes import if_undecided
 from thunder_contracts.ir.strides import always_views_as
 
 _VIEW = alias_of(0) & as_on_meta
@@ -36,9 +38,10 @@ def _view_needs(a: TensorProxy, shape: Sequence[Any]) -> dict[int, Requirement]:
     sizes = list(tree_iter(shape))
     if sizes and not isinstance(sizes[0], int):
         return _bitcast_needs(a, sizes[0])
-    old = tuple(a.shape)
-    new = tuple(torch.empty(old, device="meta").view(sizes).shape)
-    return {} if always_views_as(old, new) else {0: viewable_as(lambda: new)}
+    with if_undecided("unequal"):
+        old, known = tuple(a.shape), math.prod(size for size in sizes if size != -1)
+        new = tuple(math.prod(old) // known if size == -1 else size for size in sizes)
+        return {} if always_views_as(old, new) else {0: viewable_as(lambda: new)}
 
 
 def _bitcast_needs(src: TensorProxy, dtype: Any) -> dict[int, Requirement]:

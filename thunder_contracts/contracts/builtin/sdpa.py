@@ -130,6 +130,7 @@ CLAIMS = [
         "scaled_dot_product_attention",
         needs={"attn_mask": expanded_to(_mask_with_full_batch)},
         considers=_may_be_fused,
+        checks_sizes="if fixed",
         declines=[_HUGE_MASK, _SWITCHED_OFF, *_OF_EVERY_KERNEL],
         note="Thunder claims any mask that broadcasts, and then raises unless it has four axes and the full batch.",
     ),

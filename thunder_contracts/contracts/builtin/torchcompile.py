@@ -8,13 +8,12 @@ from thunder.core.prims import PrimIDs
 from thunder.core.symbol import BoundSymbol
 
 from thunder_contracts._compat import autocast as _autocast
-from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts.contracts.builtin.from_primitives import fresh_unless_viewed, written_positions
 from thunder_contracts.contracts.builtin.torch_capture import CAPTURE_OF_SUBSYMBOLS
-from thunder_contracts.contracts.contract import Correction, declare, structural, unsupported
+from thunder_contracts.contracts.contract import Correction, declare
 from thunder_contracts.ir.primitives import primitives
-from thunder_contracts.ir.proxies import tensors_in
 
+_EXECUTORS = ("torchcompile", "torchcompile_cat", "torchcompile_xentropy")
 _PRODUCTS = (PrimIDs.CONVOLUTION, PrimIDs.LINEAR, PrimIDs.MATMUL)
 
 
@@ -43,19 +42,10 @@ CONTRACTS = [
         correction=Correction("An Inductor region turns autocast on again", _without_autocast, _would_be_cast),
         note="Dynamo recompiles for new strides, up to its limit. Inductor chooses the outputs' layouts.",
     )
-    for executor in ("torchcompile", "torchcompile_cat", "torchcompile_xentropy")
+    for executor in _EXECUTORS
 ]
 
-
-@structural
-def _sizes_vary(bsym: BoundSymbol) -> bool:
-    return any(type(size) is not int for tensor in tensors_in(bsym.args) for size in _thunder.shape_of(tensor))
-
-
-_RECOMPILES = unsupported("Dynamo would compile it again for each size, and raise at its limit", when=_sizes_vary)
-
 CLAIMS = [
-    declare(executor, name, declines=_RECOMPILES)
-    for executor in ("torchcompile", "torchcompile_xentropy")
-    for name in ("take_along_dim", "take_along_axis")
+    declare(executor, None, checks_sizes="if fixed", note="Dynamo would compile a region again for each size.")
+    for executor in _EXECUTORS
 ]

@@ -23,6 +23,7 @@ from thunder_contracts.contracts.registry import contract_of
 from thunder_contracts.fixups.eager_strides.probing import RealStrides
 from thunder_contracts.ir import in_torch
 from thunder_contracts.ir.proxies import empty_like
+from thunder_contracts.ir.sizes import is_size
 from thunder_contracts.ir.strides import Layout, Shape, dense_strides
 from thunder_contracts.plan.call import REMEMBERED_LAYOUTS, Call
 
@@ -84,6 +85,8 @@ class Prediction:
                 guessed |= leaf.name not in orders
                 order = orders.get(leaf.name, tuple(range(leaf.ndim))[:: -1 if backwards else 1])
                 values[leaf.name] = empty_like(leaf, dense_strides(shape, order), shape)
+            if is_size(leaf):
+                return leaf.at(values)
             if isinstance(leaf, NumberProxy):
                 return values.get(leaf.name, 1 if leaf.value is None else leaf.value)
             if isinstance(leaf, (dtype, Device)):

@@ -9,10 +9,13 @@ borders to read. Of a bool mask they read one bit an element: a 64-bit word for 
 # Triton reads the annotations of a kernel's parameters, and takes none but its own.
 # mypy: disable-error-code="no-untyped-def"
 
+from functools import partial
+
 import torch
 import triton
 import triton.language as tl
 
+from thunder_contracts._compat import triton as _triton
 from thunder_contracts.kernels.attention import problem
 
 BLOCK = tl.constexpr(problem.BLOCK)
@@ -108,14 +111,14 @@ def _blocks_kernel(by_row, blocks, rows, columns):
         _store_entry(blocks + 4 * program, first, end, full_first, full_end)
 
 
-def find_blocks(mask: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
+def find_blocks(mask: torch.Tensor, any_size: bool = False) -> tuple[torch.Tensor, torch.Tensor | None]:
     """Return the block mask of a mask that all heads share, and the bits of a bool one. The host does not wait."""
     shapes = problem.block_mask_shapes(mask.shape)
     blocks = mask.new_empty(shapes[0], dtype=torch.int32)
     bits = mask.new_empty(shapes[1], dtype=torch.int64) if mask.dtype is torch.bool else None
     batch, rows, columns = len(blocks), *mask.shape[-2:]
     mask, by_row = mask.expand(batch, 1, rows, columns)[:, 0], blocks.new_empty((batch, rows, 4))
-    with torch.cuda.device(mask.get_device()):
-        _rows_kernel[batch * rows,](mask, mask.stride(), by_row, bits, rows, columns, num_warps=2)
-        _blocks_kernel[batch * blocks.shape[1],](by_row, blocks, rows, columns)
+    launch = partial(_triton.launch, any_size=any_size)
+    launch(_rows_kernel, batch * rows, mask, mask.stride(), by_row, bits, rows, columns, num_warps=2)
+    launch(_blocks_kernel, batch * blocks.shape[1], by_row, blocks, rows, columns)
     return blocks, bits

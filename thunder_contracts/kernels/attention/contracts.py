@@ -33,6 +33,7 @@ def _needs(
     windows: Any,
     blocks: TensorProxy | None = None,
     mask_grad: bool = False,
+    any_size: bool = False,
 ) -> dict[str, Requirement]:
     """Query, key and value are `unit_stride(-1) & aligned(16)`. A bias starts aligned, with last stride 1."""
     needs = {"query key value": ROW_MAJOR if windows else ROWS, "rng": ROW_MAJOR}
@@ -40,10 +41,10 @@ def _needs(
         needs["blocks"] = ROW_MAJOR
         if attn_mask is not None and attn_mask.dtype is dtypes.int64:  # The bits of a bool mask.
             needs["attn_mask"] = ROW_MAJOR
-    elif attn_mask is not None:
+    elif attn_mask is not None and not any_size:
         needs["attn_mask"] = NOTHING if attn_mask.dtype is dtypes.bool8 else unit_stride(-1) & POINTER
         wanted, given = _mask_shape(query, key, attn_mask, windows, mask_grad), _thunder.shape_of(attn_mask)
-        if any(type(size) is not int for size in (*wanted, *given)) or wanted != given:
+        if wanted != given:
             needs["attn_mask"] &= expanded_to(_mask_shape)
     return needs
 
@@ -56,10 +57,11 @@ def _backward_needs(
     windows: Any,
     mask_grad: bool,
     blocks: TensorProxy | None = None,
+    any_size: bool = False,
 ) -> dict[str, Requirement]:
     """As forward, and so are `grad_out` and `out`. The statistics are `contiguous`."""
     saved = {"grad_out out": ROWS, "stats": ROW_MAJOR}
-    return {**_needs(query, key, attn_mask, windows, blocks, mask_grad), **saved}
+    return {**_needs(query, key, attn_mask, windows, blocks, mask_grad, any_size), **saved}
 
 
 def _with_outputs(bsym: BoundSymbol, orders: Mapping[str, Order], read: Collection[str]) -> BoundSymbol:

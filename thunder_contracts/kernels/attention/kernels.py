@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from thunder_contracts.kernels.attention import block_sparse
+from thunder_contracts.kernels.attention import block_launch
 from thunder_contracts.kernels.attention.operators import additive
 from thunder_contracts.kernels.attention.plans import backward_plan, forward_plan
 from thunder_contracts.kernels.attention.problem import Problem
@@ -29,10 +29,11 @@ def forward(
     **options: Any,
 ) -> list[Tensor | None]:
     """Return the output and the statistics. `factors` are for the gradient rule alone."""
-    attn_mask = _as_bias(attn_mask, query)
+    is_own = blocks is not None or options.get("any_size")
+    attn_mask = attn_mask if is_own else _as_bias(attn_mask, query)
     problem = _describe(query, key, value, attn_mask, (), with_stats, False, **options)
-    if blocks is not None:
-        return block_sparse.forward(problem, blocks, query, key, value, attn_mask)
+    if is_own:
+        return block_launch.forward(problem, blocks, query, key, value, attn_mask, rng)
     return forward_plan(problem).run(query, key, value, attn_mask, rng)
 
 
@@ -51,12 +52,13 @@ def backward(
     **options: Any,
 ) -> list[Tensor | None]:
     """Return the gradients of query, key, value and mask."""
-    attn_mask = _as_bias(attn_mask, query)
+    is_own = blocks is not None or options.get("any_size")
+    attn_mask = attn_mask if is_own else _as_bias(attn_mask, query)
     more = (out.shape, out.stride(), 0), (grad_out.shape, grad_out.stride(), 0)
     deterministic = torch.are_deterministic_algorithms_enabled()
     problem = _describe(query, key, value, attn_mask, more, mask_grad, deterministic, **options)
-    if blocks is not None:
-        return block_sparse.backward(problem, blocks, out, stats, grad_out, query, key, value, attn_mask)
+    if is_own:
+        return block_launch.backward(problem, blocks, out, stats, grad_out, query, key, value, attn_mask, rng)
     return backward_plan(problem).run(query, key, value, attn_mask, rng, out, stats, grad_out)
 
 
@@ -79,6 +81,7 @@ def _describe(
     scale: float | None,
     orders: Any,
     windows: Any,
+    any_size: bool = False,
 ) -> Problem:
     if windows:
         operands, packed = windows, query.shape
@@ -86,5 +89,5 @@ def _describe(
         operands = (query.shape, query.stride(), 0), (key.shape, key.stride(), 0), (value.shape, value.stride(), 0)
         packed = None
     described = None if bias is None else (bias.shape, bias.stride(), bias.dtype)
-    settings = dropout_p, is_causal, scale, orders, extra, deterministic
+    settings = dropout_p, is_causal, scale, orders, extra, deterministic, any_size
     return Problem(query.get_device(), query.dtype, (*operands, *more), packed, described, *settings)

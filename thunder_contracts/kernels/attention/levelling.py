@@ -15,8 +15,10 @@ import torch
 import triton
 import triton.language as tl
 
+from thunder_contracts._compat import triton as _triton
 from thunder_contracts.fixups.copy import layout_of
-from thunder_contracts.kernels.attention.problem import ABSORBING_FILL
+from thunder_contracts.kernels.attention.block_kernels import VECTOR
+from thunder_contracts.kernels.attention.problem import ABSORBING_FILL, roomy_pitch
 
 _FAR = tl.constexpr(2.0**16)
 """Up to here, the logarithm's rounding changes a weight by no more than bfloat16's does."""
@@ -28,7 +30,7 @@ _CHUNK = tl.constexpr(512)
 
 
 @triton.jit
-def _kernel(mask, sizes, strides, bias, factors):
+def _kernel(mask, sizes, strides, bias, pitch, factors, UNIT: tl.constexpr):
     program = tl.program_id(0).to(tl.int64)
     heads, rows, columns = sizes
     mask += program // rows // heads * strides[0] + program // rows % heads * strides[1] + program % rows * strides[2]
@@ -44,15 +46,19 @@ def _kernel(mask, sizes, strides, bias, factors):
         counts += values == peak
         values -= tl.where(distance > _FAR, peak, 0.0)
         values = tl.where(distance > _ABSORBING, tl.where(values < 0, -float("inf"), values + _FILL), values)
-        tl.store(bias + program * columns + column, values, column < columns)
+        tl.store(bias + program * (pitch // UNIT * UNIT) + column, values, column < tl.cdiv(columns, UNIT) * UNIT)
     tl.store(factors + program, 1.0 / tl.where(distance > _ABSORBING, tl.sum(counts), 1).to(tl.float32))
 
 
-def levelled(mask: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Return the bias, and the factor for each row's gradient. Axes that broadcast, but the last, still do."""
-    shape = (*layout_of(mask).distinct_shape[:-1], mask.shape[-1])
-    bias, factors = mask.new_empty(shape), mask.new_empty((*shape[:-1], 1), dtype=torch.float32)
+def levelled(mask: torch.Tensor, any_size: bool = False) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return the bias, and the factor for each row's gradient. Axes that broadcast, but the last, still do.
+
+    With `any_size`, the rows of the bias are aligned whatever their length.
+    """
+    *outer, columns = shape = (*layout_of(mask).distinct_shape[:-1], mask.shape[-1])
+    pitch, unit = (roomy_pitch(columns), VECTOR.value) if any_size else (columns, 1)
+    bias, factors = mask.new_empty((*outer, pitch)), mask.new_empty((*outer, 1), dtype=torch.float32)
     given = mask.as_strided(shape, mask.stride())[(None,) * (4 - mask.ndim)]
-    with torch.cuda.device(mask.get_device()):
-        _kernel[math.prod(shape[:-1]),](given, tuple(given.shape[1:]), given.stride(), bias, factors, num_warps=1)
-    return bias.expand(mask.shape), factors.expand(*mask.shape[:-1], 1)
+    args = given, tuple(given.shape[1:]), given.stride(), bias, pitch, factors
+    _triton.launch(_kernel, math.prod(outer), *args, any_size=any_size, UNIT=unit, num_warps=1)
+    return bias[..., :columns].expand(mask.shape), factors.expand(*mask.shape[:-1], 1)

@@ -6,7 +6,8 @@ Each takes the keywords `dropout_p`, `is_causal` and `scale`, and two that say w
 - `windows`: empty, or if query, key and value are one packed tensor, the (shape, strides, offset) of each within it.
 
 `attn_mask` is a bias. If its block mask is given, as `blocks`, this package's kernels run in place of cuDNN's, and it
-may also be the bits of a bool mask. `factors` multiply the rows of the output's gradient: see `levelling`.
+may also be the bits of a bool mask. They also run if lengths vary, which `any_size` says, and then take a bool mask as
+it is. `factors` multiply the rows of the output's gradient: see `levelling`.
 """
 
 from __future__ import annotations
@@ -51,6 +52,7 @@ def _forward_meta(
     windows: Any,
     blocks: TensorProxy | None = None,
     factors: TensorProxy | None = None,
+    any_size: bool = False,
 ) -> tuple[TensorProxy, TensorProxy]:
     queries, values = (windows[0][0], windows[2][0]) if windows else (query.shape, value.shape)
     rows, width = queries[:3], values[3]
@@ -83,6 +85,7 @@ def _backward_meta(
     windows: Any,
     mask_grad: bool,
     blocks: TensorProxy | None = None,
+    any_size: bool = False,
 ) -> tuple[TensorProxy | None, ...]:
     inputs = (query, *((None, None) if windows else (key, value)), attn_mask if mask_grad else None)
     return tuple(None if tensor is None else TensorProxy(like=tensor) for tensor in inputs)
@@ -126,13 +129,13 @@ def _constant(mask: TensorProxy, dtype: dtypes.dtype, **more: Any) -> TensorProx
     return TensorProxy(like=mask, dtype=dtype, tags={ProxyTag.DETACHED_AUTOGRAD_GRAPH}, **more)
 
 
-def _blocks_meta(attn_mask: TensorProxy, number: int) -> tuple[TensorProxy, TensorProxy | None]:
+def _blocks_meta(attn_mask: TensorProxy, any_size: bool, number: int) -> tuple[TensorProxy, TensorProxy | None]:
     entries, bits = block_mask_shapes(attn_mask.shape)
     blocks = _constant(attn_mask, dtypes.int32, shape=entries)
     return blocks, _constant(attn_mask, dtypes.int64, shape=bits) if dtypes.is_boolean_dtype(attn_mask.dtype) else None
 
 
-def _level_meta(attn_mask: TensorProxy, number: int) -> tuple[TensorProxy, TensorProxy]:
+def _level_meta(attn_mask: TensorProxy, any_size: bool, number: int) -> tuple[TensorProxy, TensorProxy]:
     factors = TensorProxy(like=attn_mask, dtype=dtypes.float32, shape=(*attn_mask.shape[:-1], 1))
     return TensorProxy(like=attn_mask), factors
 
@@ -147,13 +150,13 @@ as_bias = executor.register_operator(
 level = executor.register_operator(
     "strided_cudnn_level",
     meta=_level_meta,
-    fn=lambda attn_mask, number: _kernels("levelling").levelled(attn_mask),
+    fn=lambda attn_mask, any_size, number: _kernels("levelling").levelled(attn_mask, any_size),
     tags=_COSTLY,
 )
 find_blocks = executor.register_operator(
     "strided_cudnn_block_mask",
     meta=_blocks_meta,
-    fn=lambda attn_mask, number: _kernels("block_mask").find_blocks(attn_mask),
+    fn=lambda attn_mask, any_size, number: _kernels("block_mask").find_blocks(attn_mask, any_size),
     tags=_COSTLY,
 )
 
@@ -166,6 +169,7 @@ def _gradient(
     incoming = get_grad(out) if factors is None else ltorch.to(get_grad(out) * factors, out.dtype)
     mask_grad = (
         attn_mask is not None
+        and dtypes.is_float_dtype(attn_mask.dtype)
         and options.get("blocks") is None
         and ProxyTag.DETACHED_AUTOGRAD_GRAPH not in attn_mask.tags
     )
@@ -177,8 +181,8 @@ def _gradient(
     return out
 
 
-def _level_gradient(attn_mask: TensorProxy, number: int) -> tuple[TensorProxy, TensorProxy]:
-    bias, factors = level(attn_mask, number)
+def _level_gradient(attn_mask: TensorProxy, any_size: bool, number: int) -> tuple[TensorProxy, TensorProxy]:
+    bias, factors = level(attn_mask, any_size, number)
     put_grad(attn_mask, get_grad(bias))
     return bias, factors
 

@@ -6,12 +6,14 @@ import math
 from bisect import bisect
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import suppress
 from itertools import combinations
 
 import thunder.torch as ltorch
 import torch
 from thunder.core.prims import PrimIDs
 from thunder.core.proxies import Proxy, TensorProxy
+from thunder.core.pytree import tree_map
 from thunder.core.symbol import BoundSymbol
 
 from thunder_contracts._compat import compilation as _compilation
@@ -19,7 +21,8 @@ from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts.contracts.need import Need
 from thunder_contracts.ir.gradients import Gradients
 from thunder_contracts.ir.primitives import permutation_of, primitives
-from thunder_contracts.ir.proxies import static_shape, tensors_in
+from thunder_contracts.ir.proxies import fake_shape, probing, static_shape, tensors_in
+from thunder_contracts.ir.sizes import UndecidedError, symbolic, symbols_of, varies
 from thunder_contracts.ir.strides import Layout, Order, share_an_element
 from thunder_contracts.ir.symbols import kind_of
 from thunder_contracts.kernels.attention.problem import Window, row_major
@@ -35,13 +38,9 @@ class Patterns:
     """Questions about the tensors of one list of bound symbols."""
 
     def __init__(
-        self,
-        bsyms: Sequence[BoundSymbol],
-        may_write: Callable[[BoundSymbol], bool],
-        symbolic: bool,
-        gradients: Gradients,
+        self, bsyms: Sequence[BoundSymbol], may_write: Callable[[BoundSymbol], bool], gradients: Gradients
     ) -> None:
-        self._symbolic, self._gradients = symbolic, gradients
+        self._gradients = gradients
         self._writes = [position for position, bsym in enumerate(bsyms) if may_write(bsym)]
         self._written_sizes = {p: {t.dtype.bytes for t in tensors_in(bsyms[p].flat_args)} for p in self._writes}
         self._sizes_may_mix = _compilation.has_aliased_inputs() or any(
@@ -60,7 +59,12 @@ class Patterns:
 
         The repeat may be a copy, so nothing may be written from there to position `until`, where it is last read.
         """
-        batch, heads, length, width = static_shape(tensor)
+        with suppress(UndecidedError):
+            return self._repeated_in(tensor, until)
+        return tensor
+
+    def _repeated_in(self, tensor: TensorProxy, until: int) -> TensorProxy:
+        batch, heads, length, width = tensor.shape
         last, copy = tensor, self._producers.get(tensor.name)
         if copy and kind_of(copy) == "scatter" and len(copy.args) == 2 and copy.args[0].name == copy.args[1].name:
             last = copy.args[0]  # This copy only keeps the repeat apart from memory that is written.
@@ -68,7 +72,7 @@ class Patterns:
             start, last = self._positions[last.name], source
             if bisect(self._writes, start) < bisect(self._writes, until):
                 break
-            shape = static_shape(source)
+            shape = source.shape
             if len(shape) != 4 or shape[1] >= heads or (shape[0], *shape[2:]) != (batch, length, width):
                 continue
             # Merging the repeats into the head axis is the one step that copies, so stop short of it.
@@ -85,7 +89,7 @@ class Patterns:
         origins = [[(operand, []), *self._origins(operand)][-1] for operand in operands]
         source = origins[0][0]
         producer = self._producers.get(source.name)
-        if self._symbolic or producer is None or any(other.name != source.name for other, _ in origins):
+        if varies([source, *operands]) or producer is None or any(other.name != source.name for other, _ in origins):
             return None
         # Only these are known to be row-major, which spares a copy.
         if not any(prim.sym.id in (PrimIDs.LINEAR, PrimIDs.MATMUL) for prim in primitives(producer)):
@@ -147,8 +151,7 @@ class Patterns:
     def _origins(self, tensor: TensorProxy) -> Iterator[tuple[TensorProxy, list[BoundSymbol]]]:
         """Yield each tensor from which views alone lead to `tensor`, nearest first, and the primitives on the way."""
         steps: list[BoundSymbol] = []
-        # Views are followed with the sizes that were traced, which say nothing of others.
-        while not self._symbolic and (bsym := self._producers.get(tensor.name)) and (own := _path(bsym, tensor)):
+        while (bsym := self._producers.get(tensor.name)) and (own := _path(bsym, tensor)):
             source = bsym.flat_proxy_args[0]
             if self._gradients.reach(source) and not self._gradients.reach(tensor):
                 return  # A view taken under `no_grad` stops the gradient, so it must not be skipped.
@@ -164,7 +167,7 @@ def _path(bsym: BoundSymbol, output: TensorProxy) -> list[BoundSymbol]:
     if not (_thunder.may_view(bsym) or bsym.sym.id in PRIMITIVE_VIEWS or bsym.sym.name == "repeat_interleave"):
         return []
     path, name = [], output.name
-    for prim in reversed([prim for prim in primitives(bsym) if prim.sym.id is not PrimIDs.SHAPE]):
+    for prim in reversed(list(primitives(bsym))):
         if prim.sym.id not in PRIMITIVE_VIEWS or len(prim.flat_proxy_args) != 1:
             return []
         if prim.output.name == name:
@@ -175,15 +178,17 @@ def _path(bsym: BoundSymbol, output: TensorProxy) -> list[BoundSymbol]:
 
 def _replay(source: TensorProxy, steps: Sequence[BoundSymbol]) -> Window | None:
     """Return the view that `steps` take of a row-major `source`, or None if one of them copies."""
-    view = base = torch.empty(static_shape(source), device="meta")
-    for step in steps:
-        if kind_of(step):
-            view = take_view(view, *step.args[1:])
-        else:
-            view = PRIMITIVE_VIEWS[step.sym.id](view, *step.args[1:], *step.kwargs.values())
-    if view.untyped_storage() is not base.untyped_storage():
-        return None
-    return Window(tuple(view.shape), view.stride(), int(view.storage_offset()))
+    given = source, [(step.args[1:], step.kwargs) for step in steps]
+    symbols = symbols_of(given)
+    with probing(given):
+        view = base = torch.empty(fake_shape(source), device="meta")
+        for step, (args, kwargs) in zip(steps, tree_map(symbolic, given[1])):
+            view = (
+                take_view(view, *args) if kind_of(step) else PRIMITIVE_VIEWS[step.sym.id](view, *args, *kwargs.values())
+            )
+        if view.untyped_storage() is not base.untyped_storage():
+            return None
+        return Window(*tree_map(symbols.size, (tuple(view.shape), view.stride(), view.storage_offset())))
 
 
 def _steps_of(window: Window) -> list[tuple[int, int]]:

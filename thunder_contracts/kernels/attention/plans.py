@@ -19,7 +19,7 @@ from thunder_contracts._compat import torch as _torch
 from thunder_contracts.fixups.keep_alive import keep_alive
 from thunder_contracts.ir.strides import round_up
 from thunder_contracts.kernels.attention import padding
-from thunder_contracts.kernels.attention.declined import InTorch, reason_against
+from thunder_contracts.kernels.attention.declined import InTorch, is_declined
 from thunder_contracts.kernels.attention.problem import Buffer, Problem, Window, row_major
 
 CACHED_PLANS = 256
@@ -102,8 +102,8 @@ def _handle(device: int, stream: int) -> Any:
 @lru_cache(maxsize=CACHED_PLANS)
 def forward_plan(problem: Problem) -> Plan | InTorch:
     """Return the plan that takes the tensors up to `Place.RNG`."""
-    if reason := reason_against(problem):
-        return InTorch(problem, reason)
+    if is_declined(problem):
+        return InTorch(problem)
     with _lock, torch.cuda.device(problem.device):
         graph = _Graph(problem, with_bias_gradient=False)
         out, stats = graph.cudnn.sdpa(**graph.common_arguments(), generate_stats=problem.extra)
@@ -116,8 +116,8 @@ def forward_plan(problem: Problem) -> Plan | InTorch:
 @lru_cache(maxsize=CACHED_PLANS)
 def backward_plan(problem: Problem) -> Plan | InTorch:
     """Return the plan that takes the tensors up to `Place.GRAD_OUT`."""
-    if reason := reason_against(problem):
-        return InTorch(problem, reason)
+    if is_declined(problem):
+        return InTorch(problem)
     with _lock, torch.cuda.device(problem.device):
         graph = _Graph(problem, with_bias_gradient=problem.extra, with_lengths=problem.needs_lengths())
         arguments = graph.common_arguments()

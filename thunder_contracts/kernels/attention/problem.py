@@ -18,9 +18,9 @@ SCORES_WORTH_A_BLOCK_MASK = 1 << 25
 ABSORBING_FILL = -(2.0**40)
 """What `levelling` gives the keys of a row that count equally. A power of two stays exact in base 2."""
 BLOCK = 64
-WIDEST_WITH_BLOCK_MASK = 128
-ARCHITECTURES_WITH_BLOCK_MASK = (9,)
-"""The major compute capabilities on which the kernels that follow a block mask are tuned and tested."""
+WIDEST_FOR_OWN_KERNELS = 128
+ARCHITECTURES_FOR_OWN_KERNELS = (9,)
+"""The major compute capabilities on which this package's own kernels are tuned and tested."""
 
 
 class Window(NamedTuple):
@@ -57,6 +57,8 @@ class Problem(NamedTuple):
     extra: bool
     """Whether to compute the statistics in forward, and the bias's gradient in backward."""
     deterministic: bool = False
+    any_size: bool = False
+    """Whether its lengths vary from call to call. cuDNN takes 60 ms or more to plan each pass for a new one."""
 
     def operand(self, index: int) -> Window:
         shape, strides, offset = self.operands[index]
@@ -129,6 +131,11 @@ def block_mask_shapes(mask: Shape) -> tuple[Shape, Shape]:
     """Return the shapes of a mask's entries and of its bits."""
     batch, (of_queries, of_keys) = math.prod(mask[:-2]), (round_up(size, BLOCK) // BLOCK for size in mask[-2:])
     return (batch, of_queries + of_keys, 4), (batch, 1, of_keys, mask[-2])
+
+
+def roomy_pitch(columns: int) -> int:
+    """Return a pitch that aligns rows and leaves room after each. A kernel then reads them alike at every length."""
+    return round_up(columns + 1, 8)
 
 
 def row_major(shape: Shape) -> Window:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from itertools import count
+from typing import Any
 
 import thunder.torch as ltorch
 import torch
@@ -19,11 +20,12 @@ from thunder_contracts.contracts.registry import contract_of, declares_writes
 from thunder_contracts.ir.attention import with_float32_mask
 from thunder_contracts.ir.gradients import Gradients
 from thunder_contracts.ir.proxies import static_shape, tensors_in
+from thunder_contracts.ir.sizes import is_size, varies
 from thunder_contracts.ir.symbols import kind_of, with_bsyms
 from thunder_contracts.kernels.attention import operators
-from thunder_contracts.kernels.attention.masks import Masks, suits_block_mask
+from thunder_contracts.kernels.attention.masks import Masks, suits_block_mask, suits_own_kernels
 from thunder_contracts.kernels.attention.patterns import Patterns
-from thunder_contracts.kernels.attention.problem import ARCHITECTURES_WITH_BLOCK_MASK
+from thunder_contracts.kernels.attention.problem import ARCHITECTURES_FOR_OWN_KERNELS
 from thunder_contracts.plan.call import Call
 from thunder_contracts.state import TraceState
 
@@ -45,19 +47,18 @@ def rebind_attention(trace: TraceCtx, state: TraceState) -> TraceCtx:
             bsym = bsym.from_bsym(sym=ltorch.scaled_dot_product_attention, args=args)
         return getattr(_claiming.claimant(bsym, executors, trace), "name", None) == "cudnn"
 
-    return rebind_where(trace, goes_to_cudnn, executors, state.symbolic, _has_block_kernels)
+    return rebind_where(trace, goes_to_cudnn, executors, _has_own_kernels)
 
 
-def _has_block_kernels(tensor: TensorProxy) -> bool:
-    return torch.cuda.get_device_capability(tensor.device.index)[0] in ARCHITECTURES_WITH_BLOCK_MASK
+def _has_own_kernels(tensor: TensorProxy) -> bool:
+    return torch.cuda.get_device_capability(tensor.device.index)[0] in ARCHITECTURES_FOR_OWN_KERNELS
 
 
 def rebind_where(
     trace: TraceCtx,
     chosen: Callable[[BoundSymbol], bool],
     executors: Sequence[Executor] = (),
-    symbolic: bool = False,
-    has_block_kernels: Callable[[TensorProxy], bool] = lambda tensor: True,
+    has_own_kernels: Callable[[TensorProxy], bool] = lambda tensor: True,
 ) -> TraceCtx:
     """Return `trace` with the strided binding for each `chosen` attention that it can take."""
     draws = count()
@@ -65,7 +66,7 @@ def rebind_where(
 
     def may_write(bsym: BoundSymbol) -> bool:
         if kind_of(bsym):
-            return bool(Call(bsym, contract_of(bsym.sym), symbolic=symbolic).changed)
+            return bool(Call(bsym, contract_of(bsym.sym), symbolic=True).changed)
         if bsym.sym.executor is not None or _thunder.is_in_place(bsym):
             return True
         return any(bsym.sym.id in executor.implmap for executor in writing_executors) or any(
@@ -75,21 +76,25 @@ def rebind_where(
     bsyms = trace.bound_symbols
     gradients = Gradients(trace)
     gradients.follow(bsyms)
-    patterns = Patterns(bsyms, may_write, symbolic, gradients)
+    patterns = Patterns(bsyms, may_write, gradients)
     masks = Masks(patterns)
 
-    def prepared(bsym: BoundSymbol, position: int) -> dict[str, TensorProxy | None]:
+    def prepared(bsym: BoundSymbol, position: int) -> dict[str, Any]:
         query, key, _, mask, *_ = bsym.args
+        may_be_own = suits_own_kernels(bsym) and has_own_kernels(query)
+        any_size = may_be_own and varies((query.shape[2], key.shape[2]))
+        given: dict[str, Any] = {"any_size": True} if any_size else {}
         if mask is None:
-            return {"attn_mask": None}
-        shared, factors = patterns.unexpanded(mask), None
-        has_blocks = not (symbolic or gradients.reach(mask)) and suits_block_mask(bsym, shared)
-        has_blocks = has_blocks and has_block_kernels(query)
+            return {**given, "attn_mask": None}
+        shared = patterns.unexpanded(mask)
+        has_blocks = may_be_own and not gradients.reach(mask) and suits_block_mask(bsym, shared, any_size)
         mask = shared if has_blocks else mask
         if gradients.reach(bsym.output):
-            mask, factors = masks.levelled(mask, key, position)
-        given = masks.blocks(mask, position) if has_blocks else {"attn_mask": masks.bias(mask, query.dtype, position)}
-        return given if factors is None else {**given, "factors": factors}
+            mask, factors = masks.levelled(mask, key, position, any_size)
+            given |= {} if factors is None else {"factors": factors}
+        if has_blocks:
+            return given | masks.blocks(mask, position, any_size)
+        return given | {"attn_mask": mask if any_size else masks.bias(mask, query.dtype, position)}
 
     def replacement(position: int, bsym: BoundSymbol) -> list[BoundSymbol]:
         if not (
@@ -112,13 +117,10 @@ def _can_take(bsym: BoundSymbol) -> bool:
     query, key, value, mask, *numbers = bsym.args
     tensors = list(tensors_in(bsym.args))
     return (
-        not any(isinstance(number, Proxy) for number in numbers)
+        not any(isinstance(number, Proxy) or is_size(number) for number in (*numbers, *bsym.kwargs.values()))
         and all(type(t) is TensorProxy and t.device == query.device and 0 not in static_shape(t) for t in tensors)
         and query.dtype in (dtypes.float16, dtypes.bfloat16)
-        and all(
-            (t.dtype, t.ndim, static_shape(t)[0]) == (query.dtype, 4, static_shape(query)[0])
-            for t in (query, key, value)
-        )
+        and all((t.dtype, t.ndim, t.shape[0]) == (query.dtype, 4, query.shape[0]) for t in (query, key, value))
         and (mask is None or 2 <= mask.ndim <= 4)
     )
 
@@ -129,11 +131,11 @@ def _rebound(
     last_read: int,
     rng: TensorProxy | None,
     attn_mask: TensorProxy | None,
-    **more: TensorProxy | None,
+    **more: Any,
 ) -> BoundSymbol:
     query, key, value, _, dropout_p, is_causal = bsym.args
     fewer = [patterns.ungrouped(tensor, last_read) for tensor in (key, value)]
-    if static_shape(fewer[0])[1] == static_shape(fewer[1])[1]:
+    if fewer[0].shape[1] == fewer[1].shape[1]:
         key, value = fewer
     operands, windows = [query, key, value], ()
     if packed := patterns.packed(operands):

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from thunder.core import dtypes
 from thunder.core.prims import PrimIDs
-from thunder.core.proxies import IntegerProxy, NumberProxy, TensorProxy
+from thunder.core.proxies import Proxy, TensorProxy
 from thunder.core.symbol import BoundSymbol
 
 from thunder_contracts._compat import thunder as _thunder
@@ -78,10 +78,10 @@ DECLINED: dict[Any, Callable[[BoundSymbol], bool]] = {
 
 def takes(prim: BoundSymbol, devices: Collection[str]) -> bool:
     """Return whether Inductor gets this call of a primitive in `TAKEN`."""
-    proxies = (*prim.flat_proxy_args, *prim.flat_proxy_outs)
-    tensors = [proxy for proxy in proxies if not _is_known_integer(proxy)]
+    tensors = (*prim.flat_proxy_args, *prim.flat_proxy_outs)
     return (
         all(type(t) is TensorProxy and _thunder.to_torch(t.dtype) in _DTYPES for t in tensors)
+        and not any(isinstance(size, Proxy) for tensor in tensors for size in _thunder.shape_of(tensor))
         and all(
             t.device == tensors[0].device and t.device.type in devices and 0 not in static_shape(t) for t in tensors
         )
@@ -90,25 +90,9 @@ def takes(prim: BoundSymbol, devices: Collection[str]) -> bool:
     )
 
 
-def _is_known_integer(proxy: Any) -> bool:
-    return isinstance(proxy, IntegerProxy) and type(proxy.value) is int
-
-
-def counts(bsym: BoundSymbol) -> bool:
-    """Return whether `bsym` only reads sizes, or does arithmetic on them."""
-    numbers = [proxy for proxy in (*bsym.flat_proxy_args, *bsym.flat_proxy_outs) if isinstance(proxy, NumberProxy)]
-    return (
-        bool(bsym.flat_proxy_outs)
-        and all(isinstance(output, NumberProxy) for output in bsym.flat_proxy_outs)
-        and all(map(_is_known_integer, numbers))
-        and bsym.sym.id is not PrimIDs.UNPACK_TRIVIAL
-        and getattr(bsym.sym.executor, "name", "torch") in ("torch", "python")
-    )
-
-
 def kinds_of(bsym: BoundSymbol) -> set[Any]:
     """Return the ids of the primitives by which `bsym` makes its tensors, and the kinds of torch's calls."""
-    return {kind_in_torch(prim, prim.sym.id) for prim in primitives(bsym) if not counts(prim)}
+    return {kind_in_torch(prim, prim.sym.id) for prim in primitives(bsym)}
 
 
 def kind_in_torch(prim: BoundSymbol, otherwise: Any = None) -> Any:

@@ -43,6 +43,7 @@ register(
         gives=_gives,
         capture=capturable,
         reads_lazy_bits=True,
+        computes_sizes=True,
         takes_gaps="in forward",
         note="Inductor compiles for the strides and the alignment that it sees. A region checks its arguments in one "
         "comparison, compiles for up to four layouts, and copies any other to row-major. It writes to none.",

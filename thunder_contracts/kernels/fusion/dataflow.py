@@ -100,7 +100,7 @@ class Dataflow:
             return False
         base = self._on_meta.setdefault(source.name, torch.empty(static_shape(source), device="meta"))
         found = {source.name: base}
-        for prim in (prim for prim in primitives(bsym) if not claims.counts(prim)):
+        for prim in primitives(bsym):
             given = found.get(prim.args[0].name, base)
             if prim.sym.id is PrimIDs.STRIDE_ORDER:
                 found[prim.output.name] = given.contiguous()

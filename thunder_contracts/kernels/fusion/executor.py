@@ -46,7 +46,7 @@ class InductorExecutor(FusionExecutor):
         """Return whether `bsym` can be fused whole. It then means what it does in torch, whatever its subsymbols."""
         if bsym.sym.executor is not None or not bsym.subsymbols:
             return self.can_execute(bsym)
-        subsymbols = [sub for sub in bsym.subsymbols if not claims.counts(sub) and not _does_nothing(sub)]
+        subsymbols = [sub for sub in bsym.subsymbols if not _does_nothing(sub)]
         return (
             bool(subsymbols) and bsym.sym != ltorch.scaled_dot_product_attention and all(map(self.can_fuse, subsymbols))
         )

@@ -9,19 +9,19 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 import thunder.torch as ltorch
-import torch
 from thunder.core.prims import PrimIDs
 from thunder.core.proxies import TensorProxy, variableify
 from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx, tracectx
 
-from thunder_contracts._compat import execution as _execution
 from thunder_contracts._compat import inductor as _inductor
+from thunder_contracts._compat import shapes as _shapes
 from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts.fixups.specialized import Kernel, Kernels, Specialized
-from thunder_contracts.ir.proxies import ANY_LAYOUT
+from thunder_contracts.ir.proxies import ANY_LAYOUT, tensors_in
 from thunder_contracts.ir.sources import located
 from thunder_contracts.ir.symbols import structure_of
+from thunder_contracts.ir.variables import stands_for_a_size, unfused
 from thunder_contracts.kernels.fusion import claims, operators
 
 _shared: WeakValueDictionary[object, Kernels] = WeakValueDictionary()
@@ -38,16 +38,15 @@ def function_for(fusion: BoundSymbol) -> Specialized:
 
 
 def _compile(fusion: BoundSymbol, any_layout: Sequence[int], args: Sequence[Any]) -> Kernel:
-    shapes = (
-        _thunder.shape_of(proxy) if isinstance(arg, torch.Tensor) else () for proxy, arg in zip(fusion.args, args)
-    )
-    varying = [[axis for axis, size in enumerate(shape) if type(size) is not int] for shape in shapes]
-    return Kernel(*_inductor.compile_function(_in_torch(fusion), args, varying, any_layout))
+    symbols = [arg.value.expression for arg in fusion.args if stands_for_a_size(arg)]
+    shapes = _shapes.function_of(symbols, repr(list(map(_thunder.shape_of, tensors_in(fusion.args)))))
+    are_sizes = [bool(symbol.is_positive) for symbol in symbols]
+    return Kernel(*_inductor.compile_function(_in_torch(fusion), args, shapes, are_sizes, any_layout))
 
 
 def _in_torch(fusion: BoundSymbol) -> Callable[..., Any]:
     bsyms = list(map(_for_any_strides, fusion.subsymbols))
-    return _execution.unfused(_thunder.rebound(fusion, subsymbols=list(_with_rows_for_linear(bsyms))))
+    return unfused(_thunder.rebound(fusion, subsymbols=list(_with_rows_for_linear(bsyms))))
 
 
 def _with_rows_for_linear(bsyms: Sequence[BoundSymbol]) -> Iterator[BoundSymbol]:

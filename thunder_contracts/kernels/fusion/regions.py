@@ -25,7 +25,7 @@ Fuse = Callable[[list[BoundSymbol], list[Proxy]], BoundSymbol]
 
 @dataclass
 class Run:
-    """The bound symbols of a region, and those that wait until it has run: views, arithmetic on sizes, and writes."""
+    """The bound symbols of a region, and those that wait until it has run: views and writes."""
 
     body: list[BoundSymbol] = field(default_factory=list)
     after: list[BoundSymbol] = field(default_factory=list)
@@ -71,11 +71,7 @@ class _Grouping:
         is_fusible = self._flow.is_fusible(bsym)
         if is_fusible and claims.is_free(bsym) and self._flow.may_be_repeated(bsym):
             self._free.update((output.name, bsym) for output in bsym.flat_proxy_outs)
-        if claims.counts(bsym) and not any(
-            p.name in self._inside or p.name in self._waiting for p in bsym.flat_proxy_args
-        ):
-            self._items.append(bsym)
-        elif self._flow.is_view(bsym) or claims.counts(bsym) or can_wait:
+        if self._flow.is_view(bsym) or can_wait:
             self._run.after.append(bsym)
             self._waiting.update((output.name, bsym) for output in bsym.flat_proxy_outs)
         elif is_fusible and _is_large_product(bsym):

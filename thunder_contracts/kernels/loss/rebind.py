@@ -24,6 +24,7 @@ from thunder_contracts._compat import compilation as _compilation
 from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts.ir.gradients import Gradients
 from thunder_contracts.ir.primitives import primitives
+from thunder_contracts.ir.proxies import static_shape
 from thunder_contracts.ir.symbols import executor, replaced, rewritten
 from thunder_contracts.kernels.fusion.executor import InductorExecutor
 from thunder_contracts.kernels.loss import functions as _loss
@@ -73,7 +74,7 @@ register_grad(_forward, _gradient)
 
 def rebind_losses(trace: TraceCtx, state: TraceState) -> TraceCtx:
     is_asked_for = _compilation.is_for_the_backend() or any(isinstance(ex, InductorExecutor) for ex in state.executors)
-    if state.symbolic or not is_asked_for:
+    if not is_asked_for:
         return trace
     bsyms, gradients = trace.bound_symbols, Gradients.of(trace)
 
@@ -95,10 +96,10 @@ def _rebound(logits: TensorProxy, wide: TensorProxy, labels: TensorProxy, *optio
 
 
 def _is_large_and_plain(wide: TensorProxy, labels: TensorProxy, *options: Any) -> bool:
-    weight, _, _, _, _, smoothing = options
+    (weight, _, _, _, _, smoothing), shape = options, static_shape(wide)
     is_plain = weight is None and not smoothing and wide.ndim == 2 and labels.dtype == dtypes.int64
     is_local = wide.device == labels.device and not any(map(_thunder.is_distributed, (wide, labels)))
-    return is_plain and is_local and math.prod(wide.shape) >= MANY_LOGITS and wide.shape[1] >= MANY_CLASSES
+    return is_plain and is_local and math.prod(shape) >= MANY_LOGITS and shape[1] >= MANY_CLASSES
 
 
 def _source(tensor: TensorProxy, earlier: Sequence[BoundSymbol], gradients: Gradients) -> TensorProxy:

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from thunder_contracts._compat import torch as _torch
+from thunder_contracts._compat import triton as _triton
 
 _VECTOR = 8
 """Half-precision elements in 16 bytes."""
@@ -92,11 +92,10 @@ def _gradient_kernel(
 
 def tabulate(logits: Tensor, labels: Tensor, ignored: int) -> Tensor:
     table = logits.new_empty((len(labels), 4), dtype=torch.float32)
-    numbers = tuple(logits.shape), logits.stride(), labels.stride(0), ignored, _vector_of(logits)
-    options = _block(logits, 4096)
-    with _torch.device_guard(logits.get_device()):
-        # Without `debug`, Triton drops the assertion.
-        _loss_kernel[len(labels),](logits, labels, table, *numbers, **options, debug=True, sanitize_overflow=False)
+    args = logits, labels, table, tuple(logits.shape), logits.stride(), labels.stride(0), ignored
+    options = {"VECTOR": _vector_of(logits), **_block(logits, 4096)}
+    # Without `debug`, Triton drops the assertion.
+    _triton.launch(_loss_kernel, len(labels), *args, any_size=True, **options, debug=True, sanitize_overflow=False)
     return table
 
 
@@ -104,12 +103,11 @@ def differentiate(logits: Tensor, labels: Tensor, table: Tensor, scales: Tensor,
     """`result` is row-major, and may lie over the logits."""
     sizes, strides, width = tuple(logits.shape), logits.stride(), result.shape[2]
     in_step = all(n == 1 or (own - other) % _VECTOR == 0 for n, own, other in zip(sizes, strides, result.stride()))
-    numbers = sizes, strides, labels.stride(0), scales.stride(0), width, _vector_of(logits) if in_step else 1, _VECTOR
-    edges = _power_of_two(2 * _VECTOR + width - sizes[2])
-    options = _block(logits, 8192)
+    args = logits, labels, table, scales, result, sizes, strides, labels.stride(0), scales.stride(0), width
+    vectors = {"FROM_VECTOR": _vector_of(logits) if in_step else 1, "TO_VECTOR": _VECTOR}
+    options = {**vectors, "EDGES": _power_of_two(2 * _VECTOR + width - sizes[2]), **_block(logits, 8192)}
     programs = len(labels) * math.ceil(sizes[2] / options["BLOCK"])
-    with _torch.device_guard(logits.get_device()):
-        _gradient_kernel[programs,](logits, labels, table, scales, result, *numbers, edges, **options)
+    _triton.launch(_gradient_kernel, programs, *args, any_size=True, **options)
 
 
 def _block(logits: Tensor, longest: int) -> dict[str, int]:

@@ -21,6 +21,7 @@ from thunder_contracts.ir.gradients import Gradients
 from thunder_contracts.ir.liveness import free_after_last_use
 from thunder_contracts.ir.primitives import solitary_outputs
 from thunder_contracts.ir.proxies import static_shape
+from thunder_contracts.ir.sizes import varies
 from thunder_contracts.ir.strides import round_up
 from thunder_contracts.ir.symbols import bind, executor, inherit, rewritten, with_bsyms
 from thunder_contracts.kernels.products.operands import ZERO_PADDED, may_pay
@@ -59,7 +60,7 @@ def mark_padded_results(trace: TraceCtx, state: TraceState) -> TraceCtx:
 
     def replacement(bsym: BoundSymbol) -> list[BoundSymbol]:
         multiple = _multiple_for(bsym, trace, state) if gradients.reach(bsym.output) else None
-        if not multiple or not static_shape(bsym.output)[-1] % multiple:
+        if not multiple or varies(columns := _thunder.shape_of(bsym.output)[-1]) or not columns % multiple:
             return [bsym]
         product = bsym.from_bsym_swap_proxies({variableify(bsym.output): TensorProxy(like=bsym.output)})
         marked = _mark.bind(product.output, multiple, output=bsym.output)

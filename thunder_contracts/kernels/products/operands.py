@@ -81,7 +81,7 @@ def _is_transposed(call: Call) -> bool:
 def may_pay(call: Call) -> int | None:
     """Return the multiple that `call` prefers, if padding to it pays for some layout of its operands."""
     multiples = [multiple for demand in call.preferences for multiple in demand.requirement.args_of("padded_to")]
-    if not multiples or call.arguments.vary or any(map(_thunder.is_distributed, call.tensors)):
+    if not multiples or any(map(_thunder.is_distributed, call.tensors)):
         return None
     shapes = list(map(static_shape, call.tensors))
     pays = padding_may_pay(shapes, _is_transposed(call), multiples[0], call.tensors[0].dtype.bytes)

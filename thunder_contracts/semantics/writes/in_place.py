@@ -18,10 +18,10 @@ from thunder.core.trace import TraceCtx, from_trace, tracectx
 
 from thunder_contracts._compat import compilation as _compilation
 from thunder_contracts._compat import thunder as _thunder
-from thunder_contracts.fixups.prologue import require_traced_sizes
 from thunder_contracts.ir.gradients import Gradients
 from thunder_contracts.ir.primitives import primitives, viewed_arguments
 from thunder_contracts.ir.proxies import tensors_in
+from thunder_contracts.ir.sizes import fix_sizes
 from thunder_contracts.ir.sources import new_origin, source_of, tag_origins
 from thunder_contracts.ir.symbols import with_bsyms
 from thunder_contracts.semantics.writes import markers, operators
@@ -29,7 +29,7 @@ from thunder_contracts.semantics.writes.memory import Memory, Node, has_write
 from thunder_contracts.semantics.writes.ordering import after_earlier_reads
 from thunder_contracts.semantics.writes.ownership import with_own_memory
 from thunder_contracts.semantics.writes.values import Values
-from thunder_contracts.semantics.writes.views import ProbedView, View, views_of
+from thunder_contracts.semantics.writes.views import ProbedView, views_of
 from thunder_contracts.state import TraceState
 
 _IN_PLACE_METHODS = {"setitem": "__setitem__", "index_copy": "index_copy_", "index_put": "index_put_"}
@@ -51,18 +51,13 @@ def functionalize_writes(trace: TraceCtx, state: TraceState) -> TraceCtx:
     memory = Memory(trace, state)
     if not memory.separates_results and not any(has_write(bsym) or bsym.sym.name == "as_strided" for bsym in bsyms):
         return with_own_memory(trace, memory, state)
-    views = (node.view for node in memory.nodes.values() if node.view)
-    require_traced_sizes((view.bsym for view in views if _keeps_sizes(view)), state)
-    require_traced_sizes((bsym for bsym in bsyms if bsym.sym.name in _VIEWS_AT_SOME_SIZES), state)
+    probed = (node.view.bsym for node in memory.nodes.values() if isinstance(node.view, ProbedView))
+    for bsym in (*probed, *(bsym for bsym in bsyms if bsym.sym.name in _VIEWS_AT_SOME_SIZES)):
+        fix_sizes((bsym.args, bsym.kwargs))  # What it selects was found for these sizes alone.
     with tracectx(from_trace(trace)):
         functional = _Rewriter(trace, state, memory).rewritten()
     trace = with_bsyms(trace, after_earlier_reads(functional))
     return with_own_memory(trace, Memory(trace, state), state)
-
-
-def _keeps_sizes(view: View) -> bool:
-    """Return whether `view` holds only for the sizes that were traced. Thunder's autodiff fixes those of an index."""
-    return isinstance(view, ProbedView) or (view.name == "getitem" and _compilation.differentiates())
 
 
 def writes_seen_through_views(trace: TraceCtx, state: TraceState) -> Iterator[BoundSymbol]:

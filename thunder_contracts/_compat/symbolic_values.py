@@ -1,0 +1,83 @@
+"""The private parts of Thunder's own symbolic numbers, which `cache="symbolic values"` turns on."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import thunder
+from thunder.core import compile_data, prims
+from thunder.core.codeutils import SigInfo
+from thunder.core.interpreter import ProvenanceRecord, PseudoInst
+from thunder.core.proxies import IntegerProxy, NumberProxy, Proxy
+from thunder.core.symbol import BoundSymbol
+from thunder.core.trace import TraceCtx, from_trace, get_tracectx
+
+_SUSPENDED, _SEEN = "thunder_contracts_suspended", "thunder_contracts_seen"
+_READ = "Python has read its value"
+
+
+def suspend() -> None:
+    """Have the current compilation go on as one for fixed sizes, until `resume`."""
+    data = compile_data.get_compile_data()
+    if data.cache_option is thunder.CACHE_OPTIONS.SYMBOLIC_VALUES:
+        data.cache_option, data.compile_options[_SUSPENDED] = thunder.CACHE_OPTIONS.CONSTANT_VALUES, True
+
+
+def resume() -> None:
+    if (data := compile_data.get_compile_data()) and data.compile_options.pop(_SUSPENDED, False):
+        data.cache_option = thunder.CACHE_OPTIONS.SYMBOLIC_VALUES
+
+
+def was_read(number: NumberProxy) -> bool:
+    """Return whether the program has branched on `number`, or made a plain number of it, as `range` does."""
+    return number.is_static_constrained() or _READ in number.tags
+
+
+def is_argument(proxy: Proxy) -> bool:
+    """Return whether an input is among the function's arguments, and is no attribute or global."""
+    record = proxy.history
+    while isinstance(record, ProvenanceRecord) and record.inst is PseudoInst.BINARY_SUBSCR:
+        record = record.inputs[0]
+    return getattr(record, "inst", None) in (PseudoInst.INPUT_ARGS, PseudoInst.INPUT_KWARGS)
+
+
+def has_changed(proxy: Proxy, value: object) -> bool:
+    """Note the value of an input. Return whether any earlier compilation of the function had another."""
+    seen = compile_data.get_compile_data().compile_options.setdefault(_SEEN, {}).setdefault(str(proxy.history), set())
+    seen.add(repr(value))
+    return len(seen) > 1
+
+
+def with_arguments(trace: TraceCtx, args: Sequence[Proxy], bsyms: Sequence[BoundSymbol], output: Any) -> TraceCtx:
+    """Return a computation like `trace` with other arguments, calls and results."""
+    result = from_trace(trace)
+    result.args, result._siginfo = tuple(args), SigInfo.from_name_and_args(trace.siginfo().name, args)
+    unpacking = [prims.unpack_trivial.bind(arg, name=arg.name, output=arg) for arg in args]
+    ending = trace.bound_symbols[-1].from_bsym(args=({"output": output, "flat_args": list(args)},))
+    result.bound_symbols = [*unpacking, *bsyms, ending]
+    return result
+
+
+def also_returning(prologue: TraceCtx, call: BoundSymbol) -> TraceCtx:
+    """Return a prologue that ends with `call`, and hands the computation its results after the other inputs."""
+    *body, ending = prologue.bound_symbols
+    inputs, others = ending.args[0]
+    result = from_trace(prologue)
+    result.bound_symbols = [*body, call, ending.from_bsym(args=(((*inputs, *call.flat_proxy_outs), others),))]
+    return result
+
+
+def _noting_reads(convert: Callable[[NumberProxy], Any]) -> Callable[[NumberProxy], Any]:
+    def noting(number: NumberProxy) -> Any:
+        if (trace := get_tracectx()) is not None and len(trace.scopes) == 1:  # Else a symbol's formula is asking.
+            number.tags.add(_READ)
+        return convert(number)
+
+    return noting
+
+
+# Thunder keeps no record of these.
+IntegerProxy.__index__ = _noting_reads(IntegerProxy.__index__)
+NumberProxy.__int__ = _noting_reads(NumberProxy.__int__)
+NumberProxy.__float__ = _noting_reads(NumberProxy.__float__)
