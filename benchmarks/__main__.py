@@ -17,12 +17,12 @@ from rich.console import Console
 from rich.markdown import Markdown
 from rich.progress import Progress
 
-from benchmarks import headline, render
+from benchmarks import headline, render, varying
 from benchmarks.contenders import CONTENDERS, contenders_for, needs_nvfuser
 from benchmarks.processes import has_nvfuser, hide_nvfuser
 from benchmarks.race import WORKLOADS, race
 
-PARTS = ("workloads", "models", "memory", "graphs", "prices", "planning")
+PARTS = ("workloads", "varying", "models", "memory", "graphs", "prices", "planning")
 DOCS = Path(__file__).parent.parent / "docs"
 
 
@@ -47,7 +47,11 @@ def measure(options: argparse.Namespace, progress: Progress) -> Iterator[dict]:
         for found in measure_workloads(options, progress):
             results["workloads"] = results.get("workloads", {}) | found
             yield results
-    if set(options.parts) == {"workloads"}:
+    if gpu and "varying" in options.parts:
+        for name, found in progress.track(varying.table(varying.ROWS, options.rounds), total=len(varying.ROWS)):
+            results["varying"] = results.get("varying", {}) | {name: found}
+            yield results
+    if set(options.parts) <= {"workloads", "varying"}:
         return
     from benchmarks import graph_memory, memory, models, planning, prices  # These import Thunder.
 

@@ -119,10 +119,10 @@ def _serve(connection, caches: str, make: Callable, workload: str, contender: st
         connection.send({"fault": traceback.format_exc()})
 
 
-class _Child:
+class Child:
     """An entry's process. It answers once when it is ready, and then once for each command."""
 
-    def __init__(self, make: Callable, *names: str, beside: "_Child | None" = None):
+    def __init__(self, make: Callable, *names: str, beside: "Child | None" = None):
         self.caches = beside.caches if beside else tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
         self.owns_caches = beside is None
         self.connection, other_end = multiprocessing.Pipe()
@@ -145,17 +145,17 @@ class _Child:
         self.result["rounds_ms"] += [reply.pop("ms")] if "ms" in reply else []
         self.result.update(reply)
         if "fault" in reply:
-            _end([self])
+            end([self])
 
 
-def _side_by_side(children: Sequence[_Child], command: str) -> None:
+def side_by_side(children: Sequence[Child], command: str) -> None:
     for child in children:
         child.ask(command)
     for child in children:
         child.listen()
 
 
-def _end(children: Sequence[_Child]) -> None:
+def end(children: Sequence[Child]) -> None:
     for child in children:
         child.process.kill()
     for child in children:
@@ -164,7 +164,7 @@ def _end(children: Sequence[_Child]) -> None:
             child.caches.cleanup()
 
 
-def _compile(fields: Mapping[str, Sequence[_Child]]) -> None:
+def _compile(fields: Mapping[str, Sequence[Child]]) -> None:
     """Compile side by side what fits. Eager takes the most memory, so only one workload at a time runs it."""
     compiling = []
     for workload, children in fields.items():
@@ -172,10 +172,10 @@ def _compile(fields: Mapping[str, Sequence[_Child]]) -> None:
             child.listen()
         if workload in FILL_THE_GPU:
             for child in children:
-                _side_by_side([child], "prepare")
-                _side_by_side([child], "compile")
+                side_by_side([child], "prepare")
+                side_by_side([child], "compile")
             continue
-        _side_by_side(children, "prepare")
+        side_by_side(children, "prepare")
         for child in children:
             child.ask("compile")
         compiling += children
@@ -183,25 +183,25 @@ def _compile(fields: Mapping[str, Sequence[_Child]]) -> None:
         child.listen()
 
 
-def _compile_again(pairs: Sequence[tuple[_Child, _Child]]) -> None:
+def _compile_again(pairs: Sequence[tuple[Child, Child]]) -> None:
     """Time the first call of a second process, which has the caches that the first has filled."""
     _compile({str(number): [second] for number, (_, second) in enumerate(pairs)})
     for first, second in pairs:
         first.result["second_process_s"] = second.result.get("first_call_s")
-    _end([second for _, second in pairs])
+    end([second for _, second in pairs])
 
 
-def _measure(children: Sequence[_Child], rounds: int) -> None:
+def _measure(children: Sequence[Child], rounds: int) -> None:
     shuffler = random.Random(0)
 
     def in_turns(*commands: str) -> None:
         for command in commands:
             # The GPU's clock depends on what ran just before, so each round has another order.
             for child in shuffler.sample(children, len(children)):
-                _side_by_side([child], command)
+                side_by_side([child], command)
 
     in_turns("warm_up", "check", *["time"] * rounds, "time_host")
-    _side_by_side(children, "start_profiler")
+    side_by_side(children, "start_profiler")
     in_turns("profile_kernels", "profile_host")
     for child in children:
         if times := child.result["rounds_ms"]:
@@ -215,15 +215,15 @@ def race(
     children, pairs = {workload: [] for workload in fields}, []
     try:
         for workload, contenders in fields.items():
-            children[workload].extend(_Child(make, workload, contender) for contender in contenders)
+            children[workload].extend(Child(make, workload, contender) for contender in contenders)
             for contender, child in zip(contenders, children[workload]):
                 if contender == "contracts" and workload not in FILL_THE_GPU:
-                    pairs.append((child, _Child(make, workload, contender, beside=child)))
+                    pairs.append((child, Child(make, workload, contender, beside=child)))
         _compile(children)
         _compile_again(pairs)
         for workload, field in children.items():
             _measure(field, rounds)
-            _end(field)
+            end(field)
             yield workload, {contender: child.result for contender, child in zip(fields[workload], field)}
     finally:
-        _end([*(second for _, second in pairs), *(child for field in children.values() for child in field)])
+        end([*(second for _, second in pairs), *(child for field in children.values() for child in field)])

@@ -1,7 +1,8 @@
 """Turn results into Markdown tables and a chart."""
 
 import statistics
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from operator import itemgetter
 from pathlib import Path
 
 from matplotlib.figure import Figure
@@ -78,6 +79,37 @@ def _headline(workloads: Iterable[dict]) -> list[str]:
     return parts
 
 
+def _varying(rows: dict) -> list[str]:
+    def cells(title: str, peer: dict, ours: dict) -> list[str]:
+        def beside(read: Callable[[dict], float], digits: int) -> str:
+            return " / ".join(f"{read(r):.{digits}f}" for r in (peer, ours))
+
+        def seconds(r: dict) -> float:
+            return statistics.median(r["rounds_ms"]) / 1000
+
+        if not (_is_right(peer) and _is_right(ours)):
+            return [f"{title} (**wrong or fault**)", *["-"] * 7]
+        return [
+            title,
+            beside(itemgetter("compilations"), 0),
+            beside(seconds, 2),
+            f"{seconds(ours) / seconds(peer):.2f}",
+            beside(itemgetter("with_compiling_s"), 0),
+            f"{ours['with_compiling_s'] / peer['with_compiling_s']:.2f}",
+            beside(itemgetter("new_length_median"), 1),
+            beside(itemgetter("new_length_worst"), 1) if "new_length_worst" in ours else "-",
+        ]
+
+    header = "Model and batch", "Compilations", "Once compiled, s", "Ratio", "With compiling, s", "Ratio"
+    more = "A new length against a repeated one, median", "Worst"
+    table = _table([*header, *more], (cells(row["title"], *row["contenders"].values()) for row in rows.values()))
+    parts = ["### Lengths that vary, torch.compile / contracts", table]
+    for row in rows.values():
+        if soak := row["contenders"]["contracts"].get("soak"):
+            parts += [f"Memory at random lengths ({row['title']}):", _over_time(soak["steps"], "steps", soak)]
+    return parts
+
+
 def _model_row(name: str, found: dict) -> list[str]:
     def error(way: str) -> str:
         if way not in found:
@@ -132,6 +164,7 @@ def tables(results: dict) -> str:
         elsewhere.setdefault(_machine(machine), []).append(f"`{part}`")
     parts += [f"Measured on {machine} instead: {', '.join(names)}." for machine, names in elsewhere.items()]
     parts += _headline(results.get("workloads", {}).values())
+    parts += _varying(results["varying"]) if "varying" in results else []
     for workload in results.get("workloads", {}).values():
         header = (
             "Contender",

@@ -3,7 +3,7 @@
     python tests/operator_sweep.py [--entries jit backend] [--dtypes float32 ...] [--jobs 2] [NAME ...]
 
 It compares values, gradients, shapes, dtypes, `requires_grad`, which results share memory, and what becomes of the
-arguments. A sample that eager refuses is passed over.
+arguments. A sample that eager refuses is passed over. An entry with "any size" gets each sample at four sizes.
 """
 
 import argparse
@@ -30,6 +30,9 @@ ENTRIES = {
     "jit": lambda f, **options: thunder.jit(f, transforms=[ContractTransform()], **options),
     "backend": lambda f, **options: torch.compile(f, backend=ContractsBackend(**options)),
     "dynamo": lambda f, **options: torch.compile(f, backend="eager"),
+    "jit, any size": lambda f, **options: ENTRIES["jit"](f, cache="symbolic values", **options),
+    "backend, any size": lambda f, **options: torch.compile(f, backend=ContractsBackend(**options), dynamic=True),
+    "dynamo, any size": lambda f, **options: torch.compile(f, backend="eager", dynamic=True),
 }
 DTYPES = ("float32", "bfloat16", "float16", "complex64", "int64", "bool")
 SPECIAL = (float("nan"), float("inf"), -float("inf"), 0.0, -0.0, 1.0, -1.0, 0.5, -0.5, 3.0, -3.0, 6.0, 100.0, -100.0)
@@ -172,8 +175,28 @@ def outcome(function, tensors, trains, entry, **options):
             others = by_other_kernels(function, tensors, trains)
             kind = kind if all(difference(found, other, {}, is_half, draws) for other in others) else None
         verdict = f"differs in {kind}" if kind else "equal"
-    is_dynamos = entry == "backend" and verdict != "equal" and outcome(function, tensors, trains, "dynamo") != "equal"
+    peer = entry.replace("backend", "dynamo")
+    is_dynamos = peer != entry and verdict != "equal" and outcome(function, tensors, trains, peer) != "equal"
     return "skipped" if is_dynamos else verdict
+
+
+def outcome_at_each_size(function, tensors, trains, entry, **options):
+    """Return the first outcome that is not "equal" as the tensors grow and shrink. Eager refuses some sizes."""
+    outcomes = (outcome(function, resized(tensors, change), trains, entry, **options) for change in (0, 3, -1, 8))
+    first, *others = outcomes if "any size" in entry else [next(outcomes)]
+    return next((each for each in others if each not in ("equal", "skipped")), first) if first == "equal" else first
+
+
+def resized(tensors, change):
+    """Return `tensors` with each axis of three or more longer by `change`. Their values repeat, so indices may hold."""
+
+    def resize(tensor):
+        new = tensor.detach()
+        for axis, size in enumerate(tensor.shape):
+            new = new.index_select(axis, torch.arange(size + change, device=new.device) % size) if size > 2 else new
+        return new.requires_grad_(tensor.requires_grad)
+
+    return [resize(tensor) if change and tensor.layout is torch.strided else tensor for tensor in tensors]
 
 
 def cases(op, dtype, device, count, seed=0):
@@ -209,6 +232,7 @@ def variants(title, run, tensors, can_train, is_fragile=False):
 
 FRAGILE = (
     *("svd", "svd_lowrank", "pca_lowrank", "pinverse", "matrix_exp", "nn.functional.grid_sample", "multinomial"),
+    *(f"nn.functional.max_unpool{axes}d" for axes in (1, 2, 3)),  # Its samples repeat indices, whose writes race.
     *("byte", "char", "short", "int", "long"),
 )
 """On their special values, eager itself may hang or crash, or its result is undefined."""
@@ -228,7 +252,7 @@ def work(connection, given):
                     observed(*case)
                 synchronize(given.device)
                 connection.send((entry, title, "raises, or hangs, so that the process ends", False))
-                found = outcome(*case, entry, **options)
+                found = outcome_at_each_size(*case, entry, **options)
                 synchronize(given.device)
                 connection.send((entry, title, found, True))
         connection.send(None)

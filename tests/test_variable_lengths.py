@@ -92,4 +92,4 @@ def test_a_loss_in_an_inductor_region_is_not_compiled_again_for_each_length(monk
     for length in range(8, 20):
         x, labels = torch.randn(3, length, 7, requires_grad=True), torch.randint(7, (3, length))
         torch.testing.assert_close(*(torch.autograd.grad(f(x, labels), x) for f in (compiled, loss)))
-    assert {reroute.op for reroute in explain(compiled).reroutes} == {"take_along_dim"}
+    assert "TorchCompile" not in str(thunder.last_traces(backend.subgraph_infos[-1].thunder_compiled_fns[0])[-1])

@@ -86,12 +86,12 @@ def test_a_call_that_only_autodiff_makes_is_declined_too(kernels):
     assert [reroute.direction for reroute in explain(compiled).reroutes] == ["backward"]
 
 
-def test_a_symbolic_size_leaves_it_open_and_so_declines(kernels):
+def test_a_condition_on_a_symbolic_size_becomes_a_guard(kernels):
     sine(kernels, forward=ODD)
     compiled = kernels.jit(lambda x: x.sin(), cache="symbolic values")
-    for length in (4, 3):
+    for length in (4, 3, 6, 5):
         torch.testing.assert_close(compiled(x := torch.randn(length)), x.sin())
-    assert kernels.seen == []
+    assert (len(kernels.seen), thunder.cache_misses(compiled)) == (2, 2)
 
 
 def test_an_operator_that_replaces_a_torch_function_gives_way_to_it(kernels):

@@ -167,7 +167,7 @@ def test_interpolate_follows_symbolic_sizes(options):
     for size in ((8, 8), (4, 4), (7, 11), (8, 8)):
         x = torch.randn(2, 3, *size, requires_grad=True)
         torch.testing.assert_close(*((y, *torch.autograd.grad(y.sum(), x)) for y in (compiled(x), function(x))))
-    assert thunder.cache_misses(compiled) == 3
+    assert thunder.cache_misses(compiled) == 1
 
 
 def test_interpolate_refuses_a_size_with_too_many_axes():

@@ -123,7 +123,7 @@ def test_special_values_hold_for_symbolic_numbers_and_sizes(function):
     for number in (2, 3, 0):
         x = torch.arange(number + 4.0, requires_grad=True)
         assert_close(*(torch.autograd.grad(f(x, number).sum(), x) for f in (compiled, function)))
-    assert thunder.cache_misses(compiled) == 1
+    assert thunder.cache_misses(compiled) <= 2  # torch's own `pow` asks whether the exponent is 0.
 
 
 @pytest.mark.parametrize("entry", ["jit", "backend"])

@@ -188,7 +188,8 @@ class Size:
         return self if self >= 0 else -self
 
     def __bool__(self) -> bool:
-        return self > 0 or self < 0
+        with if_undecided("guard" if _policy.get() in ("bound", "guard") else "raise"):
+            return self != 0
 
     def __index__(self) -> int:
         if _policy.get() != "guard" and self.expression.free_symbols:
@@ -244,6 +245,14 @@ def fix_sizes(tree: Any) -> None:
     with if_undecided("guard"):
         for size in sizes_in(tree):
             int(size)
+
+
+def require_equal(shape: Sequence[Any], other: Sequence[Any]) -> None:
+    """Add guards by which the sizes that are now equal in two shapes stay so. These line up as in broadcasting."""
+    with if_undecided("guard"):
+        for first, second in zip(shape[::-1], other[::-1]):
+            if varies((first, second)) and first_value(first) == first_value(second):
+                bool(first == second)
 
 
 def evaluated(number: Any, operand_for: Callable[[Any], Any]) -> NumberProxy:

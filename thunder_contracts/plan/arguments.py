@@ -104,7 +104,8 @@ class Arguments:
                     suppress(Exception),
                     if_undecided("guard" if may_guard() else "raise"),
                 ):  # A library may have its own error for a `Size`.
-                    clause(**shown)
+                    if is_size(answer := clause(**shown)):
+                        bool(answer)  # It stands for a condition.
                     self._decided[clause] = True
         return self._decided[clause]
 

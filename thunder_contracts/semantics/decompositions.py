@@ -21,7 +21,7 @@ from thunder_contracts._compat import compilation as _compilation
 from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts.ir.gradients import Gradients
 from thunder_contracts.ir.proxies import static_shape, tensors_in, widened
-from thunder_contracts.ir.sizes import fix_sizes, varies
+from thunder_contracts.ir.sizes import fix_sizes, require_equal, varies
 from thunder_contracts.ir.symbols import replaced, rewritten
 from thunder_contracts.semantics import gradient_rules
 from thunder_contracts.semantics.writes.memory import has_write
@@ -81,7 +81,11 @@ def _attention(
 def attention_of_any_size(symbol: Symbol, *args: Any, scale: float | None) -> TensorProxy:
     """Trace one of the symbols for attention, whose lengths may vary. Thunder's own causal mask takes no `Size`."""
     fix_sizes([_thunder.shape_of(tensor)[-1] for tensor in args[:3]])  # Each width has its own kernels.
-    is_causal = args[5]
+    query, key, value, mask, _, is_causal = args
+    scores = *_thunder.shape_of(query)[:-1], _thunder.shape_of(key)[-2]
+    require_equal(_thunder.shape_of(key)[:-1], _thunder.shape_of(value)[:-1])  # torch's fake attention checks none.
+    require_equal(_thunder.shape_of(query)[:-2], _thunder.shape_of(key)[:-2])
+    require_equal(scores, () if mask is None else _thunder.shape_of(mask))
     return (_thunder.with_formula(symbol, _attention) if is_causal and varies(args) else symbol)(*args, scale=scale)
 
 

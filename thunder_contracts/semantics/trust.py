@@ -128,6 +128,11 @@ def _places_samples_exactly(a: TensorProxy, size: Any, scale: Any, mode: str, *o
     return not any(factor % 1 or factor > 40 for factor in factors)
 
 
+def _pads_by_numbers(a: TensorProxy, weight: TensorProxy, bias: Any, stride: Any, padding: Any, *options: Any) -> bool:
+    """Return whether `padding` is not "same". For that Thunder writes zeros, which an infinite weight turns to NaN."""
+    return not (isinstance(padding, str) and padding == "same")
+
+
 def _is_no_smoothed_mean(a: TensorProxy, labels: TensorProxy, *options: Any) -> bool:
     """Return whether the loss is no smoothed mean over class indices. Thunder's smooths the ignored rows too."""
     *_, reduction, smoothing = options
@@ -146,6 +151,7 @@ TRUSTED_FORMS: dict[str, Callable[..., bool]] = {
     "masked_fill": lambda a, mask, value: not _is_bool(a) or isinstance(static_value(value), bool),
     "torch_max": lambda a, *args, **kwargs: not _is_bool(a),
     "interpolate": _places_samples_exactly,
+    **dict.fromkeys(("conv1d", "conv2d", "conv3d"), _pads_by_numbers),
     "add": _has_known_alpha,
     "sub": _has_known_alpha,
     "std": _names_axes,
