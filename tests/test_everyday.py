@@ -123,9 +123,13 @@ def test_llama_with_dynamic_shapes(setup):
 
 
 @everywhere
-def test_llama_in_the_trainer(setup, tmp_path):
-    base, batch = language_model(), left_padded("cpu")
-    rows = [{name: tensor[row % 3] for name, tensor in batch.items()} for row in range(12)]
+def test_llama_in_the_trainer_on_batches_that_are_each_padded_to_their_longest(setup, tmp_path):
+    base, rows = language_model(), [torch.randint(3, 256, (30 + 5 * (row % 4),)) for row in range(18)]
+
+    def collate(rows):
+        tokens = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_side="left")
+        labels = tokens.masked_fill(tokens.roll(1, 1) * tokens == 0, -100)
+        return {"input_ids": tokens, "attention_mask": (tokens != 0).long(), "labels": labels}
 
     def update(backend=None, bf16=True):
         model = copy.deepcopy(base)
@@ -133,14 +137,14 @@ def test_llama_in_the_trainer(setup, tmp_path):
             model.compile(backend=backend)
         settings = {
             "per_device_train_batch_size": 3,
-            "max_steps": 4,
+            "max_steps": 12,
             "optim": "sgd",
             "learning_rate": 0.1,
             "bf16": bf16,
         }
         quiet = {"report_to": [], "save_strategy": "no", "disable_tqdm": True, "use_cpu": setup[0] == "cpu"}
         transformers.Trainer(
-            model, transformers.TrainingArguments(tmp_path, **settings, **quiet), train_dataset=rows
+            model, transformers.TrainingArguments(tmp_path, **settings, **quiet), collate, rows
         ).train()
         return model, torch.cat(
             [(new.cpu() - old).flatten() for new, old in zip(model.parameters(), base.parameters())]
@@ -148,19 +152,21 @@ def test_llama_in_the_trainer(setup, tmp_path):
 
     with without_cudnn():
         (_, eagers), (_, expected) = update(), update(bf16=False)
-    model, actual = update(backend_for(setup))
+    model, actual = update(backend := backend_for(setup))
+    assert 1 < len(backend.subgraph_infos) <= 3
     assert relative_error(actual, expected) <= 3 * relative_error(eagers, expected)
     assert checks_attention(checked(model, setup))
 
 
 @everywhere
-@pytest.mark.parametrize(("cache", "count"), [("static", 6), ("dynamic", 3)])
+@pytest.mark.parametrize(("cache", "count"), [("static", 6), ("dynamic", 8)])
 def test_generate(setup, cache, count):
     ours = language_model(use_cache=True).to(setup[0], torch.bfloat16).eval()
-    eager, exact, prompt = copy.deepcopy(ours), copy.deepcopy(ours).float(), left_padded(setup[0], 13)
-    ours.forward = torch.compile(ours.forward, backend=backend_for(setup))
+    eager, exact, backend, counts = copy.deepcopy(ours), copy.deepcopy(ours).float(), backend_for(setup), []
+    ours.forward = torch.compile(ours.forward, backend=backend)
     settings = {"max_new_tokens": count, "eos_token_id": None, "cache_implementation": cache, "disable_compile": True}
-    for _ in range(3):
+    for length in (13, 13, 13, 21, 9, 30, 16):
+        prompt = left_padded(setup[0], length)
         result = ours.generate(
             prompt["input_ids"],
             attention_mask=prompt["attention_mask"],
@@ -175,6 +181,9 @@ def test_generate(setup, cache, count):
                 for model in (eager, exact)
             )
         assert relative_error(torch.stack(result.logits, 1), expected) <= 3 * relative_error(theirs, expected)
+        counts.append(len(backend.subgraph_infos))
+    assert counts[0] <= 3
+    assert counts[-3] == counts[-1]
     assert checks_attention(checked(ours.forward, setup))
 
 

@@ -5,6 +5,7 @@ import threading
 from contextlib import contextmanager
 from copy import deepcopy
 
+import operator_sweep as sweep
 import pytest
 import thunder
 import torch
@@ -72,6 +73,19 @@ def test_repeated_steps_are_captured_with_no_keyword(entry):
     train(compiled, model)
     assert len(replays(compiled)) == 2
     assert min(replays(compiled)) >= 5
+
+
+@pytest.mark.parametrize("entry", ["jit", "backend"])
+def test_of_sizes_that_vary_only_a_few_that_repeat_are_captured(entry):
+    torch.compiler.reset()
+    compiled = sweep.ENTRIES[f"{entry}, any size"](model := model_of())
+    for rows in range(8, 40):
+        train(compiled, model, 1, rows)
+    assert replays(compiled) == []
+    for step in range(150):
+        train(compiled, model, 1, 100 + step if step % 10 == 0 else (41, 48, 77)[step % 3])
+    assert [graph.captures for graph in explain(compiled).graphs] == [3, 3]
+    assert min(replays(compiled)) >= 60
 
 
 def test_a_step_that_waits_for_its_kernels_is_not_captured(monkeypatch):

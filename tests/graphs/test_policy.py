@@ -1,6 +1,7 @@
 """Where `cuda_graphs="auto"` captures. The GPU tests replay the graphs."""
 
 import gc
+import random
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -33,6 +34,12 @@ MS, GIB = 1e-3, 1 << 30
 )
 def test_graphs_pay_only_where_the_host_is_the_limit(host, gpu, copied, expected):
     assert policy.pays(host, gpu, copied) == expected
+
+
+@pytest.mark.parametrize(("count", "expected"), [(1, 1), (3, 3), (8, 8), (40, 0), (400, 0)])
+def test_sizes_get_graphs_only_if_a_few_make_up_most_calls(count, expected):
+    recent, rng = policy.RecentSizes(), random.Random(0)
+    assert len({size for _ in range(500) for size in recent.repeating_after(rng.randrange(count))}) == expected
 
 
 def test_graphs_need_ample_memory():
@@ -91,7 +98,7 @@ def test_the_trace_stays_as_it_is_and_may_hand_over_to_graphs():
 
     assert may_capture(function)
     assert not may_capture(function, CUDAGraphTransform())
-    assert not may_capture(function, cache="symbolic values")
+    assert may_capture(function, cache="symbolic values")
     for options in ({"cuda_graphs": False}, {"mode": "audit"}, {"verify": True}):
         assert not may_capture(function, **options)
 

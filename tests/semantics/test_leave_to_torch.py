@@ -1,5 +1,7 @@
 """Thunder's formula is used only where a case shows that it is right. torch runs the other calls."""
 
+from itertools import islice
+
 import operator_sweep as sweep
 import pytest
 import thunder
@@ -61,6 +63,13 @@ def test_each_trusted_row_has_cases_that_equal_eagers(row, dtypes, monkeypatch):
         assert not found.startswith("differs"), (title, found)
         proven += found == "equal" and row in trusted
     assert proven
+
+
+@pytest.mark.parametrize(("row", "dtypes"), ROWS[::4], ids=[row for row, _ in ROWS[::4]])
+@pytest.mark.slow
+def test_trusted_rows_equal_eagers_as_their_sizes_vary(row, dtypes):
+    cases = [case for title, *case in islice(cases_for(row, dtypes), 2)]
+    assert sweep.outcome_at_each_size(*cases[-1], "backend, any size") in ("equal", "skipped")
 
 
 def rotated(x, angles):

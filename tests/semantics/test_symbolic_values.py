@@ -1,4 +1,6 @@
-"""Workarounds hold where sizes and numbers are symbolic."""
+"""`thunder.jit` with `cache="symbolic values"` checks what it assumes of each size and number."""
+
+import math
 
 import pytest
 import thunder
@@ -110,3 +112,46 @@ def test_an_operator_that_thunder_only_calls_does_not_keep_its_first_sizes():
         lambda x: x / torch.vstack([x, x]).shape[0], transforms=[ContractTransform()], cache="symbolic values"
     )
     assert [compiled(torch.ones(rows, 2))[0, 0].item() for rows in (4, 8)] == [1 / 8, 1 / 16]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, n, flag: x.sin() if x.shape[0] > 4 else x.cos(),
+        lambda x, n, flag: x.sin() if flag else x.cos(),
+        lambda x, n, flag: sum(x * i for i in range(n)),
+        lambda x, n, flag: x / math.sqrt(x.shape[0]),
+        lambda x, n, flag: x[: x.shape[0] // 2] * (n / 4 > 0.6),
+        lambda x, n, flag: x[:n] + x[:1],
+        lambda x, n, flag: x.reshape(3, -1),
+    ],
+    ids=["a branch", "a flag", "range", "a root", "a quotient", "broadcasting", "a reshape to itself"],
+)
+def test_what_python_or_a_formula_decides_from_a_number_is_guarded(function):
+    compiled = thunder.jit(function, transforms=[ContractTransform()], cache="symbolic values")
+    for rows, n, flag in ((3, 1, True), (6, 3, False), (2, 4, True), (3, 2, False)):
+        x = torch.randn(rows, 3, requires_grad=True)
+        assert_close(*((y, *torch.autograd.grad(y.sum(), x)) for y in (compiled(x, n, flag), function(x, n, flag))))
+
+
+def test_an_attribute_is_fixed_until_it_changes():
+    class Scaled(torch.nn.Module):
+        heads = 2
+
+        def forward(self, x, rate):
+            return x.view(x.shape[0], self.heads, -1).sum(1) * rate
+
+    compiled = thunder.jit(model := Scaled(), transforms=[ContractTransform()], cache="symbolic values")
+    for rows, model.heads, expected in ((4, 2, 1), (5, 2, 1), (6, 3, 2), (7, 4, 2)):
+        assert_close(compiled(x := torch.randn(rows, 24), rows / 8), model(x, rows / 8))
+        assert thunder.cache_misses(compiled) == expected
+
+
+def test_a_write_under_no_grad_stays_unseen_by_autograd():
+    def function(x, w):
+        y = x * w
+        with torch.no_grad():
+            y.mul_(3)
+        return y + x
+
+    assert_same_for_each(function, [leaves(shape, shape) for shape in ((3, 4), (5, 6))])

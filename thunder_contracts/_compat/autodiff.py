@@ -27,6 +27,10 @@ def executor_grad_rule(bsym: BoundSymbol) -> Callable[..., Any] | None:
     return rule if executor is not None else None
 
 
+def grad_rule_of(symbol: Symbol) -> Callable[..., Any]:
+    return _grad_fn_map[symbol.id]
+
+
 def has_grad_rule(bsym: BoundSymbol) -> bool:
     with detached_trace():
         return _get_gradfn_and_executor(bsym)[0] is not None

@@ -113,9 +113,9 @@ class Entry:
     def __init__(self, jitted: Any, traces: Sequence[TraceCtx], differentiable: list[bool]) -> None:
         data, self._stats = thunder.compile_data(jitted), thunder.compile_stats(jitted)
         data.compile_options[DIFFERENTIABLE], data.is_grad_enabled = differentiable, True
-        self._stats.cache_misses += 1
         with _torch.autocast({}):
             entry = data.apply_transforms_and_build_cache_entry(data, self._stats, thunder._get_cache_info(), *traces)
+        self._stats.cache_misses += 1
         self._stats.interpreter_cache.append(entry)
         self._entry = entry
         self.prologue = entry.prologue_fn

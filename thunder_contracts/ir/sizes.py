@@ -126,6 +126,14 @@ def _arithmetic(function: Callable[..., Any]) -> tuple[Callable[..., Any], Calla
     return lambda size, other: apply(size, other, 1), lambda size, other: apply(size, other, -1)
 
 
+_IF_UNEQUAL = {
+    operator.lt: (operator.le, True),
+    operator.gt: (operator.ge, True),
+    operator.le: (operator.ge, False),
+    operator.ge: (operator.le, False),
+}
+
+
 def _comparison(function: Callable[..., bool]) -> Callable[..., Any]:
     def compare(size: Size, other: Any) -> Any:
         if not isinstance(other, (int, float)):
@@ -138,6 +146,9 @@ def _comparison(function: Callable[..., bool]) -> Callable[..., Any]:
             return answer
         if is_unequal:
             return function is operator.ne
+        # Where one cannot pass the other, this asks only whether they are equal.
+        if _policy.get() in _FOR_FORMULAS and size.symbols.remembered(_IF_UNEQUAL[function][0], size, other):
+            return _IF_UNEQUAL[function][1]
         if _policy.get() in ("bound", "guard"):
             return bool(function(size.number, symbolic(other)))
         raise UndecidedError(f"`{function.__name__}` of {size} and {other} varies.")
@@ -192,9 +203,9 @@ class Size:
             return self != 0
 
     def __index__(self) -> int:
-        if _policy.get() != "guard" and self.expression.free_symbols:
+        if _policy.get() != "guard" and not self.symbols.remembered(operator.eq, self, self.first):
             raise UndecidedError(f"{self} varies.")
-        return int(self.number)
+        return int(self.number) if may_guard() else self.first
 
     def __call__(self) -> Size:
         return self  # Thunder reads `numel` as an attribute, and calls it too.

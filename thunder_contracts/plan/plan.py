@@ -243,7 +243,7 @@ class _Planner:
         if scratch.always:
             return Verdict.BROKEN
         layouts = [self.inference.facts(call.tensors[other]).layout for other in (slot, *demand.matches)]
-        strides = {layout and all(size > 1 for size in layout.shape) and layout.strides for layout in layouts}
+        strides = {layout and all(size >= 2 for size in layout.shape) and layout.strides for layout in layouts}
         unmatched = demand.matches and (len(strides) > 1 or not all(strides) or self.layouts_may_change)
         is_open = unmatched or not scratch.is_dead or any(uses[s].memory is uses[slot].memory for s in demand.apart)
         return Verdict.UNKNOWN if is_open and verdict is Verdict.PROVEN else verdict

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import thunder.torch as ltorch
 import torch
-from thunder.core import prims
+from thunder.core import dtypes, prims
 from thunder.core.proxies import TensorProxy
 from thunder.core.symbol import Symbol
 from thunder.core.transforms import get_grad, put_grad, register_grad
 
+from thunder_contracts._compat import autodiff as _autodiff
 from thunder_contracts.ir.proxies import widened
+from thunder_contracts.ir.sizes import varies
 from thunder_contracts.ir.symbols import executor
 
 
@@ -45,6 +47,20 @@ def take(a: TensorProxy, index: TensorProxy, dim: int) -> TensorProxy:
     zeros = prims.full((a.shape[dim], *rows.shape[1:]), 0, device=a.device, dtype=a.dtype)
     put_grad(a, ltorch.movedim(prims.index_put(zeros, (index,), rows, True), 0, dim))
     return result
+
+
+def _slice(a: TensorProxy, starts: Sequence[int], ends: Sequence[int], steps: Sequence[int] | None = None) -> Any:
+    """Trace a slice and its gradient. Thunder's rule, which any other slice keeps, takes no size that varies."""
+    if not varies((a, starts, ends)) or any(step != 1 for step in steps or ()):
+        return _thunders_slice(a, starts, ends, steps)
+    result = prims.slice_prim(a, starts, ends, steps)
+    padding = tuple((start, size - end, 0) for size, start, end in zip(a.shape, starts, ends))
+    put_grad(a, prims.pad(get_grad(result), dtypes.dtype_to_numbertype(a.dtype)(0), padding))
+    return result
+
+
+_thunders_slice = _autodiff.grad_rule_of(prims.slice_prim)
+register_grad(prims.slice_prim, _slice)
 
 
 @_twin_of(prims.convolution)

@@ -18,9 +18,9 @@ def rebind_everywhere(trace, state):
     return rebind_where(trace, lambda bsym: True, state.executors)
 
 
-def build(function, *inputs, **options):
+def build(function, *inputs, cache=None, **options):
     """Return the final traces' symbols by name, forward and backward together."""
-    compiled = thunder.jit(function, executors=[], transforms=[ContractTransform(**options)])
+    compiled = thunder.jit(function, executors=[], cache=cache, transforms=[ContractTransform(**options)])
     passes = [replace(p, run=rebind_everywhere) if p.run is rebind_attention else p for p in pipeline.BEFORE_CLAIMING]
     with patch.object(pipeline, "BEFORE_CLAIMING", passes):
         entry, _, _ = thunder.compile_data(compiled).get_computation_and_inputs(*inputs)

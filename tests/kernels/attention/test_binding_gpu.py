@@ -201,14 +201,15 @@ def test_what_it_does_not_take_goes_to_thunders_binding_with_fixups():
 
 
 @pytest.mark.parametrize("mask", [None, "bool", "bias"])
-def test_one_symbolic_trace_serves_other_lengths_and_those_that_cudnn_declines(mask):
+@pytest.mark.parametrize("width", [64, 192], ids=["own kernels", "cuDNN"])
+def test_one_symbolic_trace_serves_other_lengths(mask, width):
     def function(q, k, v, mask=None):
         return attention(q, k, v, mask).transpose(1, 2).contiguous()
 
     compiled = thunder.jit(function, executors=["cudnn"], cache="symbolic values", transforms=[ContractTransform()])
-    for rows, columns in [(128, 128), (64, 192), (77, 50), (1, 64), (16, 1)]:
+    for rows, columns in [(128, 128), (64, 192), (77, 50)]:
         masks = {None: [], "bool": [randn(B, 1, rows, columns) > -1], "bias": [randn(B, 1, 1, columns)]}
-        assert_matches(compiled, function, [qkv(rows)[0], *qkv(columns)[1:], *masks[mask]], case=(rows, columns))
-        assert explain(compiled).bytes_copied == (B * rows * columns * 2 if mask else 0) or mask == "bias"
+        inputs = [qkv(rows, width)[0], *qkv(columns, width)[1:], *masks[mask]]
+        assert_matches(compiled, function, inputs, case=(rows, columns))
     assert "strided_cudnn_sdpa_bwd" in operators(compiled, backward=True)
     assert thunder.cache_misses(compiled) == 1

@@ -15,6 +15,7 @@ from torch.nn.functional import scaled_dot_product_attention as attention
 
 from thunder_contracts import explain
 from thunder_contracts._compat import triton as _triton
+from thunder_contracts.ir.proxies import static_shape
 from thunder_contracts.kernels.attention import masks
 
 B, H, S, D = 2, 4, 128, 16
@@ -204,3 +205,16 @@ def test_decoding_reads_only_the_filled_part_of_its_cache(options):
             cache[:, :, position + 256 :] = torch.nan
         found = compiled(*step, *poisoned, torch.tensor([position], device="cuda"))
         torch.testing.assert_close(found, expected, atol=0.02, rtol=0.02)
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.1])
+def test_lengths_that_vary_keep_the_block_mask_and_the_grouped_heads(any_size, dropout):
+    def function(q, k, v, mask):
+        k, v = (t[:, :, None].expand(-1, -1, 2, -1, -1).flatten(1, 2) for t in (k, v))
+        return attention(q.unflatten(-1, (H, D)).transpose(1, 2), k, v, mask, dropout)
+
+    inputs = randn(B, S, H * D), randn(B, 2, S, D), randn(B, 2, S, D), shown(B, 1, S, S)
+    symbols = build(function, *inputs, cache="symbolic values")
+    (call,) = symbols["sdpa_fwd"]
+    assert (prepared(symbols), call.kwargs["any_size"]) == ((1, 0), True)
+    assert [static_shape(tensor)[1] for tensor in call.args[:3]] == [4, 2, 2]
