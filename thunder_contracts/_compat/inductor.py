@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from itertools import chain
 from typing import Any
 from unittest import mock
 
@@ -62,7 +63,8 @@ def compile_function(
         integers = [_shapes.new_symbol(env, *pair) for pair in zip(args[len(tensors) :], are_sizes)]
         fakes = [_fake(mode, *pair, bool(integers)) for pair in zip(tensors, shapes(*integers))] + integers
         # Inductor's cache can guard only on symbols that are arguments themselves.
-        numbers, given = _all_numbers(fakes), set(map(str, integers))
+        read = partial(_strides_and_integers, len(tensors)) if integers else _sizes_and_strides
+        numbers, given = read(fakes), set(map(str, integers))
         free = {
             str(n): index for index, n in enumerate(numbers) if isinstance(n, torch.SymInt) and n.node.expr.is_Symbol
         }
@@ -83,7 +85,7 @@ def compile_function(
             compiled: Any = compile_fx.compile_fx_inner(module, inputs, static_input_idxs=aligned)
         run = getattr(compiled, "current_callable", compiled)
         holds = _shapes.guard_on(env, numbers)
-        return partial(_with_symbols, run, lifted) if lifted else run, lambda args: holds(*_all_numbers(args))
+        return partial(_with_symbols, run, read, lifted) if lifted else run, lambda args: holds(*read(args))
 
 
 def compile_graph(
@@ -116,8 +118,8 @@ def _within(context: Callable[[], Any], run: Callable[[list[Any]], Any], args: l
         return run(args)
 
 
-def _with_symbols(run: Callable[[list[Any]], Sequence[Any]], lifted: Sequence[int], args: list[Any]) -> Sequence[Any]:
-    numbers = _all_numbers(args)
+def _with_symbols(run: Callable[..., Any], read: Callable[..., Any], lifted: Sequence[int], args: list[Any]) -> Any:
+    numbers = read(args)
     args += [numbers[index] for index in lifted]
     return run(args)
 
@@ -161,9 +163,13 @@ def _off_by_one(fake: torch.Tensor) -> torch.Tensor:
     return fake.new_empty(span + 1).as_strided(fake.shape, fake.stride(), 1)
 
 
-def _all_numbers(args: Sequence[Any]) -> list[Any]:
-    """Return the sizes and strides of the tensors among `args`, and the integers."""
-    return [n for arg in args for n in ((*arg.shape, *arg.stride()) if isinstance(arg, torch.Tensor) else (arg,))]
+def _sizes_and_strides(tensors: Sequence[torch.Tensor]) -> list[Any]:
+    return [number for tensor in tensors for number in (*tensor.shape, *tensor.stride())]
+
+
+def _strides_and_integers(count: int, args: Sequence[Any]) -> list[Any]:
+    """Return the strides of the first `count` arguments, and the others. The sizes follow from those integers."""
+    return [*chain.from_iterable(map(torch.Tensor.stride, args[:count])), *args[count:]]
 
 
 def random(shape: Sequence[int], seed: torch.Tensor) -> torch.Tensor:

@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import thunder
-from thunder.core import compile_data, prims
+import torch
+from thunder.core import compile_data, jit_ext, prims
 from thunder.core.codeutils import SigInfo
 from thunder.core.interpreter import ProvenanceRecord, PseudoInst
 from thunder.core.proxies import IntegerProxy, NumberProxy, Proxy
@@ -34,19 +35,31 @@ def was_read(number: NumberProxy) -> bool:
     return number.is_static_constrained() or _READ in number.tags
 
 
-def is_argument(proxy: Proxy) -> bool:
-    """Return whether an input is among the function's arguments, and is no attribute or global."""
-    record = proxy.history
-    while isinstance(record, ProvenanceRecord) and record.inst is PseudoInst.BINARY_SUBSCR:
+def vary_only(may_vary: Callable[[Any, bool, set[str]], bool]) -> None:
+    """In the tracing that has begun, have Thunder take each other input as it does with fixed sizes.
+
+    `may_vary` gets a value, whether it is among the function's arguments, and a set that lasts for that input.
+    """
+
+    class Context(jit_ext.JitCtx):
+        def proxify(self, wrapped: Any) -> Any:
+            if isinstance(wrapped.value, (torch.Tensor, int, float, complex, str, slice)):
+                inputs = compile_data.get_compile_data().compile_options.setdefault(_SEEN, {})
+                seen = inputs.setdefault(str(wrapped.provenance), set())
+                if not may_vary(wrapped.value, _is_argument(wrapped.provenance), seen):
+                    suspend()
+            try:
+                return super().proxify(wrapped)
+            finally:
+                resume()
+
+    jit_ext.get_jit_ctx().__class__ = Context
+
+
+def _is_argument(record: ProvenanceRecord) -> bool:
+    while record.inst is PseudoInst.BINARY_SUBSCR:
         record = record.inputs[0]
-    return getattr(record, "inst", None) in (PseudoInst.INPUT_ARGS, PseudoInst.INPUT_KWARGS)
-
-
-def has_changed(proxy: Proxy, value: object) -> bool:
-    """Note the value of an input. Return whether any earlier compilation of the function had another."""
-    seen = compile_data.get_compile_data().compile_options.setdefault(_SEEN, {}).setdefault(str(proxy.history), set())
-    seen.add(repr(value))
-    return len(seen) > 1
+    return record.inst in (PseudoInst.INPUT_ARGS, PseudoInst.INPUT_KWARGS)
 
 
 def with_arguments(trace: TraceCtx, args: Sequence[Proxy], bsyms: Sequence[BoundSymbol], output: Any) -> TraceCtx:

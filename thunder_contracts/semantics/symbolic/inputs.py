@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 import torch
+from thunder.core.compile_data import using_symbolic_values
 from thunder.core.proxies import IntegerProxy, NumberProxy, Proxy, TensorProxy
 from thunder.core.trace import TraceCtx, tracectx
 
@@ -19,8 +20,22 @@ from thunder_contracts.ir.sizes import Symbols
 from thunder_contracts.ir.symbols import bind
 
 
+def choose_symbolic_inputs(repairs: bool) -> None:
+    if repairs and using_symbolic_values():
+        _symbolic_values.vary_only(_may_vary)
+
+
+def _may_vary(value: Any, is_argument: bool, seen: set[str]) -> bool:
+    """An argument varies at once, and an attribute or a global once it has changed. A flag or a name never does."""
+    if isinstance(value, (bool, str, slice)):
+        return False
+    if not is_argument and len(seen) < 2:
+        seen.add(repr(getattr(value, "shape", value)))
+    return is_argument or len(seen) > 1
+
+
 class Inputs:
-    """The inputs of a trace. An argument varies at once. An attribute or a global does once it has changed.
+    """The inputs of a trace.
 
     Args:
         symbols: Gets the new symbols.
@@ -42,12 +57,12 @@ class Inputs:
             return self._tensor(proxy)
         if not isinstance(proxy, NumberProxy):
             return proxy
-        if proxy.python_type is bool or proxy.name in self._fixed or not self._may_vary(proxy, proxy.value):
+        if proxy.name in self._fixed:
             self._constants.append(proxy)
             return proxy.value
         if proxy.python_type is int:
             self._varying.append(proxy)
-            return self._integer(proxy.value, varies=True, is_size=False)
+            return self._integer(proxy.value, is_size=False)
         return twin_of(proxy, value=None)
 
     def checked_by(self, prologue: TraceCtx) -> TraceCtx:
@@ -61,16 +76,12 @@ class Inputs:
     def _tensor(self, proxy: TensorProxy) -> TensorProxy:
         if not any(isinstance(size, Proxy) for size in _thunder.shape_of(proxy)):
             return proxy
-        varies = type(proxy) is TensorProxy and self._may_vary(proxy, static_shape(proxy))
         self._varying.append(proxy)
-        shape = [self._symbols.size(self._integer(size, varies, is_size=True)) for size in static_shape(proxy)]
+        shape = [self._symbols.size(self._integer(size, is_size=True)) for size in static_shape(proxy)]
         return twin_of(proxy, shape=tuple(shape))
 
-    def _may_vary(self, proxy: Proxy, value: object) -> bool:
-        return _symbolic_values.is_argument(proxy) or _symbolic_values.has_changed(proxy, value)
-
-    def _integer(self, value: int, varies: bool, is_size: bool) -> Any:
-        number = _shapes.new_symbol(self._symbols.env, value, is_size) if varies else value
+    def _integer(self, value: int, is_size: bool) -> Any:
+        number = _shapes.new_symbol(self._symbols.env, value, is_size)
         if isinstance(number, torch.SymInt):
             self._positions.append(len(self._integers))
             self._symbols.new_input(number)
