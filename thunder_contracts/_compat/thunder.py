@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from copy import copy
 from functools import cache, lru_cache, partial, reduce
 from types import SimpleNamespace
 from typing import Any
@@ -40,6 +41,13 @@ _signature = lru_cache(maxsize=4096)(inspect.signature)
 def shape_of(proxy: TensorProxy) -> tuple[Any, ...]:
     """Return a proxy's sizes. Unlike `.shape`, this never records an operation in the current trace."""
     return tuple(proxy._shape)
+
+
+def with_shape(proxy: TensorProxy, shape: Sequence[Any]) -> TensorProxy:
+    """Return `proxy` with other sizes. Unlike `replace`, this keeps a size that is a proxy."""
+    changed = copy(proxy)
+    changed._shape = tuple(shape)
+    return changed
 
 
 def take_for_an_int(kind: type) -> None:

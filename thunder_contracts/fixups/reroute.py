@@ -40,6 +40,7 @@ Declined = tuple[str, str] | None
 def decline_symbols(trace: TraceCtx, state: TraceState) -> TraceCtx:
     """Apply the contracts that executors have for Thunder's symbols. They decide by the sizes that were traced."""
     names = {bsym.sym.name for bsym in at_any_depth(trace.bound_symbols)}
+    names |= {"pad"} if "slice_prim" in names else set()  # Its gradient.
     chosen = [executor for executor in state.executors if names & claim_contracts(str(executor.name)).keys()]
     if state.symbols:
         state.executors = [

@@ -9,7 +9,7 @@ from thunder_contracts._compat import execution as _execution
 from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts.ir.liveness import free_after_last_use
 from thunder_contracts.ir.primitives import free_proxies
-from thunder_contracts.ir.variables import Variables, stands_for_a_size
+from thunder_contracts.ir.variables import Variables, stands_for_a_size, with_symbolic_shape
 from thunder_contracts.state import TraceState
 
 
@@ -17,14 +17,14 @@ def compute_sizes(trace: TraceCtx, state: TraceState) -> TraceCtx:
     """Return `trace` with one call that computes all sizes from the symbols, and with its results in their place."""
     if state.symbols is None or not (symbols := list(state.symbols.used.values())):
         return trace
-    variables, result = Variables(state.symbols), from_trace(trace)
+    variables, result = Variables(state.symbols, symbols), from_trace(trace)
 
     def with_variables(bsym: BoundSymbol) -> BoundSymbol:
         if not bsym.sym.is_fusion:
             return variables.swapped(bsym)
         contract = state.contract_of(bsym.sym)
         if not (contract and contract.computes_sizes):
-            bsym = variables.swapped(bsym, at_any_depth=True)
+            bsym = variables.swapped(_thunder.rebound(bsym, args=tuple(map(with_symbolic_shape, bsym.args))), True)
         numbers = {p.name: p for p in (*symbols, *filter(stands_for_a_size, free_proxies(bsym.subsymbols)))}
         args = *(arg for arg in bsym.args if arg.name not in numbers), *numbers.values()
         return _execution.fused_again(_thunder.rebound(bsym, args=args), list(bsym.subsymbols))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import threading
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from functools import partial
@@ -21,7 +22,7 @@ from thunder_contracts._compat import fakes as _fakes
 from thunder_contracts._compat import shapes as _shapes
 from thunder_contracts._compat import torch as _torch
 from thunder_contracts._compat.compilation import FROM_BACKEND
-from thunder_contracts.errors import ContractError
+from thunder_contracts.errors import ContractError, not_compiled
 from thunder_contracts.fixups.prologue import check_frozen
 from thunder_contracts.frontend import settings
 from thunder_contracts.frontend.higher_order import RULES
@@ -131,7 +132,11 @@ class CompiledGraph:
         except Exception as error:  # An error that is the user's to see comes again for fixed sizes.
             if may_guard and isinstance(error, UntraceableError):
                 raise
-            logger.info("A graph is compiled for fixed sizes, after this error for symbolic ones.", exc_info=True)
+            logger.info("This is why a graph is compiled for each size.", exc_info=True)
+            if not isinstance(error, (ContractError, UntraceableError)):
+                warnings.warn(
+                    f"A graph is compiled for each size, because for any size {not_compiled(error)}.", stacklevel=1
+                )
             self._env = None
             return None
 

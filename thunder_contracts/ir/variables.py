@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from thunder.core.proxies import IntegerProxy, NumberProxy
@@ -12,15 +12,16 @@ from thunder.core.trace import tracectx
 
 from thunder_contracts._compat import execution as _execution
 from thunder_contracts._compat import thunder as _thunder
-from thunder_contracts.ir.sizes import Symbols, is_size
+from thunder_contracts.ir.sizes import Symbols, is_size, varies
 from thunder_contracts.ir.symbols import executor
 
 
 class Variables:
-    """Gives each size a proxy in the current trace. The proxy's `value` is that size."""
+    """Gives each size a proxy in the current trace, unless one of `given` is that. The proxy's `value` is the size."""
 
-    def __init__(self, symbols: Symbols) -> None:
+    def __init__(self, symbols: Symbols, given: Iterable[NumberProxy]) -> None:
         self._symbols = symbols
+        self._given = {proxy.value.expression: proxy for proxy in given}
         self._derived: dict[Any, IntegerProxy] = {}
 
     def swapped(self, bsym: BoundSymbol, at_any_depth: bool = False) -> BoundSymbol:
@@ -37,8 +38,8 @@ class Variables:
     def _proxy(self, size: Any) -> Any:
         if not size.expression.free_symbols:
             return size.first
-        if size.expression in self._symbols.inputs:
-            return self._symbols.inputs[size.expression]
+        if size.expression in self._given:
+            return self._given[size.expression]
         if size.expression not in self._derived:
             self._derived[size.expression] = IntegerProxy(value=size)
         return self._derived[size.expression]
@@ -46,6 +47,14 @@ class Variables:
 
 def stands_for_a_size(leaf: Any) -> bool:
     return isinstance(leaf, NumberProxy) and is_size(leaf.value)
+
+
+def with_symbolic_shape(proxy: Any) -> Any:
+    """Return an argument of a fusion with a proxy for each size that varies, as Thunder's own fusers expect."""
+    if not varies(proxy):
+        return proxy
+    sizes = _thunder.shape_of(proxy)
+    return _thunder.with_shape(proxy, [IntegerProxy(value=size) if is_size(size) else size for size in sizes])
 
 
 def with_constants(bsym: BoundSymbol) -> BoundSymbol:
@@ -57,8 +66,8 @@ def unfused(fusion: BoundSymbol) -> Callable[..., Any]:
     """Return a function that runs a fusion's subsymbols in torch. This needs no compilation to be under way."""
     trace = _execution.claimed_by_torch(fusion, list(map(with_constants, fusion.subsymbols)))
     *bsyms, ending = trace.bound_symbols
-    if (given := next(filter(stands_for_a_size, fusion.args), None)) is not None:
-        variables = Variables(given.value.symbols)
+    if given := list(filter(stands_for_a_size, fusion.args)):
+        variables = Variables(given[0].value.symbols, given)
         with tracectx(trace):
             bsyms = list(map(variables.swapped, bsyms))
         bsyms[:0] = variables.definition()

@@ -9,6 +9,7 @@ from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts.contracts.builtin.from_primitives import fresh_unless_viewed, written_positions
 from thunder_contracts.contracts.contract import Refusal, capturable, declare, structural
 from thunder_contracts.contracts.requirements import Requirement, dense
+from thunder_contracts.ir.sizes import is_size
 
 
 @structural
@@ -66,6 +67,13 @@ _OF_ITS_OWN_LOSS = {
 }
 
 CLAIMS = [
+    declare(
+        "nvfuser",
+        "pad",
+        considers=structural(lambda bsym: not any(map(is_size, bsym.flat_args))),
+        takes_only_considered=True,
+        note="Thunder gives nvFuser the widths as constants, so none may vary.",
+    ),
     declare(
         "nvfuser",
         "cross_entropy",
