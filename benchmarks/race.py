@@ -22,7 +22,7 @@ from benchmarks.workloads import FILL_THE_GPU
 WORKLOADS = headline.WORKLOADS | workloads.WORKLOADS
 WARM_UP_CALLS = 12
 """Contenders with CUDA graphs replay in both passes well before the last of these."""
-PATIENCE_SECONDS = 300
+PATIENCE_SECONDS = 600
 
 
 def _allocate_workspaces() -> None:

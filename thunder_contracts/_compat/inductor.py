@@ -127,6 +127,15 @@ def _with_symbols(run: Callable[..., Any], read: Callable[..., Any], lifted: Seq
 @contextmanager
 def _compiling(mode: FakeTensorMode) -> Iterator[None]:
     """Set Inductor up to compile in `mode`. Leave the caller's modes, which may be those of a backward pass."""
+    from torch._inductor.scheduler import MixOrderReduction
+
+    can_fuse = MixOrderReduction.can_fuse
+
+    def by_the_first_sizes(*nodes: Any) -> bool:
+        """This asks only which way is faster. Its guards would compile again at three thresholds."""
+        with mode.shape_env.suppress_guards():  # type: ignore[union-attr]
+            return can_fuse(*nodes)
+
     with (
         compiling(),
         _disable_current_modes(),
@@ -137,6 +146,7 @@ def _compiling(mode: FakeTensorMode) -> Iterator[None]:
         config.patch(_SETTINGS),
         # Whatever the settings, this makes a CPU kernel skip a rounding to half precision.
         mock.patch("torch._inductor.codegen.cpp.CppKernel.cache_dtype_convert"),
+        mock.patch.object(MixOrderReduction, "can_fuse", staticmethod(by_the_first_sizes)),
         torch._guards.tracing(torch._guards.TracingContext(mode)),
     ):
         yield

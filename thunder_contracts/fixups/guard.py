@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any, TypeVar
 
 import torch
 
 from thunder_contracts.contracts.need import Need, Repair, UnmeetableError, cheapest_repair
 from thunder_contracts.fixups.copy import apply, is_copy, layout_of
+from thunder_contracts.ir.sizes import varies
 from thunder_contracts.ir.strides import Layout
 from thunder_contracts.plan import messages
 from thunder_contracts.plan.call import REMEMBERED_LAYOUTS
@@ -25,7 +27,8 @@ def make_guard(site: Site, demand: Demand, later: tuple[Need, ...] = ()) -> Call
     """
     alignment = demand.need.widest_alignment
     widest = max(need.widest_alignment for need in (demand.need, *later))
-    passing: dict[object, None] = {}
+    proxy = site.call.tensors[site.slot]
+    passing = _shared_layouts(demand.need, demand.written, proxy.dtype) if varies(proxy) else {}
     failing: dict[object, tuple[Repair, Fixup]] = {}
 
     def guard(tensor: Any, *spares: Any) -> Any:
@@ -58,6 +61,12 @@ def make_guard(site: Site, demand: Demand, later: tuple[Need, ...] = ()) -> Call
         return _applied(site, due, repair, tensor)
 
     return guard
+
+
+@lru_cache(maxsize=256)
+def _shared_layouts(need: Need, written: bool, dtype: object) -> dict[object, None]:
+    """Return the layouts that have passed any such guard. At a new size, only the first layer then has to judge one."""
+    return {}
 
 
 def _is_other_copy(spare: torch.Tensor, tensor: torch.Tensor, repair: Repair) -> bool:

@@ -9,7 +9,7 @@ from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts.contracts.builtin.from_primitives import fresh_unless_viewed, written_positions
 from thunder_contracts.contracts.contract import Refusal, capturable, declare, structural
 from thunder_contracts.contracts.requirements import Requirement, dense
-from thunder_contracts.ir.sizes import is_size
+from thunder_contracts.ir.sizes import is_size, varies
 
 
 @structural
@@ -77,6 +77,9 @@ CLAIMS = [
     declare(
         "nvfuser",
         "cross_entropy",
+        considers=structural(lambda bsym: not varies(bsym.args)),
+        takes_only_considered=True,
+        note="Its own loss does not compile for sizes that vary.",
         declines=tuple(
             Refusal(reason, when, evidence="Measured with nvFuser 0.2.36") for reason, when in _OF_ITS_OWN_LOSS.items()
         ),

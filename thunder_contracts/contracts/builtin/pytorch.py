@@ -2,6 +2,9 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import reduce
+from itertools import pairwise
+from operator import and_
 from typing import Any
 
 import torch
@@ -15,19 +18,21 @@ from thunder_contracts.contracts.builtin.torch_capture import CAPTURE, only_allo
 from thunder_contracts.contracts.builtin.vectors import ROW_MAJOR
 from thunder_contracts.contracts.contract import Contract, Correction, declare, structural
 from thunder_contracts.contracts.requirements import (
+    NOTHING,
     Requirement,
     alias_of,
     aligned,
     as_on_meta,
     contiguous,
+    flattenable,
     fresh,
     padded_to,
     same_tensor,
     unit_stride,
     viewable_as,
 )
-from thunder_contracts.ir.sizes import if_undecided
-from thunder_contracts.ir.strides import always_views_as
+from thunder_contracts.ir.sizes import if_undecided, varies
+from thunder_contracts.ir.strides import Shape, always_views_as
 
 _VIEW = alias_of(0) & as_on_meta
 _NEW = fresh & ROW_MAJOR
@@ -41,7 +46,17 @@ def _view_needs(a: TensorProxy, shape: Sequence[Any]) -> dict[int, Requirement]:
     with if_undecided("unequal"):
         old, known = tuple(a.shape), math.prod(size for size in sizes if size != -1)
         new = tuple(math.prod(old) // known if size == -1 else size for size in sizes)
-        return {} if always_views_as(old, new) else {0: viewable_as(lambda: new)}
+        if always_views_as(old, new):
+            return {}
+        return {0: _joins(old, new) if varies((old, new)) else viewable_as(lambda: new)}
+
+
+def _joins(old: Shape, new: Shape) -> Requirement:
+    """Return `viewable_as` in words that name no size, so that one guard serves every call."""
+    boundaries = [math.prod(new[axis:]) for axis in range(len(new))]
+    pairs = pairwise(axis for axis, size in enumerate(old) if size != 1)
+    joined = (flattenable(outer, inner) for outer, inner in pairs if math.prod(old[inner:]) not in boundaries)
+    return reduce(and_, joined, NOTHING)
 
 
 def _bitcast_needs(src: TensorProxy, dtype: Any) -> dict[int, Requirement]:
