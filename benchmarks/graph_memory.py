@@ -13,7 +13,7 @@ import thunder
 import torch
 from torch import nn
 
-from benchmarks.processes import hide_nvfuser
+from benchmarks.processes import prepare_process
 from thunder_contracts import ContractTransform, explain
 from thunder_contracts.examples.gpt import GPT
 
@@ -139,6 +139,6 @@ def measure(steps: int) -> dict:
         "deleted_models_mib": (deleted_models,),
         "soak": (soak, steps),
     }
-    with ProcessPoolExecutor(len(jobs), multiprocessing.get_context("spawn"), hide_nvfuser) as processes:
+    with ProcessPoolExecutor(len(jobs), multiprocessing.get_context("spawn"), prepare_process, (False,)) as processes:
         futures = {name: processes.submit(*job) for name, job in jobs.items()}
         return {name: future.result() for name, future in futures.items()}

@@ -10,7 +10,7 @@ import thunder
 import torch
 from thunder.dynamo import thunderfx
 
-from benchmarks.processes import has_nvfuser, prepare_child
+from benchmarks.processes import has_nvfuser, prepare_process
 from thunder_contracts import ContractTransform, explain
 
 BATCH, LENGTH, WIDTH, HEADS, LAYERS, VOCABULARY = 2, 128, 128, 2, 2, 256
@@ -131,7 +131,7 @@ def train(name: str, way: str, device: str = "cuda", dtype: torch.dtype = torch.
 
 def _train_apart(name: str, way: str) -> dict:
     """Train in a process of its own, since stock Thunder may fault."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), prepare_child, (way == "stock",)) as process:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), prepare_process, (way == "stock",)) as process:
         job = process.submit(train, name, way)
     return {"fault": repr(job.exception())[:300]} if job.exception() else job.result()
 

@@ -2,6 +2,9 @@
 
 import functools
 
+import thunder_contracts  # noqa: F401  From torch 2.13, Thunder imports only after it.
+
+# isort: split
 import thunder
 import torch
 from support import relative_error

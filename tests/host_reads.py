@@ -12,6 +12,9 @@ import warnings
 from collections import Counter
 from itertools import islice
 
+import thunder_contracts  # noqa: F401  From torch 2.13, Thunder imports only after it.
+
+# isort: split
 import thunder
 import torch
 from operator_sweep import as_function

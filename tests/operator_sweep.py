@@ -19,6 +19,9 @@ from contextlib import suppress
 from functools import cache, lru_cache
 from itertools import islice, repeat
 
+import thunder_contracts  # noqa: F401  From torch 2.13, Thunder imports only after it.
+
+# isort: split
 import thunder
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel

@@ -6,6 +6,9 @@ To run many: python tests/random_programs.py 10000 [--inductor]
 import random
 import sys
 
+import thunder_contracts  # noqa: F401  From torch 2.13, Thunder imports only after it.
+
+# isort: split
 import thunder
 import torch
 from random_views import random_step

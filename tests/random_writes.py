@@ -9,6 +9,9 @@ import re
 import sys
 from collections import Counter
 
+import thunder_contracts  # noqa: F401  From torch 2.13, Thunder imports only after it.
+
+# isort: split
 import thunder
 import torch
 import torch.nn.functional as F

@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 import sys
 import tomllib
@@ -8,8 +9,8 @@ import pytest
 from packaging.requirements import Requirement
 
 from thunder_contracts._compat.versions import (
-    NEWEST_THUNDER,
     OLDEST_THUNDER,
+    TORCH,
     cuda_problem,
     frontend_problem,
     install_problem,
@@ -23,22 +24,30 @@ THUNDER = f'"lightning-thunder>={OLDEST_THUNDER},<0.2.8"'
     ("torch", "thunder", "packages"),
     [
         ("2.10.0+cu130", "0.2.6", THUNDER),
-        ("2.9.1+cpu", OLDEST_THUNDER, '"torch>=2.10,<2.13"'),
-        ("2.7.1", "0.2.6", f'{THUNDER} "torch>=2.10,<2.13"'),
-        ("2.13.0a0+cpu", NEWEST_THUNDER, '"torch<2.13"'),
-        ("2.13.0", "0.2.6", f'{THUNDER} "torch<2.13"'),
+        ("2.9.1+cpu", OLDEST_THUNDER, f'"torch{TORCH}"'),
+        ("2.7.1", "0.2.6", f'{THUNDER} "torch{TORCH}"'),
+        ("2.17.0a0+cpu", OLDEST_THUNDER, f'"torch{TORCH}"'),
     ],
 )
 def test_one_command_mends_an_install(torch, thunder, packages):
     assert install_problem(torch, thunder).endswith(f". Run: pip install {packages}")
 
 
-def test_nothing_is_held_against_a_later_thunder():
-    assert install_problem("2.13.0", "0.2.7") is None
+def test_the_torchs_that_are_accepted_end_with_those_that_ci_runs():
+    oldest, newest = (
+        re.search(r"(?m)^torch==2\.(\d+)", (ROOT / f"constraints-{end}.txt").read_text())[1]
+        for end in ("oldest", "newest")
+    )
+    assert f">=2.{oldest},<2.{int(newest) + 1}" == TORCH
+
+
+def test_the_extra_for_a_gpu_leaves_torch_alone():
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    assert [Requirement(line).name for line in extras["gpu"]] == ["nvidia-cudnn-frontend"]
 
 
 @pytest.mark.parametrize("thunder", ["0.2.6", "0.2.7.dev20260125", OLDEST_THUNDER])
-@pytest.mark.parametrize("torch", ["2.9.1", "2.10.0", "2.12.1+cu130", "2.13.0"])
+@pytest.mark.parametrize("torch", ["2.9.1", "2.10.0", "2.14.1+cu130", "2.16.0", "2.17.0"])
 def test_the_import_accepts_what_pip_does(torch, thunder):
     declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
     bounds = {requirement.name: requirement.specifier for requirement in map(Requirement, declared)}
@@ -56,14 +65,14 @@ def test_the_import_refuses_an_old_thunder_before_it_loads_it(tmp_path):
     assert error == f"ImportError: Thunder 0.2.6 is too old for thunder-contracts. Run: pip install {THUNDER}"
 
 
-def test_a_frontend_that_is_too_new():
-    assert "nvidia-cudnn-frontend==1.18.0" in frontend_problem("1.35.1")
-    assert frontend_problem("1.26.0") is frontend_problem("1.18.0") is frontend_problem(None) is None
+def test_the_strided_binding_takes_each_frontend_that_has_been_run():
+    assert [frontend_problem(version) for version in ("1.14.0", "1.18.0", "1.35.1", None)] == [None] * 4
+    assert all(">=1.14,<1.36" in frontend_problem(version) for version in ("1.13.0", "1.36.0"))
 
 
-def test_a_frontend_that_is_too_old_for_the_binding():
-    assert "1.13" in frontend_problem("1.12.1")
-    assert frontend_problem("1.12.1", rebinds=False) is frontend_problem("1.13.0") is None
+def test_thunders_binding_is_refused_on_a_frontend_that_has_dropped_its_functions():
+    assert "nvidia-cudnn-frontend==1.18.0" in frontend_problem("1.35.1", rebinds=False)
+    assert frontend_problem("1.12.1", rebinds=False) is frontend_problem("1.26.0", rebinds=False) is None
 
 
 def test_a_torch_and_an_nvfuser_for_different_cudas():

@@ -1,8 +1,9 @@
 """Layout contracts for Lightning Thunder's executors, and a transform that enforces them."""
 
-from thunder_contracts._compat import versions
+from thunder_contracts._compat import importing, versions
 
 versions.check_install()  # Before the imports below, which fail obscurely on other versions of Thunder or torch.
+importing.import_thunder()
 
 # ruff: noqa: E402
 from thunder_contracts.contracts.contract import capturable, not_capturable, unsupported

@@ -25,7 +25,7 @@ from thunder_contracts.fixups.reroute import decline_operators, decline_symbols
 from thunder_contracts.fixups.varying import compute_sizes
 from thunder_contracts.graphs.modes import capture_graphs
 from thunder_contracts.ir.sources import source_of, tag_origins
-from thunder_contracts.kernels.attention.rebind import rebind_attention
+from thunder_contracts.kernels.attention.rebind import bypass_cudnns_checker, rebind_attention
 from thunder_contracts.kernels.fusion.default import choose_fuser
 from thunder_contracts.kernels.fusion.memory import hand_over_arguments
 from thunder_contracts.kernels.loss.rebind import rebind_losses
@@ -114,6 +114,7 @@ BEFORE_CLAIMING = [
         compile_other_parts_for_each_size, "Thunder's splitter loses what Dynamo knows of a graph", due=single_results
     ),
     Pass(choose_fuser, "Every install has Inductor, and few have nvFuser"),
+    Pass(bypass_cudnns_checker, "It calls functions that the cuDNN frontend has dropped", when=rebinding),
     Pass(inline_checkpoints, "The other passes must see inside a checkpoint"),
     Pass(cast_as_torch, "Thunder's autocast covers fewer operators than torch's", due=miscast_calls),
     Pass(with_guarded_sizes, "Thunder does not check what it has assumed of a symbolic size"),

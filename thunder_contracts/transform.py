@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import threading
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
-from functools import reduce
+from dataclasses import asdict, replace
+from functools import partial, reduce
 from operator import and_
 from typing import Any, TypeVar
 
@@ -19,6 +20,7 @@ from thunder.extend import Executor
 from thunder.transforms.cudagraph import CUDAGraphTransform
 from torch.fx import GraphModule
 
+from thunder_contracts import keywords
 from thunder_contracts._compat import claiming as _claiming
 from thunder_contracts._compat import compilation as _compilation
 from thunder_contracts._compat import dynamo as _dynamo
@@ -31,6 +33,7 @@ from thunder_contracts.graphs.pool import Pools
 from thunder_contracts.ir.sizes import Symbols
 from thunder_contracts.options import Graphs, Options
 from thunder_contracts.pipeline import BEFORE_TRACING, after_fusion, before_claiming, rebinding
+from thunder_contracts.progress import Stage
 from thunder_contracts.report.record import Mode, Record
 from thunder_contracts.semantics.split_graphs import restore_results
 from thunder_contracts.semantics.stale_parameters import follow_parameters
@@ -67,6 +70,7 @@ class ContractTransform(Transform):
     keeps_contracts = True
     """The stages below this one know the transform by this."""
 
+    @keywords.naming_the_nearest
     def __init__(
         self,
         *,
@@ -78,6 +82,9 @@ class ContractTransform(Transform):
     ) -> None:
         self._options = Options(mode, rebind, cuda_graphs, verify, eager_strides)
         self._pools = Pools()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return partial(type(self), **asdict(self._options)), ()
 
     def transform_module(self, model: ThunderModule) -> None:
         _dynamo.generate_lazy_code(model)
@@ -99,13 +106,17 @@ class ContractTransform(Transform):
     ) -> tuple[TraceCtx, TraceCtx, TraceCtx | None]:
         if _tag_of(computation_trace, TraceState):
             return prologue_trace, computation_trace, epilogue_trace
+        _go_on_to(None)
         load_plugins()
+        keywords.check_compile_options()
         _warn_once_of_many_compilations()
         state = replace(
             self._new_state(computation_trace, executors_list), prologue=prologue_trace, epilogue=epilogue_trace
         )
         check_executors(computation_trace, executors_list, rebinding(state))
-        trace = before_claiming(computation_trace, state)
+        with Stage("choosing who runs each call"):
+            trace = before_claiming(computation_trace, state)
+        _go_on_to("differentiating and fusing")
         return state.prologue, trace, state.epilogue
 
     def transform_trace_post_optimization(
@@ -113,12 +124,15 @@ class ContractTransform(Transform):
     ) -> TraceCtx:
         if _tag_of(computation_trace, Record):
             return computation_trace
+        _go_on_to(None)
+        keywords.warn_of_unread_options()
         _claiming.restore_executors()
         earlier = _tag_of(computation_trace, TraceState) or self._new_state(computation_trace, executors_list)
         if earlier.symbols:
             _symbolic_values.suspend()
         try:
-            return after_fusion(computation_trace, earlier)
+            with Stage("planning fix-ups"):
+                return after_fusion(computation_trace, earlier)
         finally:
             _symbolic_values.resume()
 
@@ -159,14 +173,30 @@ def _tag_of(trace: TraceCtx, kind: type[T]) -> T | None:
     return next((tag for tag in trace.tags if isinstance(tag, kind)), None)
 
 
+_thunders = threading.local()
+"""Holds the stage that Thunder itself is in, between two of the transform's hooks."""
+
+
+def _go_on_to(name: str | None) -> None:
+    if stage := vars(_thunders).pop("stage", None):
+        stage.end()
+    if name:
+        _thunders.stage = Stage(name, _compilation.while_compiling())
+
+
 def _warn_once_of_many_compilations() -> None:
     function, earlier = _compilation.traces_for_fixed_sizes()
     if earlier == _MANY_COMPILATIONS:
         name = getattr(function, "__qualname__", type(function).__name__)
-        subject = "One of Dynamo's graphs" if isinstance(function, GraphModule) else f"`{name}`"
+        subject, remedy = f"`{name}`", 'pass `cache="symbolic values"`, or pad them'
+        if isinstance(function, GraphModule):
+            subject = "One of Dynamo's graphs"
+            remedy = (
+                "pad them" if _compilation.is_for_the_backend() else 'use `backend="thunder_contracts"`, or pad them'
+            )
         warnings.warn(
-            f"{subject} has been compiled {earlier} times, and is being compiled again. Thunder does so for each new "
-            'size and Python number. If those vary, pass `cache="symbolic values"`, or pad to a few sizes.',
+            f"{subject} has been compiled {earlier} times, and is being compiled again, as it is for each new size and "
+            f"Python number. If sizes vary, {remedy} to a few.",
             stacklevel=1,
         )
 
@@ -174,6 +204,7 @@ def _warn_once_of_many_compilations() -> None:
 def _before_tracing() -> None:
     transform = next((t for t in _compilation.transforms_in_use() if isinstance(t, ContractTransform)), None)
     if transform:
+        _thunders.stage = Stage("tracing", _compilation.while_compiling())
         with suppress(ContractError):  # The interpreter would wrap it in its own error. The next hook raises it.
             load_plugins()
         _claiming.restore_executors()  # The last compilation may have raised before it could.

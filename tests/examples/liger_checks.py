@@ -5,6 +5,9 @@ TRITON_INTERPRET=1 python tests/examples/liger_checks.py
 
 import dataclasses
 
+import thunder_contracts  # noqa: F401  From torch 2.13, Thunder imports only after it.
+
+# isort: split
 import numpy
 import thunder
 import torch

@@ -152,7 +152,9 @@ def test_a_model_whose_parts_were_compiled_one_by_one(way):
     assert [(c.name.removesuffix(".forward"), c.count) for c in report.compilations] == [("0", 3), ("1", 3)]
     assert (report.verdict, sum(total.count for total in report.totals)) == ("repaired", 12)
     assert max(map(len, text.splitlines())) <= 120
-    assert text.count("Keep that axis innermost") == text.count("pad lengths") == 1
+    assert (
+        text.count("Keep that axis innermost") == text.count("symbolic values" if way == "jit" else "dynamic=True") == 1
+    )
 
 
 def test_a_fixup_shows_by_name_in_the_profiler(kernels):

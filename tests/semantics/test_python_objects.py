@@ -449,3 +449,40 @@ def test_a_buffer_may_be_assigned():
         for _ in range(3):
             compiled(torch.ones(2))
         assert model.mean.tolist() == [1.75, 1.75]
+
+
+LIBRARY = """
+CALLS, READY, CACHE, SEEN, KEPT = 0, None, {}, [], {}
+
+def counts(x):
+    global CALLS
+    CALLS += 1
+    return x * CALLS
+
+def logs(x):
+    SEEN.append(1)
+    return x * len(SEEN)
+
+def keeps(x):
+    KEPT["latest"] = x * 2
+    return x
+
+def prepares(x):
+    global READY
+    if READY is None:
+        READY = 2.0
+    if "scale" not in CACHE:
+        CACHE["scale"] = 3.0
+    return x * 6
+"""
+
+
+def test_an_installed_library_may_fill_a_cache_but_not_count_calls_or_keep_a_tensor():
+    library = {}
+    exec(compile(LIBRARY, torch.__file__.replace("__init__", "installed"), "exec"), library)
+    for name in ("counts", "logs", "keeps"):
+        with pytest.raises(ContractError, match=f"cannot repeat .* in `{name}`"):
+            jit(library[name])(torch.ones(2))
+    assert (library["CALLS"], library["SEEN"], library["KEPT"]) == (0, [], {})
+    compiled = jit(library["prepares"])
+    assert [compiled(torch.ones(1)).item() for _ in range(2)] == [6, 6]

@@ -3,6 +3,9 @@
 import functools
 import os
 
+import thunder_contracts  # noqa: F401  From torch 2.13, Thunder imports only after it.
+
+# isort: split
 import thunder
 
 from thunder_contracts import ContractTransform

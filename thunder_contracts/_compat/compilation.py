@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import sys
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import dropwhile
 from traceback import walk_stack
@@ -23,6 +25,17 @@ FROM_BACKEND = "thunder_contracts_backend"
 """The compile option by which this package's backend says that it has made the trace."""
 DIFFERENTIABLE = "is_differentiable_outputs"
 """The compile option that says which results of the trace get a history."""
+FOR_INDUCTOR = "thunder_contracts_inductor"
+"""The compile option that holds the options which the user has given for Inductor."""
+_THUNDERS_OPTIONS = """
+    cache debug_options disable_torch_autograd executors langctx sharp_edges transforms
+    auto_recompute_intermediates cudnn_sdpa_bwd_may_cat_grad_qkv disable_inplace_copy_check disable_replace_uniform
+    early_transforms executors_list fusion_type nv_disable_options nv_enable_embedding nv_enable_linear nv_enable_matmul
+    nv_enable_options nv_enable_scatter nv_enable_sdpa nv_enable_shape_only_fusion nv_save_fake_inputs nv_skip_cache
+    nv_store_fusion_inputs sdpa_debug skip_inplace_alias_updates thunderfx_disable_split_autograd
+    torch_compile_fullgraph use_apex_cross_entropy use_cudagraphs
+    """
+THUNDERS_OPTIONS = (*_THUNDERS_OPTIONS.split(), FROM_BACKEND, DIFFERENTIABLE, FOR_INDUCTOR)
 
 
 def is_for_the_backend() -> bool:
@@ -108,6 +121,23 @@ def connect_by_one_function(wanted: bool) -> None:
 
 def options() -> dict[str, Any]:
     return compile_data.get_compile_data().compile_options
+
+
+def unread_options() -> set[str]:
+    """Return the options for which nothing has asked by `get_compile_option`."""
+    data, stats = compile_data._compile_data.get()
+    return data.compile_options.keys() - stats.last_compile_reasons.keys() if data else set()
+
+
+def while_compiling() -> Callable[[], bool]:
+    """Return what says, in any thread, whether this one is still tracing a function or transforming its trace."""
+    thread, steps = threading.get_ident(), ("acquire_initial_trace", "apply_transforms_and_build_cache_entry")
+
+    def goes_on() -> bool:
+        innermost = sys._current_frames().get(thread)
+        return bool(innermost) and any(frame.f_code.co_name in steps for frame, _ in walk_stack(innermost))
+
+    return goes_on
 
 
 def before_tracing(callback: Callable[[], None]) -> None:

@@ -206,7 +206,9 @@ def transforms_of_splitter() -> list[Any]:
 def nodes_outside(info: Any) -> Iterator[tuple[torch.fx.Node, str | None]]:
     """Yield each call that Thunder's splitter gave to Inductor, with the reason if it gave one."""
     reasons = {
-        match[1]: match[2] for r in info.split_reasons if (match := re.search(r"name: (\w+) and target: (.*)", r.info))
+        match[1]: _in_plain_words(reason)
+        for reason in info.split_reasons
+        if (match := re.search(r"name:? (\w+) and target", reason.info))
     }
     for partition, compiled in info.submodule_to_compiled_functions.items():
         modules = partition.modules() if compiled.compiler is utils.CompilerType.TORCH_INDUCTOR else ()
@@ -215,6 +217,14 @@ def nodes_outside(info: Any) -> Iterator[tuple[torch.fx.Node, str | None]]:
         ):
             if node.op in ("call_function", "call_method") and node.target is not operator.getitem:
                 yield node, reasons.get(node.name)
+
+
+def _in_plain_words(reason: utils.SplitReason) -> str:
+    if reason.exception:
+        return f"Thunder could not trace it ({str(reason.exception).strip().partition(chr(10))[0][:200]})"
+    if "unsupported context" in reason.info:
+        return "it is in a context that Thunder's splitter does not take, such as autocast"
+    return "Thunder has no rule of its own for it"
 
 
 def graph_break_after(module: torch.fx.GraphModule) -> tuple[str, str | None] | None:

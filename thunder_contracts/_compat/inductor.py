@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import chain
@@ -36,6 +36,19 @@ _SETTINGS = {
     "triton.unique_kernel_names": False,
     "graph_partition": False,
 }
+_OF_OTHER_STAGES = """
+    aot_inductor cpp_wrapper fx_wrapper freezing triton.cudagraph graph_partition pre_grad joint_ shape_padding
+    force_shape_pad permute_fusion split_cat_fx efficient_conv_bn batch_fusion group_fusion fallback_by_default
+    """
+"""How the names begin of options for stages that a region skips: those before autodiff, the wrapper, and its graphs."""
+
+
+def option_names() -> Collection[str]:
+    return set(torch._inductor.list_options())
+
+
+def applies_to_regions(name: str, value: Any) -> bool:
+    return _SETTINGS.get(name, value) == value and not name.startswith(tuple(_OF_OTHER_STAGES.split()))
 
 
 def compile_function(
@@ -44,6 +57,7 @@ def compile_function(
     shapes: Callable[..., Sequence[Sequence[Any]]],
     are_sizes: Sequence[bool],
     any_layout: Collection[int],
+    settings: Mapping[str, Any],
 ) -> tuple[Callable[[list[Any]], Sequence[Any]], Callable[[Sequence[Any]], bool]]:
     """Return kernels for `function`, which take a list and empty it, and a test of the sizes and strides they serve.
 
@@ -53,12 +67,13 @@ def compile_function(
         shapes: Gives the shape of each tensor from the integers.
         are_sizes: For each integer, whether it is the size of an axis.
         any_layout: The results whose strides Inductor may choose. The others get those that `function` gives them.
+        settings: The user's options for Inductor.
     """
     from torch._inductor import compile_fx, decomposition  # These take seconds to import.
     from torch._inductor.virtualized import V
 
     mode = FakeTensorMode(shape_env=(env := _shapes.new_env()))
-    with _compiling(mode):
+    with config.patch(dict(settings)), _compiling(mode):
         tensors = args[: len(args) - len(are_sizes)]
         integers = [_shapes.new_symbol(env, *pair) for pair in zip(args[len(tensors) :], are_sizes)]
         fakes = [_fake(mode, *pair, bool(integers)) for pair in zip(tensors, shapes(*integers))] + integers
@@ -89,7 +104,10 @@ def compile_function(
 
 
 def compile_graph(
-    module: torch.fx.GraphModule, inputs: Sequence[Any], around: Callable[[set[Any], bool], Any] | None = None
+    module: torch.fx.GraphModule,
+    inputs: Sequence[Any],
+    settings: Mapping[str, Any],
+    around: Callable[[set[Any], bool], Any] | None = None,
 ) -> Callable[..., Any]:
     """Return what torch.compile's own backend makes of a graph.
 
@@ -110,7 +128,8 @@ def compile_graph(
         FakeTensorMode(shape_env=ShapeEnv())
     )
     with compiling(), torch._guards.tracing(context), torch._functorch.config.patch(changes):
-        return compile_fx.compile_fx(module, inputs, compile_pass if around else compile_fx.compile_fx_inner)  # type: ignore[return-value]
+        inner = compile_pass if around else compile_fx.compile_fx_inner
+        return compile_fx.compile_fx(module, inputs, inner, dict(settings))  # type: ignore[return-value]
 
 
 def _within(context: Callable[[], Any], run: Callable[[list[Any]], Any], args: list[Any]) -> Any:

@@ -13,8 +13,8 @@ from copy import copy
 from dataclasses import is_dataclass
 from dis import Instruction
 from functools import partial
-from types import FunctionType
-from typing import Any
+from types import CellType, CodeType, FunctionType
+from typing import Any, Literal
 
 import torch
 from thunder.core import interpreter, jit_ext, prims
@@ -112,24 +112,30 @@ def is_input(wrapped: Wrapped) -> bool:
     return is_reached and root.inst in (PseudoInst.INPUT_FN, PseudoInst.INPUT_ARGS, PseudoInst.INPUT_KWARGS)
 
 
-def sets_an_outer_variable(instruction: Instruction, frame: Any) -> bool:
-    """Return whether a store or a deletion is of a global, or of a variable of a function from before the call."""
-    return instruction.opname.endswith("GLOBAL") or is_input(frame.localsplus[instruction.arg])
+def outer_variable(instruction: Instruction, frame: Any) -> tuple[object, Any, Callable[[Any], None]] | None:
+    """If a store or a deletion outlives the call, return a key for its variable, its value, and what sets it."""
+    if instruction.opname.endswith("GLOBAL"):
+        table, name = original(frame.globals), instruction.argval
+        return (id(table), name), table.get(name), partial(table.__setitem__, name)
+    if not is_input(cell := frame.localsplus[instruction.arg]):
+        return None
+    before = None if cell.value == CellType() else cell.value.cell_contents
+    return id(cell.value), before, partial(setattr, cell.value, "cell_contents")
 
 
-def is_state(container: Wrapped) -> bool:
-    """Return whether this list or dict outlives the call, and Thunder keeps no record of writes to it.
+def owner_of(container: Wrapped) -> Literal["user", "library"] | None:
+    """Return whose a container is, if it outlives the call and Thunder keeps no record of writes to it.
 
-    What a library keeps in its own globals and closures, such as a cache, does not count.
+    An installed library's are those that its own code reaches through globals and closures.
     """
     origin = container.provenance
     if origin.ext_flag & jit_ext.EXT_FLAG_IS_MODULE_MEMBER_DICT or not is_input(container):
-        return False
+        return None
     while origin.inputs:
         origin, step = origin.inputs
-        if step.value in ("__globals__", "__closure__"):
-            return in_users_code()
-    return True
+        if step.value in ("__globals__", "__closure__") and not in_users_code():
+            return "library"
+    return "user"
 
 
 def original(wrapped: Wrapped) -> Any:
@@ -204,11 +210,18 @@ def real_inputs() -> dict[str, torch.Tensor]:
     return found
 
 
+def _current_code() -> CodeType:
+    frames = interpreter.get_interpreterruntimectx().frame_stack
+    return next((f.code for f in reversed(frames) if f.code.co_filename != interpreter.__file__), frames[0].code)
+
+
+def current_function() -> str:
+    return f"`{_current_code().co_qualname}`"
+
+
 def in_users_code() -> bool:
     """Return whether the code being interpreted is neither in Python's library nor in an installed package."""
-    frames = interpreter.get_interpreterruntimectx().frame_stack
-    files = (frame.code.co_filename for frame in reversed(frames))
-    return not next((file for file in files if file != interpreter.__file__), "").startswith(_LIBRARIES)
+    return not _current_code().co_filename.startswith(_LIBRARIES)
 
 
 _LIBRARIES = (*(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")), *site.getsitepackages())

@@ -11,13 +11,17 @@ from importlib.util import find_spec
 from typing import Any
 
 import torch
+from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from thunder_contracts.errors import ContractError
 
 OLDEST_THUNDER = "0.2.7.dev20260201"
-NEWEST_THUNDER = "0.2.7.dev20260201"
-"""The newest that has been tried. Nothing is held against a later one."""
+TORCH = ">=2.10,<2.17"
+FRONTEND = ">=1.14,<1.36"
+FRONTEND_FOR_THUNDER = "<1.27"
+"""Later ones lack the attention functions that Thunder's own binding calls."""
+_INSTALL_FRONTEND = "pip install nvidia-cudnn-frontend==1.18.0"
 
 
 def check_install() -> None:
@@ -64,26 +68,26 @@ def cuda_problem(torchs_cuda: str | None, builds: Collection[str]) -> str | None
 
 def install_problem(torch_version: str, thunder: str) -> str | None:
     """Return what to install if this package cannot run on these. One command mends both."""
-    release, thunders = Version(torch_version).release, Version(thunder)
     faults = {}
-    if thunders < Version(OLDEST_THUNDER):
+    if Version(thunder) < Version(OLDEST_THUNDER):
         faults[f'"lightning-thunder>={OLDEST_THUNDER},<0.2.8"'] = f"Thunder {thunder} is too old for thunder-contracts."
-    if release < (2, 10):
-        faults['"torch>=2.10,<2.13"'] = f"torch {torch_version} is too old for thunder-contracts."
-    if release >= (2, 13) and thunders <= Version(NEWEST_THUNDER):
-        faults['"torch<2.13"'] = f"Thunder {thunder} does not import on torch {torch_version}."
+    if not _is_among(torch_version, TORCH):
+        faults[f'"torch{TORCH}"'] = f"thunder-contracts has not been tested on torch {torch_version}."
     return " ".join([*faults.values(), "Run: pip install", *faults]) if faults else None
 
 
-def frontend_problem(cudnn_frontend: str | None, rebinds: bool = True) -> str | None:
-    if cudnn_frontend and rebinds and Version(cudnn_frontend).release < (1, 13):
+def frontend_problem(frontend: str | None, rebinds: bool = True) -> str | None:
+    """Return what to install if the strided binding, or else Thunder's own, cannot run on this cuDNN frontend."""
+    if frontend and rebinds and not _is_among(frontend, FRONTEND):
+        return f"The strided binding takes cuDNN frontends {FRONTEND}, not {frontend}. Run: {_INSTALL_FRONTEND}"
+    if frontend and not rebinds and not _is_among(frontend, FRONTEND_FOR_THUNDER):
         return (
-            f"cuDNN frontend {cudnn_frontend} is older than 1.13, which the strided binding needs. "
-            "Run: pip install nvidia-cudnn-frontend==1.18.0"
-        )
-    if cudnn_frontend and Version(cudnn_frontend).release >= (1, 27):
-        return (
-            f"cuDNN frontend {cudnn_frontend} lacks the attention functions that Thunder calls. "
-            "Run: pip install nvidia-cudnn-frontend==1.18.0"
+            f"Thunder's own binding of cuDNN attention calls functions that cuDNN frontend {frontend} lacks. Stock "
+            "Thunder, an audit and `rebind=False` use that binding, and the transform's defaults do not. Leave cuDNN "
+            f"out of `executors`, or run: {_INSTALL_FRONTEND}"
         )
     return None
+
+
+def _is_among(number: str, versions: str) -> bool:
+    return Version(number).base_version in SpecifierSet(versions)

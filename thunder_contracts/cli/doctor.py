@@ -36,7 +36,9 @@ def doctor() -> int:
     print("These versions go together.")
     if on_gpu and not found[_FRONTEND]:
         print(f"For cuDNN's attention, run: pip install {_FRONTEND}==1.18.0")
-    return _compare("cuda" if on_gpu else "cpu")
+    if for_stock := versions.frontend_problem(found[_FRONTEND], rebinds=False):
+        print(for_stock)
+    return _compare("cuda" if on_gpu else "cpu", runs_stock=not (on_gpu and for_stock))
 
 
 def _problems(found: dict[str, str | None]) -> Iterator[str | None]:
@@ -44,7 +46,7 @@ def _problems(found: dict[str, str | None]) -> Iterator[str | None]:
     yield versions.cuda_problem(torch.version.cuda, versions.nvfuser_builds())
 
 
-def _compare(device: str) -> int:
+def _compare(device: str, runs_stock: bool) -> int:
     """Run one attention block three ways, on Thunder's default executors."""
     torch.manual_seed(0)
     dtype = torch.bfloat16 if device == "cuda" else torch.float32
@@ -57,6 +59,8 @@ def _compare(device: str) -> int:
     exact = gradient(copy.deepcopy(block).double(), torch.float64)
     ours = thunder.jit(block, transforms=[ContractTransform()])
     runners = {"eager": block, "stock Thunder": thunder.jit(block), "with contracts": ours}
+    if not runs_stock:
+        del runners["stock Thunder"]
     errors = {
         name: ((gradient(runner, dtype) - exact).norm() / exact.norm()).item() for name, runner in runners.items()
     }
@@ -70,7 +74,9 @@ def _compare(device: str) -> int:
     if not is_right["with contracts"]:
         print(f"The gradient is wrong with contracts too. Please report this output.\n\n{explain(ours)}")
         return 1
-    if is_right["stock Thunder"]:
+    if not runs_stock:
+        print("The gradient is right with contracts. Stock Thunder cannot run this block here.")
+    elif is_right["stock Thunder"]:
         print(
             "This machine is not affected on this block." + " The known faults are in GPU kernels." * (device == "cpu")
         )

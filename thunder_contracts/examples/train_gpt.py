@@ -9,6 +9,7 @@ from __future__ import annotations
 import argparse
 import copy
 from collections.abc import Sequence
+from importlib.metadata import version
 
 import thunder
 import torch
@@ -17,6 +18,7 @@ from rich.table import Table
 from torch.nn.utils import parameters_to_vector
 
 from thunder_contracts import ContractTransform, explain
+from thunder_contracts._compat.versions import frontend_problem
 from thunder_contracts.examples.cpu_attention import cpu_attention_ex
 from thunder_contracts.examples.gpt import GPT
 
@@ -74,7 +76,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     if options.device == "cuda" and not torch.cuda.is_available():
         parser.error("torch finds no CUDA device")
     if options.device == "cuda" and thunder.get_executor("cudnn") is None:
-        print("Thunder finds no cuDNN frontend, so ATen runs attention. To see cuDNN: make demo EXTRAS=dev,cudnn")
+        print("Thunder finds no cuDNN frontend, so ATen runs attention. To see cuDNN: make demo EXTRAS=dev,gpu")
+    elif options.device == "cuda" and (problem := frontend_problem(version("nvidia-cudnn-frontend"), rebinds=False)):
+        parser.error(problem)
 
     print(f"Training on {torch.cuda.get_device_name() if options.device == 'cuda' else 'the CPU'}...")
     if options.device == "cpu":

@@ -15,6 +15,7 @@ from thunder_contracts.fixups.cross_check import CrossCheck, is_capturing
 from thunder_contracts.fixups.observation import bits_of
 from thunder_contracts.fixups.wrapper import Wrapper
 from thunder_contracts.plan.call import Call
+from thunder_contracts.progress import Stage
 
 logger = logging.getLogger("thunder_contracts")
 
@@ -51,7 +52,7 @@ class Fallback(Wrapper):
             return self._unfused(*args)
         before = None if self._has_run else self._targets(args)
         try:
-            result = self._kernel(*args)
+            result = self._kernel(*args) if self._has_run else self._run_first(args)
         except Exception as error:
             if _is_device_error(error) or not self._has_traced_dtypes(args) or not self._wrote_nothing(args, before):
                 raise
@@ -61,6 +62,10 @@ class Fallback(Wrapper):
         if not self._written and self._check.is_due():
             return result if self._agrees(args, result) else self(*args)
         return result
+
+    def _run_first(self, args: Any) -> Any:
+        with Stage(f"compiling the kernels of {self._call.bsym.sym.name}"):
+            return self._kernel(*args)
 
     def _agrees(self, args: Any, results: Any) -> bool:
         try:

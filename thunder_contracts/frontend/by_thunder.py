@@ -141,7 +141,8 @@ class ByThunder:
             raise _UnlikeEagerError
         if not all(trust.is_trusted(bsym, call.has_gradient) for bsym in bsyms):
             raise NotImplementedError("No test shows that Thunder's formula is right.")
-        others = [bsym for bsym in bsyms if not trust.is_implemented(bsym, call.has_gradient)]
+        asked = [bsym for bsym in bsyms if bsym.sym is not ltorch.scaled_dot_product_attention]  # The passes decide.
+        others = [bsym for bsym in asked if not trust.is_implemented(bsym, call.has_gradient)]
         # For these Thunder only calls torch, and runs forward again for a gradient. But it knows their views.
         if any(OpTags.AUTO_REGISTERED in (bsym.sym.tags or ()) for bsym in others) and not call.returns_views:
             raise NotImplementedError("Thunder has no rule of its own.")

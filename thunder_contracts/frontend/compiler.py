@@ -2,37 +2,37 @@
 
 from __future__ import annotations
 
-import inspect
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from importlib.metadata import entry_points
 from typing import Any
 
+import thunder
 import torch
 from thunder.dynamo import ThunderCompiler
 
 from thunder_contracts._compat import dynamo as _dynamo
 from thunder_contracts.contracts.registry import load_plugins
-from thunder_contracts.errors import ContractError
+from thunder_contracts.frontend import modes
 from thunder_contracts.frontend.floats import specialize_floats
 from thunder_contracts.frontend.graph import CompiledGraph
 from thunder_contracts.frontend.inductor import compile_whole, reason_to_leave
 from thunder_contracts.frontend.streams import without_streams
 from thunder_contracts.frontend.values import UntraceableError
 from thunder_contracts.ir.dynamo import CALLERS, FOLLOWERS, KEYWORDS
+from thunder_contracts.keywords import OF_THE_TRANSFORM
 from thunder_contracts.report.outside import left_to_inductor
 from thunder_contracts.transform import ContractTransform
 
 NAME = "thunder_contracts"
-_TRANSFORM_KEYWORDS = frozenset(inspect.signature(ContractTransform).parameters)
-_MODES: dict[str | None, dict[str, Any]] = {None: {}, "default": {}, "reduce-overhead": {"cuda_graphs": True}}
 
 
 class ContractsBackend(ThunderCompiler):
     """A `ThunderCompiler` with `ContractTransform` in it, which makes one trace of each of Dynamo's graphs.
 
-    It takes the transform's keywords, and passes the rest, such as `executors` and `cache`, to Thunder. So does
-    `torch.compile`'s `options`, and its `mode="reduce-overhead"` means `cuda_graphs=True`.
+    It takes the transform's keywords and Inductor's options, and passes the rest, such as `executors`, to Thunder. So
+    does `torch.compile`'s `options`, and its `mode` means what it does with Inductor.
 
     Example:
         >>> model = torch.compile(model, backend=ContractsBackend(cuda_graphs=True))
@@ -52,13 +52,8 @@ class ContractsBackend(ThunderCompiler):
         mode: str | None = None,
         options: Mapping[str, Any] | None = None,
     ) -> Callable[..., Any]:
-        if mode not in _MODES:
-            raise ContractError(
-                f'The backend has no mode {mode!r}. It takes "default" and "reduce-overhead". For the transform\'s '
-                'mode, pass options={"mode": "audit"}.'
-            )
         gm.meta[KEYWORDS] = {name: value for name, value in (("mode", mode), ("options", options)) if value}
-        changes = {**_MODES[mode], **(options or {})}
+        changes = {**modes.options_of(mode or "default"), **(options or {})}
         chosen = self._thunder_options(changes)
         specialize_floats(gm)
         _dynamo.recompile(gm)
@@ -68,6 +63,17 @@ class ContractsBackend(ThunderCompiler):
             stock.subgraph_infos = self.subgraph_infos
             return stock(gm, sample_args)
         return without_streams(gm, lambda: self._compile(gm, sample_args, stock.thunder_options))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> ContractsBackend:
+        """Return a backend with the same keywords, which has compiled nothing."""
+        return type(self)(**self._keywords)
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """Keep the keywords alone. An executor is kept by its name."""
+        keywords = dict(self._keywords)
+        if listed := keywords.get("executors"):
+            keywords["executors"] = list(map(_name_of, listed))
+        return partial(type(self), **keywords), ()
 
     def _compile(self, gm: torch.fx.GraphModule, inputs: Sequence[Any], options: dict[str, Any]) -> Callable[..., Any]:
         load_plugins()
@@ -79,18 +85,25 @@ class ContractsBackend(ThunderCompiler):
                 return compiled.__call__
             except UntraceableError as reason:
                 found = str(reason), None
-        return compile_whole(gm, inputs, left_to_inductor(info, *found))
+        return compile_whole(gm, inputs, options, left_to_inductor(info, *found))
 
     def _thunder_options(self, changes: dict[str, Any]) -> dict[str, Any]:
         """Return Thunder's options. Equal changes get one transform, so that their CUDA graphs share memory."""
         for known, options in self._variants:
             if known == changes:
                 return options
-        keywords = {**self._keywords, **changes}
-        transform = ContractTransform(**{name: keywords.pop(name) for name in _TRANSFORM_KEYWORDS & keywords.keys()})
+        keywords = modes.sorted_out({**self._keywords, **changes})
+        transform = ContractTransform(**{name: keywords.pop(name) for name in keywords.keys() & OF_THE_TRANSFORM})
         options = {**keywords, "transforms": [transform, *(keywords.get("transforms") or ())]}
         self._variants.append((changes, options))
         return options
+
+
+def _name_of(executor: Any) -> Any:
+    name = getattr(executor, "name", executor)
+    if thunder.get_executor(name) is None:
+        raise ContractError(f"To save a model that uses the executor {name!r}, call `register_executor` on that first.")
+    return name
 
 
 _latest = threading.local()
@@ -114,6 +127,12 @@ class _Shared(ContractsBackend):
             return compiled(*inputs)
 
         return run
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> ContractsBackend:
+        return self
+
+    def __reduce__(self) -> str:
+        return "by_name"
 
     def reset(self) -> None:
         """`torch.compiler.reset` calls this, as it drops the compiled code."""

@@ -32,6 +32,7 @@ from thunder_contracts.frontend.values import UntraceableError, leaves_of
 from thunder_contracts.ir.fx import example, held_tensors, inputs_of
 from thunder_contracts.ir.sizes import Symbols, UndecidedError
 from thunder_contracts.ir.symbols import bind
+from thunder_contracts.progress import Stage
 from thunder_contracts.report.outside import left_to_inductor
 from thunder_contracts.semantics.for_each_layout import described
 
@@ -145,7 +146,8 @@ class CompiledGraph:
             compiled = self._compile(args, args, Symbols(None))
         except UntraceableError as reason:
             count = len(args) - len(self._held)
-            whole = compile_whole(self._module, args[:count], left_to_inductor(self._info, str(reason), None))
+            record = left_to_inductor(self._info, str(reason), None)
+            whole = compile_whole(self._module, args[:count], self._options, record)
             compiled = _Compiled(lambda *args: args[:count], whole, {})
         *_, key = self._keys(args)
         return self._kept(compiled, key)
@@ -158,7 +160,7 @@ class CompiledGraph:
         return compiled
 
     def _compile(self, examples: Sequence[Any], args: Sequence[Any], symbols: Symbols) -> _Compiled:
-        with _entries.compiling(self._jitted, ()):
+        with Stage("tracing"), _entries.compiling(self._jitted, ()):
             traced = self._trace(examples, args, symbols)
         if traced.writes_inputs and len(traced.tensors) > 1:
             self._watched = itemgetter(*traced.tensors)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,11 +12,13 @@ from thunder_contracts._compat import fakes as _fakes
 from thunder_contracts._compat import inductor as _inductor
 from thunder_contracts._compat import shapes as _shapes
 from thunder_contracts._compat import torch as _torch
+from thunder_contracts._compat.compilation import FOR_INDUCTOR
 from thunder_contracts.contracts.registry import library_operators
 from thunder_contracts.fixups.dispatch import Enforcer
 from thunder_contracts.frontend.rehearsal import DATA_DEPENDENT
 from thunder_contracts.frontend.values import leaves_of, mapped, tensors_of
 from thunder_contracts.ir.fx import example, nodes_at_any_depth
+from thunder_contracts.progress import Stage
 from thunder_contracts.report.record import Record
 
 
@@ -40,14 +42,18 @@ def _subclass(tensor: torch.Tensor) -> str:
     return f"it has a {type(tensor).__name__}, a subclass of Tensor; pass plain tensors"
 
 
-def compile_whole(module: fx.GraphModule, inputs: Sequence[Any], record: Record) -> Callable[..., Any]:
+def compile_whole(
+    module: fx.GraphModule, inputs: Sequence[Any], options: Mapping[str, Any], record: Record
+) -> Callable[..., Any]:
     """Return Inductor's function for a graph. Its `torch.library` operators keep their contracts, in both passes."""
 
     def enforcing(operators: set[Any], is_backward: bool) -> Any:
         is_due = not operators.isdisjoint(library_operators())
         return Enforcer(record, "backward" if is_backward else "forward", "Inductor").mode if is_due else None
 
-    return _inductor.compile_graph(module, inputs, enforcing if library_operators() else None)
+    with Stage("compiling a whole graph with Inductor"):
+        settings = options.get(FOR_INDUCTOR, {})
+        return _inductor.compile_graph(module, inputs, settings, enforcing if library_operators() else None)
 
 
 def graph_of(node: fx.Node, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[fx.GraphModule, list[Any]]:

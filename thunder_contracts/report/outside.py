@@ -80,12 +80,11 @@ def _given_up(node: torch.fx.Node, reason: str | None) -> Outside:
     name, is_custom = getattr(node.target, "__name__", str(node.target)), _torch.is_custom_operator(node.target)
     overload = _torch.overload_of(node.target)
     is_declared = overload in library_operators() or bool(needs_by_tags(overload))
-    why = reason.replace(f"{node.target}", "it", 1).rstrip(".") if reason else "Thunder's splitter gave it up"
     has_needs = is_declared or bool(_WITH_NEEDS.search(name))
     return Outside(
         str(node.target) if is_custom else name,
         "inductor",
-        why,
+        reason or "Thunder's splitter gave it up",
         source_of_node(node),
         has_needs,
         is_custom and not is_declared,

@@ -12,17 +12,14 @@ import torch
 
 from thunder_contracts._compat import compilation as _compilation
 from thunder_contracts._compat import dynamo as _dynamo
+from thunder_contracts._compat import shapes as _shapes
 from thunder_contracts.ir.dynamo import begins_outside, graphs_of, latest_subgraphs
+from thunder_contracts.ir.fx import example, inputs_of
 from thunder_contracts.ir.proxies import static_shape, tensors_in
 from thunder_contracts.report.record import Record
 
 RECORD = "thunder_contracts_record"
 """A key in the `meta` of a graph that Inductor runs whole: what was repaired for its `torch.library` operators."""
-
-_FOR_NEW_SIZES = (
-    'New sizes compile again. Use the backend without dynamic=False, or give thunder.jit cache="symbolic values". '
-    "TORCH_LOGS=recompiles names each guard that fails under the backend."
-)
 
 
 @dataclass(frozen=True)
@@ -70,7 +67,20 @@ class Part:
             for traces in (traces for function in functions for traces in _compilation.all_traces(function) if traces):
                 sizes.add((frame, frozenset(map(static_shape, tensors_in(traces[0].args)))))
         count = max(counts.values())
-        return Compilation(self.name, count, _FOR_NEW_SIZES if count > 2 and len(sizes) > len(counts) else None)
+        return Compilation(self.name, count, self._for_new_sizes() if count > 2 and len(sizes) > len(counts) else None)
+
+    def _for_new_sizes(self) -> str | None:
+        """Return how to compile less often, by a setting that is not on yet."""
+        data = list(map(thunder.compile_data, self.functions))
+        if not self.graphs:
+            is_symbolic = data[0].cache_option is thunder.CACHE_OPTIONS.SYMBOLIC_VALUES
+            return None if is_symbolic else 'New sizes compiled again. Give thunder.jit `cache="symbolic values"`.'
+        if not any(_compilation.FROM_BACKEND in each.compile_options for each in data):
+            return 'New sizes compiled again. `backend="thunder_contracts"` does not, unless it audits.'
+        inputs = (node for graph in self.graphs for node in inputs_of(graph.original_graph_module))
+        if any(_shapes.is_symbolic(example(node)) for node in inputs):
+            return "Run with `TORCH_LOGS=recompiles` to see which of Dynamo's guards failed."
+        return "New sizes compiled again. Give torch.compile `dynamic=True`, unless the model needs them fixed."
 
 
 def parts_of(thing: Any, name: str = "") -> Iterator[Part]:

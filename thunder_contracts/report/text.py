@@ -8,26 +8,22 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
+from thunder_contracts.plan.hints import INCOMING_GRADIENT, SAVED
 from thunder_contracts.report.record import Reroute, Total
 
 if TYPE_CHECKING:
     from thunder_contracts.report.report import Report
 
 WIDTH = 120
+_ORIGINS = {"input": "as an input", INCOMING_GRADIENT: "as the incoming gradient", SAVED: "as forward saved it"}
 
 Row = tuple[tuple[object, ...], tuple[str | None, ...]]
 """The cells of one entry of a table, and what is said under them."""
 
 
 def lines_of(report: Report, sentence: str, every_reroute: Iterable[Reroute]) -> Iterator[str]:
-    verdicts = Counter(edge.verdict for edge in report.edges)
-    counted = "Audit: nothing was changed. Fix-ups due" if report.audit else "Fix-ups"
     yield from _wrapped(sentence, 0)
-    yield from _wrapped(
-        f"{counted} in the latest call: {len(report.fixups)}, {report.bytes_copied:,} bytes. "
-        f"Edges: {verdicts['proven']} proven, {verdicts['guarded']} guarded, {verdicts['broken']} broken.",
-        0,
-    )
+    yield from _wrapped(_latest_call(report), 0)
     totals = _folded(report.totals)
     yield from _table(("pass", "operator", "argument", "fix-up", "runs", "bytes"), totals)
     reroutes = (((r.direction, r.op, r.executor, r.to), (r.reason, _at(r.source))) for r in every_reroute)
@@ -57,6 +53,14 @@ def lines_of(report: Report, sentence: str, every_reroute: Iterable[Reroute]) ->
         yield from ("", *_wrapped(f"Hint for {', '.join(names)}:", 0), *_wrapped(hint, 3))
 
 
+def _latest_call(report: Report) -> str:
+    subject = "Audit: nothing was changed. Fix-ups due" if report.audit else "Fix-ups"
+    fixups = f"{len(report.fixups)}, of {report.bytes_copied:,} bytes" if report.fixups else "none"
+    verdicts = Counter(edge.verdict for edge in report.edges)
+    edges = f" Edges: {verdicts['proven']} proven, {verdicts['guarded']} guarded, {verdicts['broken']} broken."
+    return f"{subject} in the latest call: {fixups}.{edges if report.edges else ''}"
+
+
 def _folded(totals: Iterable[Total]) -> Iterator[Row]:
     """Add up the fix-ups of one source line, over layers and compilations. The row stands once for each of them."""
     groups = defaultdict(list)
@@ -65,8 +69,12 @@ def _folded(totals: Iterable[Total]) -> Iterator[Row]:
     for key, group in groups.items():
         sums, last = (sum(total.count for total in group), sum(total.bytes for total in group)), group[-1]
         verb = "prefers" if last.for_speed else "needs"
-        had = f"{verb} {last.requirement}; had {layout_text(last.shape, last.strides)}, from {last.producer}"
+        had = f"{verb} {last.requirement}; had {layout_text(last.shape, last.strides)}, {_origin_text(last.producer)}"
         yield from [((*key[:4], *(f"{number:,}" for number in sums)), (had, _at(last.source)))] * len(group)
+
+
+def _origin_text(producer: str) -> str:
+    return _ORIGINS.get(producer, f"from {producer}")
 
 
 def layout_text(shape: Sequence[int] | None, strides: Sequence[int] | None) -> str:
@@ -87,10 +95,14 @@ def _wrapped(text: str, indent: int) -> list[str]:
 
 
 def _table(header: Sequence[str], rows: Iterable[Row]) -> Iterator[str]:
-    """Yield a table, if there are rows. Equal rows, as repeated layers make, fold into one."""
-    folded = [((*map(str, cells), str(times)), notes) for (cells, notes), times in Counter(rows).items()]
-    if folded:
-        table = [((*header, "times"), ()), *folded]
+    """Yield a table, if there are rows. Equal rows, as repeated layers make, fold into one of several places."""
+    if counted := Counter(rows):
+        table = [
+            ((*header, "places"), ()),
+            *(((*map(str, cells), str(n)), notes) for (cells, notes), n in counted.items()),
+        ]
+        if max(counted.values()) == 1:
+            table = [(cells[:-1], notes) for cells, notes in table]
         widths = [max(map(len, column)) for column in zip(*(cells for cells, _ in table))]
         yield ""
         for cells, notes in table:

@@ -35,7 +35,7 @@ def judge(
     edges = sum(len(record.edges) for record in records)
     missed = sum(call.executor not in _TORCHS for record in records for call in record.uncontracted)
     missed += len(custom) + sum(entry.has_needs for entry in outside)
-    checked = f"{_counted(edges, 'edge')} checked, and {_counted(missed, 'call')} left unchecked."
+    checked = _checked(edges, missed)
     if cured and any(record.mode == "audit" and _has_cure(record) for record in records):
         return "affected", f"This run was affected: {cured} due; {checked}"
     if missed or not edges:
@@ -46,6 +46,14 @@ def judge(
     if cured:
         return "repaired", f"This run was repaired: {cured} applied; {checked}"
     return "clean", f"This run was clean: nothing needed repair; {checked}"
+
+
+def _checked(edges: int, missed: int) -> str:
+    if edges:
+        return f"{_counted(edges, 'edge')} checked, and {_counted(missed, 'call')} left unchecked."
+    if missed:
+        return f"{_counted(missed, 'call')} left unchecked, and no other had an edge to check."
+    return "no operator asked anything of its tensors, so there was no edge to check."
 
 
 def _has_cure(record: Record) -> bool:

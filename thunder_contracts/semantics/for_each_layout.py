@@ -9,9 +9,11 @@ from typing import Any
 import torch
 from torch import fx
 
+from thunder_contracts._compat import compilation as _compilation
 from thunder_contracts._compat import fakes as _fakes
 from thunder_contracts._compat import inductor as _inductor
 from thunder_contracts.errors import not_compiled
+from thunder_contracts.progress import Stage
 
 
 def described(value: Any) -> Any:
@@ -24,6 +26,7 @@ class ForEachLayout:
 
     def __init__(self, module: fx.GraphModule, name: str) -> None:
         self._module, self._name = module, name
+        self._settings = _compilation.options().get(_compilation.FOR_INDUCTOR, {})
         self._compiled: dict[object, Callable[..., Any]] = {}
 
     def __call__(self, *args: Any) -> Any:
@@ -32,7 +35,8 @@ class ForEachLayout:
         key = torch.is_grad_enabled(), *map(described, args)
         if key not in self._compiled:
             try:
-                self._compiled[key] = _inductor.compile_graph(self._module, args)
+                with Stage(f"compiling {self._name} with Inductor"):
+                    self._compiled[key] = _inductor.compile_graph(self._module, args, self._settings)
             except torch.OutOfMemoryError:
                 raise
             except Exception as error:

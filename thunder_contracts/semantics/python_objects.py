@@ -6,7 +6,7 @@ An object made by the call is written at once, and the epilogue makes it again i
 
 from __future__ import annotations
 
-from collections import OrderedDict, deque
+from collections import OrderedDict
 from collections.abc import Callable
 from copy import copy
 from dataclasses import is_dataclass
@@ -24,21 +24,11 @@ from thunder_contracts._compat import interpreter as _interpreter
 from thunder_contracts._compat.interpreter import RAISED, Wrapped, call, constant
 from thunder_contracts.errors import USE_THE_BACKEND, ContractError
 from thunder_contracts.ir.gradients import requires_grad
+from thunder_contracts.semantics.unrepeatable import REPEATED_CHANGES, Unrepeatable, fill
 
 Stock = Callable[..., Any]
 
 _LITERALS = (NoneType, Enum, torch.dtype, type, ModuleType, BuiltinFunctionType)
-_CHANGES = {
-    list: "__setitem__ __delitem__ __iadd__ __imul__ append clear extend insert pop remove reverse sort",
-    dict: "__setitem__ __delitem__ clear popitem",  # Thunder builds a dict's other methods on these.
-    OrderedDict: "__setitem__ __delitem__ clear popitem",
-}
-_UNREPEATED_CHANGES = {
-    set: "__iand__ __ior__ __isub__ __ixor__ add clear difference_update discard intersection_update pop remove "
-    "symmetric_difference_update update",
-    deque: "__setitem__ __delitem__ __iadd__ __imul__ append appendleft clear extend extendleft insert pop popleft "
-    "remove reverse rotate",
-}
 
 
 def trace_objects_as_python(repairs: bool) -> None:
@@ -56,14 +46,10 @@ def trace_objects_as_python(repairs: bool) -> None:
         _interpreter.intercept(base.__delattr__, objects.delete)
     for table in (dict, OrderedDict):
         _interpreter.intercept(table.__setitem__, _set_item)
-    for changes, lookaside in ((_CHANGES, objects.change), (_UNREPEATED_CHANGES, _refuse_change)):
-        for kind, methods in changes.items():
-            for method in methods.split():
-                _interpreter.intercept(getattr(kind, method), lookaside)
-    _interpreter.before_instructions({"STORE_GLOBAL", "DELETE_GLOBAL", "STORE_DEREF", "DELETE_DEREF"}, _refuse_outer)
-    _interpreter.intercept(next, _refuse_iterator)
+    for kind, methods in REPEATED_CHANGES.items():
+        for method in methods.split():
+            _interpreter.intercept(getattr(kind, method), objects.change)
     _interpreter.after_instructions({"LOAD_GLOBAL", "LOAD_DEREF", "LOAD_ATTR"}, objects.guard_read)
-    _interpreter.before_functions(objects.note_defaults)
     _interpreter.complete_epilogue(objects.replay, objects.rebuild)
 
 
@@ -77,7 +63,7 @@ class _Objects:
         self._classes: dict[type, dict[str, Any]] = {}
         self._rebuilt: dict[int, Proxy] = {}
         self._read: dict[int, Wrapped] = {}
-        self._defaults: dict[int, tuple[FunctionType, Any, Any]] = {}
+        self._unrepeatable = Unrepeatable()
         self._new: list[Wrapped] = []  # Thunder forgets the origin of a value that only a dict's literal holds.
 
     def create(self, stock: Stock, /, *args: Wrapped, **kwargs: Wrapped) -> Any:
@@ -142,7 +128,10 @@ class _Objects:
         return self._write(owner, name, None)
 
     def change(self, stock: Stock, container: Wrapped, /, *args: Wrapped, **kwargs: Wrapped) -> Any:
-        if id(container) not in self._containers and _interpreter.is_state(container):
+        owner = None if id(container) in self._containers else _interpreter.owner_of(container)
+        if owner == "library":
+            return self._unrepeatable.change(stock, container, *args, **kwargs)
+        if owner:
             _interpreter.guard(prims.check_len, container, len(container.value))
             _interpreter.input_proxy(container)  # Once it is changed, a list has another origin.
             self._containers[id(container)] = container, copy(_interpreter.original(container))
@@ -159,22 +148,6 @@ class _Objects:
             _interpreter.guard(prims.check_literal_like, found, found.value)
         elif type(found.value) in (list, tuple, dict) and id(found) not in self._containers:
             _interpreter.guard(prims.check_len, found, len(found.value))
-
-    def note_defaults(self, function: FunctionType) -> None:
-        """Remember each container that is the default of a parameter. Thunder takes it for a constant."""
-        for default in (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()):
-            if isinstance(default, (*_CHANGES, *_UNREPEATED_CHANGES)):
-                self._defaults.setdefault(id(default), (function, default, copy(default)))
-
-    def _refuse_changed_defaults(self) -> None:
-        changed = []
-        for function, default, before in self._defaults.values():
-            if _item_ids(default) != _item_ids(before):
-                _fill(default, before)
-                changed.append(function)
-        if changed:
-            what = f"a default argument of `{changed[0].__qualname__}`; keep it in an attribute"
-            raise ContractError(f"thunder.jit cannot repeat a change to {what}. {USE_THE_BACKEND}")
 
     def _write(self, owner: Wrapped, name: Wrapped, value: Wrapped | None) -> Wrapped:
         self._note(owner, name, value)
@@ -207,7 +180,7 @@ class _Objects:
 
     def replay(self, stock: Stock, epilogue: TraceCtx) -> None:
         try:
-            self._refuse_changed_defaults()
+            self._unrepeatable.refuse_changes()
             _replay_buffers(stock)
             with tracectx(epilogue):
                 _interpreter.redirect_buffer_writes(_store_buffer)
@@ -223,12 +196,12 @@ class _Objects:
             else:
                 _interpreter.append_call(_store, target, name, _interpreter.rebuilt(value))
         for container, _ in self._containers.values():
-            _interpreter.append_call(_fill, _interpreter.input_proxy(container), _interpreter.rebuilt_items(container))
+            _interpreter.append_call(fill, _interpreter.input_proxy(container), _interpreter.rebuilt_items(container))
 
     def _undo(self) -> None:
         """Restore the lists, dicts and classes that tracing changed. The first call must find them as they were."""
         for container, before in self._containers.values():
-            _fill(_interpreter.original(container), before)
+            fill(_interpreter.original(container), before)
         for (_, name), (owner, _) in self._writes.items():
             if isinstance(owner.value, type):
                 before = self._classes[owner.value]
@@ -252,36 +225,6 @@ class _Objects:
             if _is_constant(value):
                 return _held(value)
             raise _cannot_outlive(value) from error
-
-
-def _item_ids(container: Any) -> list[int]:
-    ids = [id(item) for item in (*container, *(container.values() if isinstance(container, dict) else ()))]
-    return sorted(ids) if isinstance(container, set) else ids
-
-
-def _refuse_change(stock: Stock, container: Wrapped, /, *args: Wrapped) -> Any:
-    """Raise for a change to a set or deque from before the call. To assign a buffer, a module discards nothing."""
-    before = copy(container.value) if _interpreter.is_state(container) else None
-    result = stock(container, *args)
-    if before is None or (isinstance(before, set) and before == container.value):
-        return result
-    _fill(container.value, before)
-    what = f"a `{type(container.value).__name__}` from before the call"
-    return _interpreter.fail(ContractError(f"thunder.jit cannot repeat a change to {what}. {USE_THE_BACKEND}"))
-
-
-def _refuse_iterator(stock: Stock, iterator: Wrapped, /, *default: Wrapped) -> Any:
-    if not (_interpreter.is_input(iterator) and _interpreter.in_users_code()):
-        return stock(iterator, *default)
-    return _interpreter.fail(ContractError(f"thunder.jit cannot advance an iterator on each call. {USE_THE_BACKEND}"))
-
-
-def _refuse_outer(instruction: Instruction, frame: Any) -> Any:
-    """Raise for an assignment that outlives the call. A library makes such ones to remember what it has done once."""
-    if not (_interpreter.sets_an_outer_variable(instruction, frame) and _interpreter.in_users_code()):
-        return None
-    what = f"the global or nonlocal `{instruction.argval}`; keep it in an attribute"
-    return _interpreter.fail(ContractError(f"thunder.jit cannot repeat an assignment to {what}. {USE_THE_BACKEND}"))
 
 
 def _replay_buffers(stock: Stock) -> None:
@@ -366,11 +309,6 @@ def _store_buffer(root: Any, path: str, value: Any) -> None:
     vars(_interpreter.unwrapped_module(root).get_submodule(owner))["_buffers"][name] = value
     if root is not _interpreter.unwrapped_module(root):
         root.set_buffer(path, value)
-
-
-def _fill(container: Any, items: Any) -> None:
-    container.clear()
-    (container.update if isinstance(container, (dict, set)) else container.extend)(items)
 
 
 def _discard(owner: Any, name: str) -> None:

@@ -58,8 +58,8 @@ def register():
     contract(op, needs={"x": contiguous})
 """
 USER = """
-import shipped, thunder, torch
 from thunder_contracts import *
+import shipped, thunder, torch
 compiled = thunder.jit(lambda x: shipped.op(x), transforms=[ContractTransform()])
 try:
     compiled(torch.ones(3, 4).t())

@@ -5,6 +5,9 @@ import subprocess
 import sys
 from datetime import timedelta
 
+import thunder_contracts  # noqa: F401  From torch 2.13, Thunder imports only after it.
+
+# isort: split
 import pytest
 import thunder
 import torch

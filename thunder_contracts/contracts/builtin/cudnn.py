@@ -8,7 +8,7 @@ from thunder_contracts.contracts.contract import declare, not_capturable
 from thunder_contracts.contracts.requirements import expanded_to, fresh, same_device
 
 _CAPTURE = not_capturable("it seeds dropout on the host", when=lambda dropout_p: dropout_p > 0)
-_HINT = "With `rebind=True`, cuDNN is told these strides and needs no copy."
+_HINT = "Under the transform's default keywords, cuDNN is told these strides and needs no copy."
 _MASK = ROW_MAJOR & same_device("query")
 
 

@@ -1,6 +1,6 @@
 """The attention calls that cuDNN gets wrong, or that torch keeps from it, each with its versions and its source.
 
-Thunder's checker has cuDNN build a graph, which rules out the head sizes and dtypes that it lacks.
+Each binding has cuDNN build a graph, which rules out the head sizes and dtypes that it lacks.
 """
 
 from collections.abc import Callable

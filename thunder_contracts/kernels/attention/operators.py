@@ -33,7 +33,7 @@ executor = OperatorExecutor("strided_cudnn")
 
 
 @cache
-def _kernels(name: str = "kernels") -> ModuleType:
+def kernels(name: str = "kernels") -> ModuleType:
     """Import cuDNN and Triton only once an operator runs."""
     return import_module(f"{__package__}.{name}")
 
@@ -96,17 +96,17 @@ _COSTLY = (OpTags.DONT_AUTO_RECOMPUTE_IN_BACKWARD,)
 attention = executor.register_operator(
     "strided_cudnn_sdpa",
     meta=_attention_meta,
-    fn=lambda *args, **options: _kernels().forward(*args, with_stats=False, **options)[0],
+    fn=lambda *args, **options: kernels().forward(*args, with_stats=False, **options)[0],
     tags=_COSTLY,
 )
 attention_forward = executor.register_operator(
     "strided_cudnn_sdpa_fwd",
     meta=_forward_meta,
-    fn=lambda *args, **options: _kernels().forward(*args, **options),
+    fn=lambda *args, **options: kernels().forward(*args, **options),
     tags=_COSTLY,
 )
 attention_backward = executor.register_operator(
-    "strided_cudnn_sdpa_bwd", meta=_backward_meta, fn=lambda *args, **options: _kernels().backward(*args, **options)
+    "strided_cudnn_sdpa_bwd", meta=_backward_meta, fn=lambda *args, **options: kernels().backward(*args, **options)
 )
 
 draw_rng = executor.register_operator(
@@ -150,13 +150,13 @@ as_bias = executor.register_operator(
 level = executor.register_operator(
     "strided_cudnn_level",
     meta=_level_meta,
-    fn=lambda attn_mask, any_size, number: _kernels("levelling").levelled(attn_mask, any_size),
+    fn=lambda attn_mask, any_size, number: kernels("levelling").levelled(attn_mask, any_size),
     tags=_COSTLY,
 )
 find_blocks = executor.register_operator(
     "strided_cudnn_block_mask",
     meta=_blocks_meta,
-    fn=lambda attn_mask, any_size, number: _kernels("block_mask").find_blocks(attn_mask, any_size),
+    fn=lambda attn_mask, any_size, number: kernels("block_mask").find_blocks(attn_mask, any_size),
     tags=_COSTLY,
 )
 

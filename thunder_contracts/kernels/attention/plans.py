@@ -89,13 +89,13 @@ _lock = threading.Lock()
 
 @cache
 def _create_handle(index: int) -> Any:
-    return cudnn.create_handle()
+    return _cudnn.create_handle()
 
 
 def _handle(device: int, stream: int) -> Any:
     """Return the device's handle, set to `stream`. Hold the lock, and make the device current."""
     handle = _create_handle(device)
-    cudnn.set_stream(handle, stream)
+    _cudnn.set_stream(handle, stream)
     return handle
 
 
@@ -136,6 +136,18 @@ def backward_plan(problem: Problem) -> Plan | InTorch:
         return graph.build(problem.backward_results(), padding.backward_launcher, Place.GRAD_K, Place.GRAD_V)
 
 
+def has_plans(problem: Problem, trains: bool) -> bool:
+    """Return whether cuDNN has kernels for a problem as backward has it, and for its forward."""
+    try:
+        with _torch.real_tensors():
+            forward_plan(problem._replace(operands=problem.operands[:3], extra=trains))
+            if trains:
+                backward_plan(problem._replace(orders=(None,) * 3))
+    except cudnn.cudnnGraphNotSupportedError:
+        return False
+    return True
+
+
 def _full_lengths(problem: Problem) -> torch.Tensor:
     lengths = torch.tensor(
         [[problem.operand(0).shape[2]], [problem.operand(1).shape[2]]], dtype=torch.int32, device="cpu"
@@ -149,7 +161,7 @@ class _Graph:
         self._skips_padding = problem.skips_padding(with_bias_gradient)
         self._lengths = _full_lengths(problem) if with_lengths and not self._skips_padding else None
         self._pointers: list[tuple[int, int, int]] = []
-        self.cudnn = cudnn.pygraph(
+        self.cudnn = _cudnn.Graph(
             io_data_type=cudnn.data_type.HALF if problem.dtype is torch.float16 else cudnn.data_type.BFLOAT16,
             intermediate_data_type=cudnn.data_type.FLOAT,
             compute_data_type=cudnn.data_type.FLOAT,

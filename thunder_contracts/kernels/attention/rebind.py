@@ -11,11 +11,12 @@ import torch
 from thunder.core import dtypes
 from thunder.core.proxies import Proxy, TensorProxy
 from thunder.core.symbol import BoundSymbol
-from thunder.core.trace import TraceCtx, tracectx
+from thunder.core.trace import TraceCtx
 from thunder.extend import Executor
 
 from thunder_contracts._compat import claiming as _claiming
 from thunder_contracts._compat import thunder as _thunder
+from thunder_contracts.contracts.builtin.cudnn_limits import is_candidate
 from thunder_contracts.contracts.registry import contract_of, declares_writes
 from thunder_contracts.ir.attention import with_float32_mask
 from thunder_contracts.ir.gradients import Gradients
@@ -25,29 +26,64 @@ from thunder_contracts.ir.symbols import kind_of, with_bsyms
 from thunder_contracts.kernels.attention import operators
 from thunder_contracts.kernels.attention.masks import Masks, suits_block_mask, suits_own_kernels
 from thunder_contracts.kernels.attention.patterns import Patterns
-from thunder_contracts.kernels.attention.problem import ARCHITECTURES_FOR_OWN_KERNELS
+from thunder_contracts.kernels.attention.problem import ARCHITECTURES_FOR_OWN_KERNELS, Problem, row_major
 from thunder_contracts.plan.call import Call
 from thunder_contracts.state import TraceState
 
+_WIDEST_HEAD = 256
+
+
+def bypass_cudnns_checker(trace: TraceCtx, state: TraceState) -> TraceCtx:
+    """Have cuDNN's executor claim what the strided binding might take. `rebind_attention` then asks cuDNN itself."""
+    state.executors = [
+        _claiming.with_checker(executor, _may_take) if executor.name == "cudnn" else executor
+        for executor in state.executors
+    ]
+    _claiming.use_executors(state.executors)
+    return trace
+
+
+def _may_take(bsym: BoundSymbol) -> bool:
+    if bsym.sym is not ltorch.scaled_dot_product_attention or not is_candidate(bsym.args[0]):
+        return False
+    widths = (static_shape(tensor)[-1] for tensor in bsym.args[:3])
+    return all(width % 8 == 0 and width <= _WIDEST_HEAD for width in widths)
+
 
 def rebind_attention(trace: TraceCtx, state: TraceState) -> TraceCtx:
-    """Return `trace` with the strided binding for each attention that Thunder would give to cuDNN."""
+    """Return `trace` with the strided binding for each attention that goes to cuDNN. Thunder's own gets no call."""
     executors = state.executors
     if all(executor.name != "cudnn" for executor in executors):
         return trace
     gradients = Gradients.of(trace)
 
     def goes_to_cudnn(bsym: BoundSymbol) -> bool:
-        if bsym.sym is with_float32_mask:  # Thunder's checker asks cuDNN for the mask's gradient, which it cannot give.
-            query, key, value, mask, *options = bsym.args
-            if gradients.reach(mask):
-                return False
-            with tracectx(trace):
-                args = query, key, value, TensorProxy(like=mask, dtype=query.dtype), *options
-            bsym = bsym.from_bsym(sym=ltorch.scaled_dot_product_attention, args=args)
-        return getattr(_claiming.claimant(bsym, executors, trace), "name", None) == "cudnn"
+        mask_grad = bsym.args[3] is not None and gradients.reach(bsym.args[3])
+        if bsym.sym is with_float32_mask and mask_grad:  # cuDNN gives a mask's gradient only in the query's dtype.
+            return False
+        claimant = _claiming.claimant(bsym.from_bsym(sym=ltorch.scaled_dot_product_attention), executors, trace)
+        if getattr(claimant, "name", None) != "cudnn":
+            return False
+        return operators.kernels("plans").has_plans(_as_problem(bsym, mask_grad), gradients.reach(bsym.output))
 
-    return rebind_where(trace, goes_to_cudnn, executors, _has_own_kernels)
+    trace = rebind_where(trace, goes_to_cudnn, executors, _has_own_kernels)
+    state.executors = [executor for executor in executors if executor.name != "cudnn"]
+    _claiming.use_executors(state.executors)
+    return trace
+
+
+def _as_problem(bsym: BoundSymbol, mask_grad: bool) -> Problem:
+    """Return the backward of an attention, at the sizes that were traced, with each tensor row-major."""
+    query, key, value, mask, dropout_p, is_causal = bsym.args
+    queries, keys, values = map(static_shape, (query, key, value))
+    out, dtype, bias = (*queries[:3], values[3]), _thunder.to_torch(query.dtype), None
+    if mask is not None:
+        *leading, rows, _ = static_shape(mask)
+        shape, strides, _ = row_major((*leading, queries[2] if mask_grad else rows, keys[2]))
+        bias = shape, strides, dtype if mask.dtype is dtypes.bool8 else _thunder.to_torch(mask.dtype)
+    operands = tuple(map(row_major, (queries, keys, values, out, out)))
+    settings = dropout_p, is_causal, bsym.kwargs["scale"], (None,), mask_grad
+    return Problem(query.device.index, dtype, operands, None, bias, *settings)
 
 
 def _has_own_kernels(tensor: TensorProxy) -> bool:

@@ -1,17 +1,22 @@
-"""Put `inductor_ex` among Thunder's default executors, for CUDA tensors."""
+"""Put `inductor_ex` among Thunder's default executors, for CUDA tensors, and give it the user's options."""
 
 from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
 
 from thunder.core.trace import TraceCtx
 from thunder.extend import FusionExecutor, TemporaryExecutor, get_always_executors, get_default_executors
 
 from thunder_contracts._compat import claiming as _claiming
 from thunder_contracts._compat import compilation as _compilation
+from thunder_contracts._compat import inductor as _inductor
 from thunder_contracts.ir.proxies import tensors_in
-from thunder_contracts.kernels.fusion.executor import InductorExecutor
+from thunder_contracts.kernels.fusion.executor import InductorExecutor, inductor_ex
 from thunder_contracts.state import TraceState
 
-_for_gpus = InductorExecutor(("cuda",))
+_for_gpus = InductorExecutor(("cuda",), {})
 
 
 def choose_fuser(trace: TraceCtx, state: TraceState) -> TraceCtx:
@@ -26,8 +31,22 @@ def choose_fuser(trace: TraceCtx, state: TraceState) -> TraceCtx:
         others = [other for other in executors if not (isinstance(other, FusionExecutor) and _is_thunders(other))]
         place = next(index for index, other in enumerate(others) if other in always)
         state.executors = [*others[:place], _for_gpus, *others[place:]]
-        _claiming.use_executors(state.executors)
+    if given := _compilation.options().get(_compilation.FOR_INDUCTOR):
+        settings = _applicable(given, inductor_ex in state.executors)
+        state.executors = [
+            InductorExecutor(other.devices, settings) if other == inductor_ex else other for other in state.executors
+        ]
+    _claiming.use_executors(state.executors)
     return trace
+
+
+def _applicable(given: Mapping[str, Any], fuses: bool) -> dict[str, Any]:
+    """Return those of the user's options for Inductor that its regions can have, and warn of the others."""
+    settings = {name: value for name, value in given.items() if fuses and _inductor.applies_to_regions(name, value)}
+    if names := ", ".join(f"`{name}`" for name in given if name not in settings):
+        why = "Inductor compiles only its fusions" if fuses else "`inductor_ex` is not among its executors"
+        warnings.warn(f"Inductor's {names} cannot apply to this graph, because {why}.", stacklevel=1)
+    return settings
 
 
 def _is_thunders(executor: FusionExecutor) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import count
 from typing import Any
@@ -32,15 +32,15 @@ from thunder_contracts.kernels.fusion.simplify import merged, without_transposed
 class InductorExecutor(FusionExecutor):
     """Hands regions of pointwise operators, reductions and products on one of `devices` to Inductor."""
 
-    def __init__(self, devices: Collection[str]) -> None:
+    def __init__(self, devices: Collection[str], settings: Mapping[str, Any]) -> None:
         super().__init__("inductor", version=torch.__version__)
-        self._devices = devices
+        self.devices, self._settings = devices, settings
         for primitive in claims.TAKEN:
             self.register_supported(primitive)
 
     def can_execute(self, bsym: BoundSymbol) -> bool:
         is_known = bsym.sym.id in self.implmap or claims.kind_in_torch(bsym) in (Kind.POINTWISE, Kind.FUSIBLE)
-        return is_known and claims.takes(bsym, self._devices)
+        return is_known and claims.takes(bsym, self.devices)
 
     def can_fuse(self, bsym: BoundSymbol) -> bool:
         """Return whether `bsym` can be fused whole. It then means what it does in torch, whatever its subsymbols."""
@@ -92,7 +92,7 @@ class InductorExecutor(FusionExecutor):
 
     def _with_function(self, fusion: BoundSymbol, number: int) -> BoundSymbol:
         named = _thunder.rebound(fusion, sym=Symbol(f"Inductor{number}", is_fusion=True, executor=self))
-        return _thunder.with_implementation(named, function_for(named))
+        return _thunder.with_implementation(named, function_for(named, self._settings))
 
     def _seeded(self, trace: TraceCtx, bsyms: Sequence[BoundSymbol], direction: str) -> list[BoundSymbol]:
         """Draw all seeds of a pass at once. A mask then does not depend on how the regions fall, or on gradients."""
@@ -126,5 +126,5 @@ def _does_nothing(bsym: BoundSymbol) -> bool:
     return not bsym.sym.is_prim and not bsym.subsymbols and {out.name for out in bsym.flat_proxy_outs} <= given
 
 
-inductor_ex = register_executor(InductorExecutor(("cpu", "cuda")))
+inductor_ex = register_executor(InductorExecutor(("cpu", "cuda"), {}))
 """A fusion executor that needs nothing but torch. It is the default for CUDA tensors where nvFuser is missing."""

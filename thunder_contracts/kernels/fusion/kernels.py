@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
@@ -23,25 +23,30 @@ from thunder_contracts.ir.sources import located
 from thunder_contracts.ir.symbols import structure_of
 from thunder_contracts.ir.variables import stands_for_a_size, unfused
 from thunder_contracts.kernels.fusion import claims, operators
+from thunder_contracts.progress import Stage
 
 _shared: WeakValueDictionary[object, Kernels] = WeakValueDictionary()
 """Equal regions, such as those of equal layers, have the same kernels."""
 _lock = threading.Lock()
 
 
-def function_for(fusion: BoundSymbol) -> Specialized:
+def function_for(fusion: BoundSymbol, settings: Mapping[str, Any]) -> Specialized:
     """Return what runs a region. It compiles at its first call."""
     any_layout = tuple(index for index, output in enumerate(fusion.output) if ANY_LAYOUT in output.tags)
-    kernels = Kernels(partial(_compile, fusion, any_layout), partial(_in_torch, fusion), _inductor.ALIGNMENT)
+    kernels = Kernels(partial(_compile, fusion, any_layout, settings), partial(_in_torch, fusion), _inductor.ALIGNMENT)
     with _lock:
-        return Specialized(_shared.setdefault((structure_of(fusion), any_layout), kernels), located(fusion))
+        kernels = _shared.setdefault((structure_of(fusion), any_layout, repr(settings)), kernels)
+    return Specialized(kernels, located(fusion))
 
 
-def _compile(fusion: BoundSymbol, any_layout: Sequence[int], args: Sequence[Any]) -> Kernel:
+def _compile(
+    fusion: BoundSymbol, any_layout: Sequence[int], settings: Mapping[str, Any], args: Sequence[Any]
+) -> Kernel:
     symbols = [arg.value.expression for arg in fusion.args if stands_for_a_size(arg)]
     shapes = _shapes.function_of(symbols, repr(list(map(_thunder.shape_of, tensors_in(fusion.args)))))
     are_sizes = [bool(symbol.is_positive) for symbol in symbols]
-    return Kernel(*_inductor.compile_function(_in_torch(fusion), args, shapes, are_sizes, any_layout))
+    with Stage(f"compiling the kernels of {fusion.sym.name}"):
+        return Kernel(*_inductor.compile_function(_in_torch(fusion), args, shapes, are_sizes, any_layout, settings))
 
 
 def _in_torch(fusion: BoundSymbol) -> Callable[..., Any]:
