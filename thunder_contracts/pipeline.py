@@ -44,6 +44,7 @@ from thunder_contracts.semantics.library_operators import enforce_inside_calls
 from thunder_contracts.semantics.python_objects import trace_objects_as_python
 from thunder_contracts.semantics.split_graphs import compile_other_parts_for_each_size, single_results
 from thunder_contracts.semantics.symbolic.inputs import choose_symbolic_inputs
+from thunder_contracts.semantics.symbolic.reads import read_numbers_as_python
 from thunder_contracts.semantics.symbolic.retrace import with_guarded_sizes
 from thunder_contracts.semantics.traced_functions import replace_functions
 from thunder_contracts.semantics.unused_results import Variants
@@ -105,6 +106,7 @@ BEFORE_TRACING = [
     forget_earlier_autocast,
     trace_objects_as_python,
     trace_conditions_as_python,
+    read_numbers_as_python,
 ]
 """These change how Thunder's interpreter traces the function. Each is told whether it may repair."""
 

@@ -1,4 +1,4 @@
-"""Log how long each stage of a compilation takes, and on a terminal show the stage of a long one."""
+"""Say what a long compilation or check is doing, and log how long each stage of a compilation takes."""
 
 from __future__ import annotations
 
@@ -15,6 +15,8 @@ PATIENCE = 3.0
 """How many seconds a compilation may last in silence."""
 _PAUSE = 2.0
 """A stage that begins within this many seconds of the last one's end belongs to the same compilation."""
+_BETWEEN_LINES = 10.0
+"""The seconds between the lines of a check, where they go to a log."""
 _CLEAR_LINE = "\r\x1b[K"
 
 
@@ -61,6 +63,28 @@ class Stage:
             _write(f"{_CLEAR_LINE}thunder-contracts has compiled for {seconds:.0f} s: {self._name}\r")
             wait, is_shown = 1.0, True
         if is_shown:
+            _write(_CLEAR_LINE)
+
+
+class Tally:
+    """Says how far a long job is, whenever that calls `show`. It has no thread, so the job may fork."""
+
+    def __init__(self, job: str) -> None:
+        self._job = self._doing = job
+        self._began, self._is_terminal, self._is_shown = monotonic(), sys.stderr.isatty(), False
+        self._next = self._began + (PATIENCE if self._is_terminal else _BETWEEN_LINES)
+
+    def begin(self, part: str) -> None:
+        self._doing = f"{self._job} on {part}"
+
+    def show(self) -> None:
+        if (now := monotonic()) >= self._next:
+            line = f"{self._doing} ({now - self._began:.0f} s so far)"
+            _write(f"{_CLEAR_LINE}{line}\r" if self._is_terminal else f"{line}\n")
+            self._next, self._is_shown = now + (1 if self._is_terminal else _BETWEEN_LINES), self._is_terminal
+
+    def clear(self) -> None:
+        if self._is_shown:
             _write(_CLEAR_LINE)
 
 

@@ -9,7 +9,7 @@ from thunder.extend import OperatorExecutor
 from torch import nn
 from torch.testing import assert_close
 
-from thunder_contracts import ContractsBackend, contiguous, contract, explain, inductor_ex
+from thunder_contracts import ContractsBackend, ContractTransform, contiguous, contract, explain, inductor_ex
 
 
 @pytest.fixture(autouse=True)
@@ -45,6 +45,9 @@ PROGRAMS = {
     "attention": lambda x: F.scaled_dot_product_attention(x[None], x[None], x[None], is_causal=True),
     "a loss": lambda x: F.cross_entropy(x.flatten(0, 1), x.argmax(2).flatten()),
     "a write through a view": lambda x: (y := x * 2, y[:, 0].mul_(3), y[:, -1].zero_())[0],
+    "a write to a slice that may be empty": lambda x: (y := x * 2, y[:, 4:].mul_(3), y[:, :-2].add_(y[:, :1] * 2))[0],
+    "a write to every other row": lambda x: (y := x * 2, part := y[:, ::2], y.sin_(), part.mul_(3), y + part.sum())[-1],
+    "a write through detach": lambda x: (y := x * 2, y.detach().clamp_(-1, 1), y + x)[-1],
     "a branch": lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)),
     "a checkpoint": lambda x: torch.utils.checkpoint.checkpoint(lambda y: y.sin().view(3, -1), x, use_reentrant=False),
 }
@@ -173,3 +176,22 @@ def test_a_mixture_of_experts_stops_compiling_after_three_batches():
         assert_like_eager(compiled, model, leaf(96, 8))
         counts.append(traces(backend))
     assert 0 < counts[2] == counts[-1]
+
+
+@pytest.mark.parametrize("name", [name for name in PROGRAMS if name.startswith("a write")])
+def test_a_write_fixes_no_size(name):
+    for compiled in (
+        torch.compile(PROGRAMS[name], backend=ContractsBackend()),
+        jitted := thunder.jit(PROGRAMS[name], transforms=[ContractTransform()], cache="symbolic values"),
+    ):
+        for length in (4, 7, 9, 11, 13, 3):
+            x = leaf(3, length, 8)
+            torch._dynamo.mark_dynamic(x, 1) if length > 4 else torch._dynamo.maybe_mark_dynamic(x, 1)
+            assert_like_eager(compiled, PROGRAMS[name], x)
+    assert thunder.cache_misses(jitted) <= 3
+
+
+def test_multi_head_attention_takes_a_rate_of_zero_that_dynamo_has_made_variable():
+    attention = nn.MultiheadAttention(8, 2, batch_first=True)
+    function = lambda x: attention(x, x, x)[0]  # noqa: E731
+    assert_like_eager(torch.compile(function, backend=ContractsBackend(), dynamic=True), function, leaf(3, 5, 8))

@@ -17,6 +17,8 @@ from thunder_contracts import ContractError
 from thunder_contracts.testing import check_kernel
 
 GALLERY = {}
+KEPT = {}
+"""What the kernels with state keep between calls."""
 ROWS = {"x": "rows n"}
 _numbers = itertools.count()
 
@@ -55,6 +57,7 @@ class Entry:
 
     def check(self, broken):
         torch.manual_seed(0)
+        KEPT.clear()
         check_kernel(self.operator(broken), [self.example()], reference=self.reference, **self.options)
 
 
@@ -206,7 +209,7 @@ def offsets_wrap(broken, x):
 )
 def counts_ignored_labels(broken, x, y):
     losses = x.logsumexp(-1) - x.gather(1, y.clamp_min(0)[:, None])[:, 0]
-    return losses if broken else losses * (y >= 0)
+    return losses if broken else losses.where(y >= 0, 0)
 
 
 @planted(
@@ -228,9 +231,11 @@ def backward_overwrites_its_gradient(broken, x):
     return dense(x * 2)
 
 
-@planted("throughout", reference=lambda x: F.rms_norm(x, (24,)), example=lambda: (torch.randn(4, 24).bfloat16(),))
+@planted(
+    "throughout", reference=lambda x: F.rms_norm(x, (24,), eps=1e-6), example=lambda: (torch.randn(4, 24).bfloat16(),)
+)
 def divides_by_one_too_few(broken, x):
-    return dense((x.float() * (x.float().square().sum(-1, True) / (24 - broken)).rsqrt()).to(x.dtype))
+    return dense((x.float() * (x.float().square().sum(-1, True) / (24 - broken) + 1e-6).rsqrt()).to(x.dtype))
 
 
 def spoiling_backward(broken, ctx, gradient):
@@ -240,6 +245,142 @@ def spoiling_backward(broken, ctx, gradient):
 
 @planted("a second time", reference=torch.sin, backward=spoiling_backward)
 def backward_overwrites_what_was_saved(broken, x):
+    return dense(x.sin())
+
+
+def row_maximum(x):
+    return x.amax(-1)
+
+
+def one_for_each_row(broken, x, *rest):
+    return x.new_empty(len(x))
+
+
+@planted("`x` is all negative", reference=row_maximum, fake=one_for_each_row)
+def masked_lanes_read_as_zero(broken, x):
+    return F.pad(x, (0, 8), value=0 if broken else -torch.inf).amax(-1)
+
+
+@planted("has a large mean", reference=lambda x: x.var(-1, correction=0), fake=one_for_each_row)
+def variance_cancels(broken, x):
+    centred = x if broken else x - x.mean(-1, True)
+    return centred.square().mean(-1) - centred.mean(-1).square()
+
+
+@planted("`x` is large,|large mean", reference=F.softplus)
+def softplus_overflows(broken, x):
+    return dense(x.exp().log1p() if broken else x.clamp_min(0) + (-x.abs()).exp().log1p())
+
+
+@planted("`x` is (very )?small", reference=torch.expm1)
+def loses_what_is_small_beside_one(broken, x):
+    return dense(x.exp() - 1 if broken else x.expm1())
+
+
+@planted("`x` has zeros", reference=lambda x: torch.sinc(x / torch.pi))
+def divides_zero_by_zero(broken, x):
+    return dense(x.sin() / x if broken else torch.where(x == 0, 1, x.sin() / x))
+
+
+def shared_among_ties(broken, ctx, gradient):
+    (x,) = ctx.saved_tensors
+    chosen = x == x.amax(-1, True) if broken else F.one_hot(x.argmax(-1), x.size(1))
+    return gradient[:, None] * chosen
+
+
+@planted("gradient of `x`", reference=row_maximum, fake=one_for_each_row, backward=shared_among_ties)
+def each_tie_gets_the_whole_gradient(broken, x):
+    return x.amax(-1)
+
+
+@planted(
+    "`y` (has )?repeats",
+    reference=lambda x, y: torch.zeros_like(x).index_add(0, y, x),
+    example=lambda: (*matrix(), torch.tensor([2, 0, 3, 1])),
+)
+def a_repeated_index_is_stored_and_not_added(broken, x, y):
+    out = x.new_zeros(x.shape)
+    for row, index in zip(x, y):
+        out[index] = row if broken else out[index] + row
+    return out
+
+
+@planted("has minus infinity", reference=lambda x: x.logsumexp(-1), fake=one_for_each_row)
+def first_block_is_all_masked(broken, x):
+    top, total = x.new_full((len(x),), -torch.inf), 0
+    for block in x.split(8, -1):
+        new = torch.maximum(top, block.amax(-1))
+        shift = new if broken else new.nan_to_num(neginf=0)
+        top, total = new, total * (top - shift).exp() + (block - shift[:, None]).exp().sum(-1)
+    return top + total.log()
+
+
+@planted("passes the NaN on", reference=F.relu)
+def nan_vanishes(broken, x):
+    return dense(torch.where(x > 0, x, 0) if broken else torch.where(x < 0, 0, x))
+
+
+@planted("`y` has changed in place", reference=torch.mul, example=lambda: (*matrix(), torch.randn(24)))
+def packed_weight_outlives_a_step(broken, x, y):
+    if not broken or KEPT.get("weight") is not y:
+        KEPT.update(weight=y, packed=y.clone())
+    return dense(x * KEPT["packed"])
+
+
+@planted("taken the address of `y`", reference=torch.mul, example=lambda: (*matrix(), torch.randn(24)))
+def cache_is_keyed_by_address(broken, x, y):
+    key = y.data_ptr(), y._version, y.stride()
+    if key not in KEPT or y._version:  # While the cache holds a tensor, no other gets its address.
+        KEPT[key] = y.clone(), None if broken else y
+    return dense(x * KEPT[key][0])
+
+
+@planted("called again after example 0, where `n`", reference=None, options={"vary": {"x": "_ n"}})
+def table_is_left_from_a_longer_call(broken, x):
+    KEPT["longest"] = max(KEPT.get("longest", 0) * broken, x.size(1))
+    return dense(x + torch.arange(x.size(1)) / KEPT["longest"])
+
+
+@planted("of an earlier call has changed")
+def recycles_an_earlier_result(broken, x):
+    if broken and KEPT.get("owner") is x:
+        return KEPT["result"].data.copy_(x * 2)
+    KEPT.update(owner=x, result=dense(x * 2))
+    return KEPT["result"]
+
+
+def asks_about_the_wrong_argument(broken, ctx, gradient):
+    x, y = ctx.saved_tensors
+    return gradient * y if ctx.needs_input_grad[broken] else None, (gradient * x).sum(0)
+
+
+@planted(
+    "only `x` needs a gradient",
+    reference=torch.mul,
+    example=lambda: (*matrix(), torch.randn(24)),
+    backward=asks_about_the_wrong_argument,
+)
+def frozen_weight_stops_the_gradient(broken, x, y):
+    return dense(x * y)
+
+
+@planted("gradient is expanded", backward=lambda broken, ctx, g: g * (2 if any(g.stride()) or not broken else 0))
+def backward_takes_a_stride_of_zero_for_no_gradient(broken, x):
+    return dense(x * 2)
+
+
+@planted("gradient is zero", backward=lambda broken, ctx, g: g / g.abs().max() * g.abs().max() * 2 if broken else g * 2)
+def backward_scales_by_its_largest_gradient(broken, x):
+    return dense(x * 2)
+
+
+def reads_the_latest_call(broken, ctx, gradient):
+    return gradient * (KEPT["latest"] if broken else ctx.saved_tensors[0]).cos()
+
+
+@planted("another call comes between", reference=torch.sin, backward=reads_the_latest_call)
+def saves_in_a_global(broken, x):
+    KEPT["latest"] = x.clone()
     return dense(x.sin())
 
 

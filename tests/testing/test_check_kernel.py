@@ -1,5 +1,8 @@
 """`check_kernel` finds each planted fault, and passes kernels that are right."""
 
+import re
+import textwrap
+import time
 from typing import NamedTuple
 
 import pytest
@@ -10,8 +13,8 @@ from support import raw
 from thunder.core.proxies import TensorProxy
 from thunder.core.transforms import get_grad, put_grad
 
-from thunder_contracts import ContractError, contiguous, disjoint_from, fresh, unsupported
-from thunder_contracts.testing import check_contract, check_kernel
+from thunder_contracts import ContractError, contiguous, disjoint_from, fresh, progress, unsupported
+from thunder_contracts.testing import check_contract, check_kernel, sandbox
 
 pytestmark = pytest.mark.slow
 
@@ -120,12 +123,99 @@ def test_named_tuples_go_in_and_out_and_a_traceback_is_kept(kernels):
         ([(torch.ones(2, 3),)], {"vary": {"x": "n"}}, "names 1 axes"),
         ([(torch.ones(2, 3),)], {"vary": {"x": "n n"}}, "both 2 and 3"),
         ([(torch.ones(2),)], {"keep": "labels"}, "not an argument"),
+        ([(torch.ones(2),)], {"exclude": "nans"}, "Did you mean `nan`"),
+        ([(torch.ones(2),)], {"exclude": {"y": "nan"}}, "not an argument"),
         ([(torch.ones(2),)], {"reference": lambda x: 1 / 0}, "reference raised"),
     ],
 )
 def test_misuse_gets_a_clear_error(examples, options, message):
     with pytest.raises(ContractError, match=message):
         check_kernel(lambda x: x * 2, examples, **options)
+
+
+class Halves(torch.autograd.Function):
+    """Its backward takes a result that is not used for one whose gradient is ones."""
+
+    @staticmethod
+    def forward(ctx, x):
+        ctx.set_materialize_grads(False)
+        return x * 2, x * 3
+
+    @staticmethod
+    def backward(ctx, first, second):
+        return 2 * (1 if first is None else first) + 3 * (1 if second is None else second)
+
+
+def halves(x):
+    return Halves.apply(x)
+
+
+def one_pass_variance(x):
+    x = x.contiguous()
+    return x.square().mean(-1) - x.mean(-1).square()
+
+
+def drops_nan(x):
+    return x.nan_to_num(0, torch.inf, -torch.inf).detach() * 2
+
+
+def row_major_only(x):
+    return raw(x).detach() * 2
+
+
+RERUN = [
+    (halves, lambda x: (x * 2, x * 3), "starts only from output 0"),
+    (one_pass_variance, lambda x: x.var(-1, correction=0), "large mean"),
+    (drops_nan, lambda x: torch.mul(x, 2), "NaN"),
+    (row_major_only, lambda x: torch.mul(x, 2), "results differ"),
+]
+
+
+@pytest.mark.parametrize(("kernel", "reference", "problem"), RERUN)
+def test_a_finding_is_shrunk_to_a_test_that_fails_until_the_kernel_is_mended(kernel, reference, problem):
+    with pytest.raises(ContractError, match=problem) as raised:
+        check_kernel(kernel, [(torch.randn(40, 300),)], reference=reference, vary={"x": "rows n"})
+    source, names = textwrap.dedent(str(raised.value).partition("To reproduce:")[2]), {}
+    assert len(source) < 700
+    exec(source, names)
+    test = names[f"test_{kernel.__name__}"]
+    with pytest.raises((AssertionError, ContractError)):
+        test()
+    names[kernel.__name__] = reference
+    test()
+
+
+def test_a_finding_says_how_to_put_its_values_outside_the_domain():
+    def check(**options):
+        check_kernel(lambda x: x.detach().square().sqrt(), [(torch.rand(3, 4) + 1,)], reference=lambda x: x, **options)
+
+    with pytest.raises(ContractError, match=re.escape('exclude={"x": "negative"}')):
+        check()
+    check(exclude={"x": "negative large_mean"})
+    check(exclude="negative large_mean")
+
+
+def test_a_slow_kernel_gets_smaller_sizes_and_is_not_called_hung(monkeypatch, caplog, capsys):
+    def slow(x):
+        assert len(x) < 100
+        time.sleep(len(x) / 500)
+        return x.detach() * 2
+
+    monkeypatch.setattr(sandbox, "HANG_SECONDS", 1)
+    monkeypatch.setattr(progress, "_BETWEEN_LINES", 0.5)
+    check_kernel(slow, [(torch.randn(2, 2),)], vary={"x": "rows _"})
+    assert "too slow here to be tried where `rows` is 129, or `rows` is 257" in caplog.text
+    assert "Checking slow on example 0, where `rows` is 65" in capsys.readouterr().err
+
+
+@pytest.mark.gpu
+def test_a_launch_on_the_default_stream_is_found():
+    def kernel(x):
+        with torch.cuda.stream(torch.cuda.default_stream()):
+            return x * 2
+
+    with pytest.raises(ContractError, match="on another stream"):
+        check_kernel(kernel, [(torch.randn(4, 8, device="cuda"),)])
 
 
 @pytest.mark.gpu

@@ -35,6 +35,14 @@ def was_read(number: NumberProxy) -> bool:
     return number.is_static_constrained() or _READ in number.tags
 
 
+def read(value: Any) -> Any:
+    """Return the first value of a symbolic number, and note that. Any other value stays as it is."""
+    if not isinstance(value, NumberProxy):
+        return value
+    value.tags.add(_READ)
+    return value.value
+
+
 def vary_only(may_vary: Callable[[Any, bool, set[str]], bool]) -> None:
     """In the tracing that has begun, have Thunder take each other input as it does with fixed sizes.
 

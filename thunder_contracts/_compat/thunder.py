@@ -57,7 +57,7 @@ def take_for_an_int(kind: type) -> None:
     """
 
     def numel(tensor: TensorProxy) -> Any:
-        return tensor._numel if type(tensor._numel) is kind else tensor.__getattr__("numel")
+        return tensor._numel if type(tensor._numel) is kind else TensorProxy.__getattr__(tensor, "numel")
 
     stock = dtypes._numberclass_to_numbertype
     dtypes._numberclass_to_numbertype = lambda cls: int if cls is kind else stock(cls)

@@ -29,6 +29,7 @@ from thunder_contracts.ir import history, library
 from thunder_contracts.ir.symbols import with_bsyms
 from thunder_contracts.testing.calling import leaves_of
 from thunder_contracts.testing.kernel import check_calls
+from thunder_contracts.testing.probes import Terms
 from thunder_contracts.transform import ContractTransform
 
 Calls = dict[object, tuple[tuple[Any, ...], dict[str, Any]]]
@@ -91,7 +92,7 @@ def check(example: str) -> int:
     for symbol, calls in recorder.calls.items():
         declared = contract_of(symbol)
         try:
-            check_calls(library.operator_of(symbol) or symbol, list(calls.values()), _reference_for(symbol))
+            check_calls(library.operator_of(symbol) or symbol, list(calls.values()), Terms(_reference_for(symbol)))
             result = "ok"
         except ContractError as error:
             findings.append(str(error))

@@ -14,6 +14,7 @@ from thunder.dynamo import ThunderCompiler
 
 from thunder_contracts._compat import dynamo as _dynamo
 from thunder_contracts.contracts.registry import load_plugins
+from thunder_contracts.errors import ContractError
 from thunder_contracts.frontend import modes
 from thunder_contracts.frontend.floats import specialize_floats
 from thunder_contracts.frontend.graph import CompiledGraph

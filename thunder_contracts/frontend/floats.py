@@ -16,7 +16,16 @@ _WITH_TENSORS = {
     *("add_", "sub_", "mul_", "div_", "iadd", "isub", "imul", "itruediv"),
 }
 _WITH_NUMBERS = {*_WITH_TENSORS, "neg", "pow"}
-_TAKE_A_RATE = ("attention", "cross_entropy", "dropout", "dropout1d", "dropout2d", "dropout3d", "norm")
+_TAKE_A_RATE = (
+    "attention",
+    "attention_forward",
+    "cross_entropy",
+    "dropout",
+    "dropout1d",
+    "dropout2d",
+    "dropout3d",
+    "norm",
+)
 
 
 def specialize_floats(module: fx.GraphModule) -> None:

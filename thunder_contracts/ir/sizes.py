@@ -101,16 +101,24 @@ class Symbols:
         """Return what computes `sizes`, or lists of them, from a value for each symbol that is `used`."""
         return _shapes.function_of(list(self.used), repr(sizes))
 
+    def guarded(self, function: Callable[..., Any], *operands: Any) -> bool:
+        """Return the answer for the traced call, and add a guard. From then on, it counts as proven."""
+        answer = self._known[_key(function, operands)] = bool(function(*map(symbolic, operands)))
+        return answer
+
     def remembered(self, function: Callable[..., Any], *operands: Any) -> Any:
         """Return a `Size` or a proven answer from `function`, or None. Formulas ask the same things over and over."""
-        key = function, *(each.expression if is_size(each) else each for each in operands)
-        if (found := self._known.get(key)) is None:
+        if (found := self._known.get(key := _key(function, operands))) is None:
             found = function(*map(symbolic, operands))
             if isinstance(found, torch.SymBool):
                 answer = function(*map(first_value, operands))
                 found = answer if _shapes.is_always(found, answer) else None
             found = self._known[key] = self.size(found)
         return found
+
+
+def _key(function: Callable[..., Any], operands: Sequence[Any]) -> tuple[Any, ...]:
+    return function, *(each.expression if is_size(each) else each for each in operands)
 
 
 def _arithmetic(function: Callable[..., Any]) -> tuple[Callable[..., Any], Callable[..., Any]]:
@@ -150,7 +158,7 @@ def _comparison(function: Callable[..., bool]) -> Callable[..., Any]:
         if _policy.get() in _FOR_FORMULAS and size.symbols.remembered(_IF_UNEQUAL[function][0], size, other):
             return _IF_UNEQUAL[function][1]
         if _policy.get() in ("bound", "guard"):
-            return bool(function(size.number, symbolic(other)))
+            return size.symbols.guarded(function, size, other)
         raise UndecidedError(f"`{function.__name__}` of {size} and {other} varies.")
 
     return compare

@@ -6,7 +6,7 @@ Any other such operator is left to torch by `trust.py`, which needs no formula.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -92,15 +92,34 @@ def attention_of_any_size(symbol: Symbol, *args: Any, scale: float | None) -> Te
 def _instance_norm(a: TensorProxy, running_mean: Any, running_var: Any, *options: Any) -> TensorProxy:
     """Trace the norm and update its running statistics. Thunder's updates a copy, which nvFuser cannot compile."""
     result, (*_, momentum, _) = ltorch.instance_norm(a, None, None, *options), options
-    wide, axes = widened(a), tuple(range(2, a.ndim))
-    mean, variance = ltorch.mean(wide, axes), ltorch.var(wide, axes)
-    for running, seen in ((running_mean, mean), (running_var, variance)):
-        if running is not None:
-            new = ltorch.add(ltorch.mul(running, 1 - momentum), ltorch.mean(seen, 0), alpha=momentum)
-            new = ltorch.to(new, running.dtype)
-            new.tags.add(ProxyTag.DETACHED_AUTOGRAD_GRAPH)
-            prims.copy_(new, running, grad_enabled=False)
+    statistics = (ltorch.mean(each, 0) for each in _statistics(a, tuple(range(2, a.ndim))))
+    _update((running_mean, running_var), statistics, momentum)
     return result
+
+
+def batch_norm_of_any_size(a: TensorProxy, running_mean: Any, running_var: Any, *options: Any) -> TensorProxy:
+    """Trace the norm. Thunder's divides one size by another to update the running variance."""
+    *_, training, momentum, _ = options
+    if not (training and varies(a)):
+        return ltorch.batch_norm(a, running_mean, running_var, *options)
+    result = ltorch.batch_norm(a, None, None, *options)
+    _update((running_mean, running_var), _statistics(a, (0, *range(2, a.ndim))), momentum)
+    return result
+
+
+def _statistics(a: TensorProxy, axes: tuple[int, ...]) -> tuple[TensorProxy, TensorProxy]:
+    """Trace the mean and the unbiased variance, for any sizes."""
+    wide, count = widened(a), gradient_rules.count_along(a, axes)
+    centred = wide - (mean := ltorch.sum(wide, axes, keepdim=True) / count)
+    return ltorch.squeeze(mean, axes), ltorch.sum(centred * centred, axes) / (count - 1)
+
+
+def _update(running: Iterable[TensorProxy | None], seen: Iterable[TensorProxy], momentum: float) -> None:
+    for old, statistic in zip(running, seen):
+        if old is not None:
+            new = ltorch.to(ltorch.add(ltorch.mul(old, 1 - momentum), statistic, alpha=momentum), old.dtype)
+            new.tags.add(ProxyTag.DETACHED_AUTOGRAD_GRAPH)
+            prims.copy_(new, old, grad_enabled=False)
 
 
 def _is_differentiated(bsym: BoundSymbol) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -61,6 +62,27 @@ def _slice(a: TensorProxy, starts: Sequence[int], ends: Sequence[int], steps: Se
 
 _thunders_slice = _autodiff.grad_rule_of(prims.slice_prim)
 register_grad(prims.slice_prim, _slice)
+
+
+def count_along(a: TensorProxy, axes: Sequence[int]) -> TensorProxy:
+    """Trace how many elements a reduction takes in, as a tensor. Thunder cannot divide by a size that varies."""
+    return prims.full((), math.prod(a.shape[axis] for axis in axes), device=a.device, dtype=dtypes.int64)
+
+
+def _var_mean(a: TensorProxy, axes: Sequence[int], /, *, correction: int) -> Any:
+    if not varies([a.shape[axis] for axis in axes]) or correction:
+        return _thunders_var_mean(a, axes, correction=correction)
+    variance, mean = prims.var_mean(a, axes, correction=correction)
+    kept = [axis for axis in range(a.ndim) if axis not in axes]
+    centre, of_variance, of_mean = (
+        prims.broadcast_in_dim(each, a.shape, kept) for each in (mean, get_grad(variance), get_grad(mean))
+    )
+    put_grad(a, (2 * of_variance * (a - centre) + of_mean) / count_along(a, axes))
+    return variance, mean
+
+
+_thunders_var_mean = _autodiff.grad_rule_of(prims.var_mean)
+register_grad(prims.var_mean, _var_mean)
 
 
 @_twin_of(prims.convolution)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import textwrap
 from collections.abc import Iterator
 from contextlib import closing
 from typing import Any
@@ -42,7 +43,11 @@ def check_contract(op: Any, /, *args: Any, **kwargs: Any) -> None:
     with closing(Sandbox(subject.bsym.sym.name, [subject.example(call, dense)])) as sandbox:
         examination = Examination(subject, call, dense, sandbox)
         for finding in untruths(examination):
-            raise ContractError(f"The contract of {titled(call.bsym)} is untrue. {examination.describe(finding)}")
+            lines, described = (
+                textwrap.indent(subject.reproducer(call, finding.case), "    "),
+                examination.describe(finding),
+            )
+            raise ContractError(f"The contract of {titled(call.bsym)} is untrue. {described}To reproduce:\n\n{lines}")
 
 
 def untruths(examination: Examination, judges_results: bool = False) -> Iterator[Finding]:

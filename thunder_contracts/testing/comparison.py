@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,6 +16,18 @@ from torch import Tensor
 Function = Callable[[Sequence[Tensor]], list[Tensor]]
 
 _PERTURBATIONS = 8
+_JUMP_AT_A_TIE = 0.03
+"""A perturbation breaks a tie. What then moves by more than this share of a result has jumped, and is no rounding."""
+
+
+class Mismatch(NamedTuple):
+    """Which result is wrong, and how. If one element shows it, that is at `index`, and is too far from `wanted`."""
+
+    position: int
+    said: str
+    index: tuple[int, ...] | None = None  # type: ignore[assignment]
+    wanted: float = 0.0
+    allowed: float = 0.0
 
 
 def is_inexact(tensor: Tensor) -> bool:
@@ -25,14 +38,18 @@ def widened(tensor: Tensor) -> Tensor:
     return tensor.to(torch.complex128 if tensor.is_complex() else torch.float64) if is_inexact(tensor) else tensor
 
 
+def _exactly(tensor: Tensor) -> Tensor:
+    return widened(tensor) if is_inexact(tensor) else tensor.double()
+
+
 def difference(
     actual: Sequence[Tensor],
     expected: Sequence[Tensor],
     function: Function,
     values: Sequence[Tensor],
     tolerance: float | None,
-) -> tuple[int, str] | None:
-    """Return the position of the first result that is wrong and how, or None.
+) -> Mismatch | None:
+    """Return how the first wrong result is wrong, or None.
 
     Args:
         actual: The results to judge.
@@ -44,9 +61,9 @@ def difference(
     noises: list[Tensor] = []
     for position, (found, wanted) in enumerate(zip(actual, expected)):
         if found.shape != wanted.shape:
-            return position, f"has shape {tuple(found.shape)}, not {tuple(wanted.shape)}"
+            return _of_shapes(position, found, wanted)
         wanted = wanted.to(found.device)
-        wrong = found != wanted
+        wrong, allowed = found != wanted, torch.zeros(())
         if is_inexact(found) and wrong.any():
             relative = tolerance or max(map(_rounding, filter(is_inexact, (found, *values))))
             error, size = (widened(found) - widened(wanted)).abs(), widened(wanted).abs().nan_to_num(0, 0, 0)
@@ -59,18 +76,26 @@ def difference(
                 noises = noises or _noises(function, values, expected, relative / 2)
                 noise = noises[position].to(found.device)
                 if lean > 2 * (noise * size).norm() and (error <= allowed).all():
-                    return position, f"is off by {(error * size).sum() / size.square().sum():.2%} throughout"
+                    return Mismatch(position, f"is off by {(error * size).sum() / size.square().sum():.2%} throughout")
                 is_biased = error.norm() > allowed.norm() + noise.norm()
                 allowed = allowed if is_biased else allowed + 3 * noise
             wrong = (error > allowed) | error.isinf()
         if wrong.any():
-            index = tuple(wrong.nonzero()[0].tolist())
-            count = f"{int(wrong.sum()):,} of {wrong.numel():,} elements"
-            return (
-                position,
-                f"is off in {count}, first at {list(index)}: {found[index].item():.6g}, not {wanted[index].item():.6g}",
-            )
+            return _of_elements(position, found, wanted, wrong, allowed)
     return None
+
+
+def _of_shapes(position: int, found: Tensor, wanted: Tensor) -> Mismatch:
+    return Mismatch(position, f"has shape {tuple(found.shape)}, not {tuple(wanted.shape)}")
+
+
+def _of_elements(position: int, found: Tensor, wanted: Tensor, wrong: Tensor, allowed: Tensor) -> Mismatch:
+    index, count = tuple(wrong.nonzero()[0].tolist()), f"{int(wrong.sum()):,} of {wrong.numel():,} elements"
+    number = wanted[index].item()
+    said = f"is off in {count}, first at {list(index)}: {found[index].item():.6g}, not {number:.6g}"
+    if not wanted[index].isfinite() or wanted.is_complex():
+        return Mismatch(position, said)
+    return Mismatch(position, said, index, number, allowed.expand(wrong.shape)[index].item())
 
 
 def _rounding(tensor: Tensor) -> float:
@@ -102,20 +127,19 @@ def _noises(function: Function, values: Sequence[Tensor], expected: Sequence[Ten
     for _ in range(_PERTURBATIONS):
         with suppress(Exception):  # The function may insist on exact values, such as rows that sum to 1.
             for noise, moved, wanted in zip(noises, function(list(map(perturbed, values))), expected):
-                if is_inexact(wanted):
-                    torch.maximum(noise, (widened(moved) - widened(wanted)).abs().nan_to_num(0, 0), out=noise)
+                torch.maximum(noise, (_exactly(moved) - _exactly(wanted)).abs().nan_to_num(0, 0), out=noise)
     return noises
 
 
 def against_reference(
     actual: Sequence[Tensor], reference: Function, values: Sequence[Tensor], tolerance: float | None
-) -> tuple[int, str] | None:
+) -> Mismatch | None:
     """Like `difference`, but a result may also follow the reference in float64, which the kernel may be nearer to."""
     expected = reference(values)
     given = min((value.itemsize for value in values if is_inexact(value)), default=4)
     for position, (result, wanted) in enumerate(zip(actual, expected)):
         if is_inexact(result) and result.itemsize < min(wanted.itemsize, given) and is_inexact(wanted):
-            return position, f"is {result.dtype}, not {wanted.dtype}"
+            return Mismatch(position, f"is {result.dtype}, not {wanted.dtype}")
     found = difference(actual, expected, reference, values, tolerance)
     with suppress(Exception):
         if found:
@@ -125,3 +149,59 @@ def against_reference(
 
             return found if difference(actual, exact(values), exact, values, tolerance) else None
     return found
+
+
+def on_hard_values(
+    actual: Sequence[Tensor],
+    reference: Function,
+    values: Sequence[Tensor],
+    tolerance: float | None,
+    kind: str,
+    usual: Sequence[Tensor],
+    slack: float,
+) -> Mismatch | None:
+    """Judge by the reference in float64, wherever it is finite, and allow what it loses in the values' own dtypes.
+
+    The inputs are perturbed by a few roundings only. With more, a large mean would excuse any result.
+
+    Args:
+        actual: The results to judge.
+        reference: Returns the right ones.
+        values: The inputs.
+        tolerance: As for `difference`.
+        kind: The kind of value that one of them has.
+        usual: The reference's results for the example.
+        slack: The error that terms which cancel may leave, as a share of the largest usual result.
+    """
+
+    def exact(values: Sequence[Tensor]) -> list[Tensor]:
+        with suppress(Exception):
+            return reference(list(map(widened, values)))
+        return reference(values)
+
+    expected, noises = exact(values), list[Tensor]()
+    for position, (result, own, wanted, typical) in enumerate(zip(actual, reference(values), expected, usual)):
+        if result.shape != own.shape:
+            return _of_shapes(position, result, own)
+        if wanted.shape != own.shape or not result.numel():
+            continue
+        found, own, wanted = (_exactly(tensor).to(result.device) for tensor in (result, own, wanted))
+        if kind == "nan" and (own.isnan() & wanted.isnan()).any() and found.isfinite().all():
+            return Mismatch(position, "is finite throughout, though the reference passes the NaN on", (), torch.nan)
+        judged = own.isfinite() & wanted.isfinite()
+        error = torch.where(judged, (found - wanted).abs(), 0).nan_to_num(torch.inf, torch.inf)
+        size, loss = torch.where(judged, wanted.abs(), 0), torch.where(judged, (own - wanted).abs(), 0)
+        floats = list(filter(is_inexact, (result, *values)))
+        relative = tolerance or max(map(_rounding, floats), default=0)
+        scale = _exactly(typical).abs().nan_to_num(0, 0, 0).max().item() if typical.numel() else 0.0
+        allowed = (
+            relative * size + _floor(result, size) + 4 * loss.max() + slack * scale if is_inexact(result) else loss
+        )
+        if (error > allowed).any() and floats and (is_inexact(result) or kind != "ties"):
+            few_roundings = 32 * max(torch.finfo(tensor.dtype).eps for tensor in floats)
+            noises = noises or _noises(exact, values, expected, tolerance or min(relative / 2, few_roundings))
+            most = _JUMP_AT_A_TIE * max(scale, size.max().item()) if kind == "ties" else torch.inf
+            allowed = allowed + 3 * noises[position].to(result.device).clamp(max=most)
+        if (wrong := (error > allowed) | error.isinf()).any():
+            return _of_elements(position, found, wanted, wrong, allowed)
+    return None

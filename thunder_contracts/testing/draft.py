@@ -69,7 +69,7 @@ def draft_contract(op: Any, /, *args: Any, **kwargs: Any) -> Contract:
         subject.learn_outputs(first.results)
         evidence = _Evidence(subject, base, first)
         evidence.written.update(run(base, True).changed)
-        for slot, case in subject.progress(list(subject.singles(base)), "Probing"):
+        for slot, case in subject.singles(base):
             if not (slot in evidence.written and evidence.layout(slot, case).overlaps_itself()):
                 evidence.add([slot], case, run(case))
 

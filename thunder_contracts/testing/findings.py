@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import textwrap
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import combinations
 from typing import Any, NamedTuple
@@ -11,12 +10,14 @@ from typing import Any, NamedTuple
 from thunder.core.dtypes import to_torch_dtype
 from thunder.core.proxies import TensorProxy
 from thunder.core.pytree import tree_iter
+from torch import Tensor
 
 from thunder_contracts.fixups.observation import Seen
 from thunder_contracts.fixups.verification import broken_promise
 from thunder_contracts.ir.proxies import static_shape
 from thunder_contracts.plan.call import Call
 from thunder_contracts.plan.conditions import not_captured_because
+from thunder_contracts.testing.comparison import Mismatch
 from thunder_contracts.testing.layouts import as_layout, far_apart
 from thunder_contracts.testing.memory import Case
 from thunder_contracts.testing.sandbox import Sandbox
@@ -24,13 +25,34 @@ from thunder_contracts.testing.subject import Subject
 from thunder_contracts.testing.trial import Outcome
 
 
+class Element(NamedTuple):
+    """One wrong element of what a plain call gives, from which a test can be written.
+
+    Attributes:
+        values: The tensors of the call.
+        mismatch: Where it is, and what it should be.
+        slot: The argument that has it, or whose gradient does. With None, it is in a result.
+        leaves: For a gradient, the slots that need one.
+        incoming: For a gradient, those of the results, by position.
+    """
+
+    values: Sequence[Tensor]
+    mismatch: Mismatch
+    slot: int | None
+    leaves: Sequence[int] = ()
+    incoming: Mapping[int, Tensor] = {}
+
+
 class Finding(NamedTuple):
-    """A problem, the layouts that show it, and what else it takes."""
+    """A problem, the layouts that show it, and what else it takes. `probe` is what has found it."""
 
     case: Case
     problem: str
     condition: str = ""
     traceback: str = ""
+    element: Element | None = None
+    advice: str = ""
+    probe: Any = None
 
 
 @dataclass(frozen=True)
@@ -48,6 +70,9 @@ class Examination:
     def ask(self, method: str, *payload: Any) -> Outcome:
         return self.sandbox.ask(self.index, method, *payload)
 
+    def refuses(self, values: Sequence[Tensor]) -> bool:
+        return any(refusal(values) for refusal in self.sandbox.examples[self.index].refusals)
+
     def under(self, contract: Any) -> Examination:
         return replace(self, call=self.subject.call(contract))
 
@@ -64,8 +89,7 @@ class Examination:
         ]
         when = ", and ".join(filter(None, (*culprits, finding.condition))) or "every tensor is dense"
         raised = finding.traceback and f"\n\n{finding.traceback}\n"
-        lines = textwrap.indent(subject.reproducer(self.call, finding.case), "    ")
-        return f"When {when}, {finding.problem}. {raised}To reproduce:\n\n{lines}"
+        return f"When {when}, {finding.problem}. {finding.advice}{raised}"
 
 
 def on_layouts(examination: Examination, mixes_only: int | None = None) -> Iterator[Finding]:
@@ -83,7 +107,7 @@ def on_layouts(examination: Examination, mixes_only: int | None = None) -> Itera
         for case in allowed
         if case == dense or not any(as_layout(case[slot], 1).overlaps_itself() for slot in examination.kept)
     ]
-    for case in subject.progress(keeping, "Checking"):
+    for case in keeping:
         if finding := finding_on(case):
             # Put back each tensor's dense layout, and failing that its offset, as long as the fault stays.
             for slot, base in enumerate(dense):

@@ -5,79 +5,193 @@ from __future__ import annotations
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any
+from itertools import combinations
+from typing import Any, NamedTuple
 
 import thunder
 import torch
 from torch import Tensor
 
 from thunder_contracts._compat import autodiff as _autodiff
-from thunder_contracts.fixups.observation import are_close
+from thunder_contracts.fixups.observation import are_close, bits_of
 from thunder_contracts.testing.calling import Bound, leaves_of
-from thunder_contracts.testing.comparison import against_reference, is_inexact
-from thunder_contracts.testing.findings import Examination, Finding
+from thunder_contracts.testing.comparison import Mismatch, against_reference, is_inexact, on_hard_values
+from thunder_contracts.testing.findings import Element, Examination, Finding
 from thunder_contracts.testing.subject import Subject
+from thunder_contracts.testing.values import other_values, variants_of, varied
 from thunder_contracts.transform import ContractTransform
 
-_RETAINED = "backward runs a second time"
+
+class Backward(NamedTuple):
+    """One way to differentiate a call.
+
+    Attributes:
+        said: What sets it apart, for the message.
+        leaves: The slots that need a gradient.
+        used: The positions, among the results that can have a gradient, of those that get one.
+        incoming: Makes a result's gradient from random values.
+        before: What comes between forward and backward: "backward" for a first one, or "call" for another call.
+    """
+
+    said: str
+    leaves: Sequence[int]
+    used: Sequence[int]
+    incoming: Callable[[Tensor], Tensor] = Tensor.clone
+    before: str = ""
 
 
-def in_gradients(examination: Examination, reference: Callable[..., Any], tolerance: float | None) -> Iterator[Finding]:
-    subject, dense = examination.subject, examination.dense
-    slots = [slot for slot, example in enumerate(subject.examples) if example.requires_grad]
-    slots = slots or [s for s, t in enumerate(subject.examples) if is_inexact(t) and s not in examination.call.written]
-    if not slots or (kernel := _differentiable(subject)) is None:
-        return
-    ours, theirs = (partial(_forward, subject.bound(function), slots) for function in (kernel, reference))
-    values = [example.detach() for example in subject.examples]
-    try:
-        outputs = theirs(values)[1]
-    except RuntimeError:
-        return  # The reference has no gradient to compare with.
-    try:
-        is_random = not all(map(are_close, ours(values)[1], ours(values, seed=1)[1]))
-    except Exception:
-        is_random = False
-        if subject.is_plain and not any(example.requires_grad for example in subject.examples):
-            return  # It takes no tensors that require gradients, and nobody said that it should.
-    if is_random:
-        return  # Its draws need not be the reference's.
-    generator, count = torch.Generator().manual_seed(0), len(values)
-    seeds = [torch.randn(out.shape, generator=generator).to(out) for out in outputs]
+def _transposed(tensor: Tensor) -> Tensor:
+    order = list(reversed(range(tensor.ndim)))
+    return tensor.permute(order).clone(memory_format=torch.contiguous_format).permute(order)
 
-    def gradients(forward: Callable[..., Any], given: Sequence[Tensor], again: bool = False) -> list[Tensor]:
-        leaves, results = forward(given[:count])
-        pairs = [(out, seed) for out, seed, its in zip(results, given[count:], outputs) if its.requires_grad]
-        if not pairs or not all(out.requires_grad for out, _ in pairs):
-            return []
-        ends, starts = [out for out, _ in pairs], [seed.to(out.dtype) for out, seed in pairs]
-        if again:
-            torch.autograd.grad(
-                ends, leaves, list(map(Tensor.clone, starts)), retain_graph=True, materialize_grads=True
-            )
-        return list(torch.autograd.grad(ends, leaves, starts, materialize_grads=True))
 
-    for condition, lay_out in (
-        ("", Tensor.clone),
-        ("the incoming gradient is transposed", _transposed),
-        (_RETAINED, Tensor.clone),
-    ):
-        given = list(map(lay_out, seeds))
+_INCOMING: dict[str, Callable[[Tensor], Tensor]] = {
+    "transposed": _transposed,
+    "expanded, as that of a sum is": lambda seed: seed.new_full((), 1.5).expand(seed.shape),
+    "zero": torch.zeros_like,
+}
+
+
+class Gradients:
+    """The gradients of one example. If there are none to compare, `leaves` is empty."""
+
+    def __init__(self, examination: Examination, reference: Callable[..., Any], tolerance: float | None) -> None:
+        subject, examples = examination.subject, examination.subject.examples
+        self._examination, self._tolerance = examination, tolerance
+        self._values = [example.detach() for example in examples]
+        asked = [slot for slot, example in enumerate(examples) if example.requires_grad]
+        self.leaves = asked or [
+            s for s, t in enumerate(examples) if is_inexact(t) and s not in examination.call.written
+        ]
+        if not self.leaves or (kernel := _differentiable(subject)) is None:
+            self.leaves = []
+            return
+        self._ours, self._theirs = subject.bound(kernel), subject.bound(reference)
         try:
-            actual = gradients(ours, [*values, *given], again=condition == _RETAINED)
+            self._outputs = _forward(self._theirs, self.leaves, self._values)[1]
+        except RuntimeError:  # The reference has no gradient to compare with.
+            self.leaves = []
+            return
+        self._plain = Backward("", self.leaves, [at for at, out in enumerate(self._outputs) if out.requires_grad])
+        generator = torch.Generator().manual_seed(0)
+        self._seeds = [torch.randn(out.shape, generator=generator).to(out) for out in self._outputs]
+        try:  # A random kernel's draws need not be the reference's.
+            runs = (_forward(self._ours, self.leaves, self._values, seed)[1] for seed in (0, 1))
+            is_comparable = all(map(are_close, *runs))
+        except Exception:  # A function may take no tensors that require gradients, if nobody said that it should.
+            is_comparable = bool(asked) or not subject.is_plain
+        self.leaves = self.leaves if is_comparable else []
+
+    def ways(self, thoroughly: bool) -> Iterator[Backward]:
+        if not self.leaves:
+            return
+        plain, labels = self._plain, self._examination.subject.labels
+        yield plain
+        for said, make in list(_INCOMING.items())[: None if thoroughly else 1]:
+            yield plain._replace(said=f"the incoming gradient is {said}", incoming=make)
+        yield plain._replace(said="backward runs a second time", before="backward")
+        if thoroughly:
+            yield plain._replace(said="another call comes between forward and backward", before="call")
+            for leaves in _subsets(self.leaves):
+                names = " and ".join(f"`{labels[slot]}`" for slot in leaves)
+                yield plain._replace(said=f"only {names} need{'s' * (len(leaves) == 1)} a gradient", leaves=leaves)
+            for used in _subsets(plain.used):
+                yield plain._replace(said=f"backward starts only from output {' and '.join(map(str, used))}", used=used)
+
+    def in_a_way(self, way: Backward) -> Iterator[Finding]:
+        def judge(actual: list[Tensor], reference: Any, given: list[Tensor]) -> Mismatch | None:
+            return against_reference(actual, reference, given, self._tolerance)
+
+        return self._findings(way, self._values, judge)
+
+    def on_values(self, slot: int, number: int) -> Iterator[Finding]:
+        """Yield what goes wrong with one variant of an argument, unless the reference's own results have a NaN."""
+        values = [varied(value, number) if at == slot else value for at, value in enumerate(self._values)]
+        variant = variants_of(values[slot])[number]
+        if not self.leaves or self._examination.refuses(values):
+            return
+        try:
+            results = _forward(self._theirs, self.leaves, values)[1]
+            usual = self._gradients(self._theirs, self._plain, [*self._values, *self._seeds])
+        except Exception:
+            return
+        if variant.kind == "nan" or any(r.isnan().any() or r.shape != s.shape for r, s in zip(results, self._seeds)):
+            return
+        # A gradient that is 0 in theory is what is left of terms that cancel, and those grow with the inputs.
+        growth = max(1.0, _largest(values[slot]) / (_largest(self._values[slot]) or 1.0))
+        epsilon = max(torch.finfo(value.dtype).eps for value in self._seeds)
+        slack = max(8 * torch.finfo(torch.float32).eps, 2 * epsilon * (variant.kind != "small")) * growth
+
+        def judge(actual: list[Tensor], reference: Any, given: list[Tensor]) -> Mismatch | None:
+            found = on_hard_values(actual, reference, given, self._tolerance, variant.kind, usual, slack)
+            if found and slot in self.leaves:
+                summed = partial(_summed_over_ties, self.leaves.index(slot), values[slot])
+                arguments = given, self._tolerance, variant.kind, usual, slack
+                return on_hard_values(summed(actual), lambda v: summed(reference(v)), *arguments) and found
+            return found
+
+        yield from self._findings(self._plain, values, judge)
+
+    def _findings(self, way: Backward, values: list[Tensor], judge: Callable[..., Any]) -> Iterator[Finding]:
+        dense, labels = self._examination.dense, self._examination.subject.labels
+        seeds, incoming = ([way.incoming(seed) for seed in self._seeds] for _ in range(2))
+        try:
+            actual = self._gradients(self._ours, way, [*values, *incoming])
         except Exception as error:
             if "no autograd formula" not in str(error):
                 yield Finding(
-                    dense, f"differentiating it raised {type(error).__name__}", condition, traceback.format_exc()
+                    dense, f"differentiating it raised {type(error).__name__}", way.said, traceback.format_exc()
                 )
             return
-        if found := actual and against_reference(actual, partial(gradients, theirs), [*values, *seeds], tolerance):
-            problem = f"the gradient of `{subject.labels[slots[found[0]]]}` differs from the reference's: it {found[1]}"
-            yield Finding(dense, problem, condition)
-        if not all(map(torch.equal, given, seeds)):
-            yield Finding(
-                dense, "its backward changed the incoming gradient, which `destroys` does not name", condition
-            )
+        reference = partial(self._gradients, self._theirs, way._replace(before=""))
+        if actual and (found := judge(actual, reference, [*values, *seeds])):
+            slot = way.leaves[found.position]
+            is_plain = not way.before and way.incoming is Tensor.clone and found.index is not None
+            starts = {at: seeds[at] for at in way.used if self._reaches(way, at)}
+            element = Element(values, found, slot, way.leaves, starts) if is_plain else None
+            problem = f"the gradient of `{labels[slot]}` differs from the reference's: it {found.said}"
+            yield Finding(dense, problem, way.said, element=element)
+        if not all(torch.equal(bits_of(a), bits_of(b)) for a, b in zip(incoming, seeds)):
+            yield Finding(dense, "its backward changed the incoming gradient, which `destroys` does not name", way.said)
+
+    def _reaches(self, way: Backward, position: int) -> bool:
+        return bool(_forward(self._theirs, way.leaves, self._values)[1][position].requires_grad)
+
+    def _gradients(self, function: Bound, way: Backward, given: Sequence[Tensor]) -> list[Tensor]:
+        """Return the gradients for some values, and after them the incoming gradients. A kernel may have none."""
+        values, incoming = given[: len(self._values)], given[len(self._values) :]
+        used = way.used if way.leaves == self.leaves else [at for at in way.used if self._reaches(way, at)]
+        leaves, results = _forward(function, way.leaves, values)
+        self._examination.sandbox.progress.show()
+        if not used or not all(at < len(results) and results[at].requires_grad for at in used):
+            return []
+        ends, starts = [results[at] for at in used], [incoming[at].to(results[at].dtype) for at in used]
+        if way.before == "backward":
+            torch.autograd.grad(ends, leaves, list(map(Tensor.clone, starts)), retain_graph=True, allow_unused=True)
+        if way.before == "call":
+            others = [v if at in self._examination.kept else other_values(v) for at, v in enumerate(values)]
+            _forward(function, way.leaves, values if self._examination.refuses(others) else others)
+        return list(torch.autograd.grad(ends, leaves, starts, materialize_grads=True))
+
+
+def _subsets(items: Sequence[int]) -> Iterator[list[int]]:
+    """Yield each part of `items`, or for many of them, each one alone and each left out."""
+    counts = range(1, len(items)) if len(items) <= 4 else (1, len(items) - 1)
+    return (list(chosen) for count in counts for chosen in combinations(items, count))
+
+
+def _largest(tensor: Tensor) -> float:
+    return tensor.double().nan_to_num(0, 0, 0).abs().max().item()
+
+
+def _summed_over_ties(position: int, value: Tensor, gradients: list[Tensor]) -> list[Tensor]:
+    """Give equal elements the mean of their gradients. A maximum may share its gradient among them in any way."""
+    _, groups, counts = value.double().flatten().unique(return_inverse=True, return_counts=True)
+    gradient = gradients[position]
+    means = (
+        counts.new_zeros(counts.shape, dtype=torch.float64).index_add(0, groups, gradient.double().flatten()) / counts
+    )
+    return [*gradients[:position], means[groups].view(gradient.shape).to(gradient.dtype), *gradients[position + 1 :]]
 
 
 def _differentiable(subject: Subject) -> Callable[..., Any] | None:
@@ -86,8 +200,9 @@ def _differentiable(subject: Subject) -> Callable[..., Any] | None:
     symbol, function = subject.bsym.sym, subject.overload or subject.bsym.sym
     if not _autodiff.has_own_grad_rule(symbol):
         return None
+    transform = ContractTransform(cuda_graphs=False)
     return thunder.jit(
-        lambda *args, **kwargs: function(*args, **kwargs), executors=[symbol.executor], transforms=[ContractTransform()]
+        lambda *args, **kwargs: function(*args, **kwargs), executors=[symbol.executor], transforms=[transform]
     )
 
 
@@ -100,8 +215,3 @@ def _forward(
         torch.manual_seed(seed)
         results = leaves_of(function([tensor.clone() for tensor in tensors]))
     return [tensors[slot] for slot in slots], [r for r in results if isinstance(r, Tensor) and is_inexact(r)]
-
-
-def _transposed(tensor: Tensor) -> Tensor:
-    order = list(reversed(range(tensor.ndim)))
-    return tensor.permute(order).clone(memory_format=torch.contiguous_format).permute(order)

@@ -2,25 +2,33 @@
 
 from __future__ import annotations
 
-import math
+import logging
+import textwrap
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from thunder_contracts.contracts.contract import Contract
 from thunder_contracts.contracts.registry import contract_of, load_plugins
 from thunder_contracts.contracts.schemas import library_contract
 from thunder_contracts.errors import ContractError
 from thunder_contracts.plan.call import Call
-from thunder_contracts.testing.check import refusal_of, untruths
-from thunder_contracts.testing.findings import Examination, Finding, lying_meta, on_layouts, past_32_bits
-from thunder_contracts.testing.gradients import in_gradients
+from thunder_contracts.testing.check import refusal_of
+from thunder_contracts.testing.findings import Examination, Finding
+from thunder_contracts.testing.probes import Depth, Probes, Terms
+from thunder_contracts.testing.rerun import as_a_test
 from thunder_contracts.testing.sandbox import Sandbox
 from thunder_contracts.testing.sizes import Axes
 from thunder_contracts.testing.subject import Subject
 
-_LAYOUTS_AT_OTHER_SIZES = 2
+logger = logging.getLogger("thunder_contracts")
+
+SLOWEST_CALL = 0.2
+"""A size is passed over if a call would take more seconds, unless the example is nearly as slow."""
+_SLOWEST_FOR_VALUES, _MOST_FOR_VALUES = 0.02, 1 << 18
+"""Other values are tried at another size only if a call takes at most these seconds, on at most these elements."""
+_SIZES_FOR_VALUES = (17, 1025)
+"""Part of a block, and several blocks."""
 
 
 def check_kernel(
@@ -32,21 +40,25 @@ def check_kernel(
     vary: Mapping[str, str] | None = None,
     keep: str | Collection[str] = (),
     tolerance: float | None = None,
+    exclude: str | Mapping[str, str] | None = None,
 ) -> None:
-    """Run `op` on each example, on other layouts and at other sizes, and raise at the first fault.
+    """Run `op` on each example, on other layouts, sizes and values, and after other calls. Raise at the first fault.
 
     Args:
         op: An executor's symbol, a `torch.library` operator, or a plain function. Without a contract it must take every
             layout.
         examples: Each is a tuple of arguments.
-        reference: A function of the same arguments that is known to be right. It may return fewer results.
+        reference: A function of the same arguments that is known to be right. It may return fewer results. Other values
+            and gradients are tried only with one.
         vary: For some arguments, a name for each axis that may take other sizes, and `_` for one that may not. Axes
             with equal names change together.
         keep: The arguments whose values must come from the example in their order, such as labels.
         tolerance: The relative error to allow, if the dtypes do not tell, as for a kernel that uses TF32.
+        exclude: The kinds of value that are outside the kernel's domain, for all arguments or by argument: "negative",
+            "large_mean", "large", "small", "zeros", "ties", "infinite", "nan" or "repeats".
 
     Raises:
-        ContractError: For a fault. The message has the kernel's traceback, and lines that reproduce the call.
+        ContractError: For a fault. The message has the kernel's traceback, and a test that fails on a small input.
     """
     if (
         not isinstance(examples, (list, tuple))
@@ -54,40 +66,100 @@ def check_kernel(
         or not all(isinstance(e, (list, tuple)) for e in examples)
     ):
         raise ContractError("check_kernel takes a list of examples, each a tuple of arguments, such as [(x, weight)].")
-    check_calls(op, [(args, {}) for args in examples], reference, vary, keep, tolerance)
+    check_calls(op, [(args, {}) for args in examples], Terms(reference, vary or {}, keep, tolerance, exclude or {}))
 
 
-def check_calls(
-    op: Any,
-    calls: Sequence[tuple[Sequence[Any], dict[str, Any]]],
-    reference: Callable[..., Any] | None = None,
-    vary: Mapping[str, str] | None = None,
-    keep: str | Collection[str] = (),
-    tolerance: float | None = None,
-) -> None:
+class _Item(NamedTuple):
+    """An example, or one of its other sizes. That is the item at `origin`, with a `change`."""
+
+    said: str
+    subject: Subject
+    origin: int
+    change: Mapping[str, int]
+
+
+def check_calls(op: Any, calls: Sequence[tuple[Sequence[Any], dict[str, Any]]], terms: Terms) -> None:
     """`check_kernel`, for examples that have keywords too."""
     load_plugins()
-    work: list[tuple[str, Subject, Call, Axes | None]] = []
-    for number, (args, kwargs) in enumerate(calls):
-        subject = Subject(op, args, kwargs)
-        if refused := refusal_of(subject, call := _call_of(subject)):
+    items = [_Item(f"example {at}", Subject(op, *call), at, {}) for at, call in enumerate(calls)]
+    for said, subject, origin, _ in list(items):
+        if refused := refusal_of(subject, _call_of(subject)):
             raise refused
-        axes = Axes(subject, vary or {}, keep.split() if isinstance(keep, str) else keep)
-        kept = axes.kept
-        work.append((f"example {number}", subject, call, axes))
-        for said, other in axes.resized():
-            if not refusal_of(other, call := _call_of(other)):
-                work.append((f"example {number}, where {said}", other, call, None))
-    work.sort(key=lambda item: item[3] is None)
-    layouts = [subject.dense(call) for _, subject, call, _ in work]
-    given = [subject.example(call, dense, reference, tolerance) for (_, subject, call, _), dense in zip(work, layouts)]
-    with closing(Sandbox(name := work[0][1].bsym.sym.name, given)) as sandbox:
-        for index, (said, subject, call, its_axes) in enumerate(work):
-            examination = Examination(subject, call, layouts[index], sandbox, index, kept)
-            for finding in _faults(examination, its_axes, reference, tolerance):
-                if finding.problem == "the reference raised" and its_axes is None:
-                    break  # It knows no answer at that size.
-                raise ContractError(f"{name} is at fault on {said}. {examination.describe(finding)}")
+        for change, other in Axes(subject, terms.vary, terms.kept_names).resized():
+            if not refusal_of(other, _call_of(other)):
+                items.append(_Item(f"{said}, where {_text_of(change)}", other, origin, change))
+    with closing(_sandbox_for([item.subject for item in items], terms)) as sandbox:
+        fault = next(_faults(items, sandbox, terms), None)
+    if fault:
+        item, probes, finding = fault
+        shrunk, finding = _shrunk(probes, finding, terms)
+        test = textwrap.indent(as_a_test(shrunk.examination.subject, finding, terms._asdict()), "    ")
+        sizes = {name: size for name, size in shrunk.axes.sizes.items() if size != probes.axes.sizes[name]}
+        smaller = f"It shows too where {_text_of(sizes)}. " if sizes else ""
+        described = shrunk.examination.describe(finding)
+        raise ContractError(f"{sandbox.name} is at fault on {item.said}. {smaller}{described}To reproduce:\n\n{test}")
+
+
+def _faults(items: Sequence[_Item], sandbox: Sandbox, terms: Terms) -> Iterator[tuple[_Item, Probes, Finding]]:
+    too_slow, examples = [], {}
+    for index, item in enumerate(items):
+        seconds, limit = _estimate(items, index, sandbox), max(SLOWEST_CALL, 2 * sandbox.seconds.get(item.origin, 0))
+        if seconds > limit:
+            too_slow.append(_text_of(item.change))
+            continue
+        sandbox.progress.begin(item.said)
+        probes = _probes(item.subject, sandbox, index, terms)
+        is_quick = seconds <= _SLOWEST_FOR_VALUES and item.subject.size <= _MOST_FOR_VALUES
+        has_values = is_quick and len(item.change) == 1 and max(item.change.values()) in _SIZES_FOR_VALUES
+        depth = Depth.ALL if not item.change else Depth.VALUES if has_values else Depth.LEAST
+        for finding in probes.findings(depth):
+            yield item, probes, finding
+        examples.setdefault(item.origin, probes)
+        for origin in {0, item.origin}:
+            for finding in examples[origin].after(item.said):
+                yield items[origin], examples[origin], finding
+    if too_slow:
+        logger.warning("%s is too slow here to be tried where %s.", sandbox.name, ", or ".join(too_slow))
+
+
+def _estimate(items: Sequence[_Item], index: int, sandbox: Sandbox) -> float:
+    """Return the seconds of a call, from the nearest smaller size of the same axes that has been timed."""
+    item = items[index]
+    timed = [
+        at
+        for at, other in enumerate(items[:index])
+        if at in sandbox.seconds
+        and other.origin == item.origin
+        and (at == item.origin or other.change.keys() == item.change.keys())
+    ]
+    nearest = max(timed, key=lambda at: items[at].subject.size, default=None)
+    return 0 if nearest is None else sandbox.seconds[nearest] * item.subject.size / max(items[nearest].subject.size, 1)
+
+
+def _shrunk(probes: Probes, finding: Finding, terms: Terms) -> tuple[Probes, Finding]:
+    """Give each axis that may vary the smallest size at which the same probe still finds the same."""
+    for name in list(probes.axes.sizes) if finding.probe else ():
+        smaller = [other for other in probes.axes.shrunk(name) if not refusal_of(other, _call_of(other))]
+        with closing(_sandbox_for([probes.examination.subject, *smaller], terms)) as sandbox:
+            for index, subject in enumerate(smaller, 1):
+                sandbox.progress.begin(f"a smaller `{name}`")
+                if again := (tried := _probes(subject, sandbox, index, terms)).repeat(finding):
+                    probes, finding = tried, again
+                    break
+    return probes, finding
+
+
+def _sandbox_for(subjects: Sequence[Subject], terms: Terms) -> Sandbox:
+    calls = map(_call_of, subjects)
+    given = [s.example(call, s.dense(call), terms.reference, terms.tolerance) for s, call in zip(subjects, calls)]
+    return Sandbox(subjects[0].bsym.sym.name, given)
+
+
+def _probes(subject: Subject, sandbox: Sandbox, index: int, terms: Terms) -> Probes:
+    axes = Axes(subject, terms.vary, terms.kept_names)
+    return Probes(
+        Examination(subject, _call_of(subject), sandbox.examples[index].dense, sandbox, index, axes.kept), axes, terms
+    )
 
 
 def _call_of(subject: Subject) -> Call:
@@ -96,47 +168,5 @@ def _call_of(subject: Subject) -> Call:
     return subject.call(declared or (library_contract(subject.overload) if subject.overload else Contract("", None)))
 
 
-def _faults(
-    examination: Examination, axes: Axes | None, reference: Callable[..., Any] | None, tolerance: float | None
-) -> Iterator[Finding]:
-    """Yield the faults on one example. `axes` is None at another size, where fewer layouts are tried."""
-    expected = examination.ask("reference") if reference else None
-    if expected and expected.problem == "the reference raised":
-        yield Finding(examination.dense, expected.problem, "", expected.traceback)
-    first, contract = examination.ask("run", examination.dense), examination.call.contract
-    assert contract is not None
-    # With no contract, it may write what the reference does, or else what it always does.
-    if not contract.executor:
-        labels = (
-            examination.subject.labels[slot]
-            for slot in (first if not expected or expected.problem else expected).changed
-        )
-        examination = examination.under(replace(contract, writes=tuple(label.partition("[")[0] for label in labels)))
-    yield from examination.found(replace(first, results=[]))
-    if not examination.subject.is_plain:
-        yield from lying_meta(examination, first.results)
-    yield from examination.found(examination.ask("outputs"))
-    if expected:
-        yield from examination.found(replace(expected, changed=[]))
-    yield from untruths(examination, bool(reference)) if axes else on_layouts(examination, _LAYOUTS_AT_OTHER_SIZES)
-    if reference:
-        yield from in_gradients(examination, reference, tolerance)
-    if axes and axes.sizes:
-        yield from past_32_bits(examination, [slot for slot, names in enumerate(axes.names) if any(names)])
-        yield from _when_huge(examination, axes)
-
-
-def _when_huge(examination: Examination, axes: Axes) -> Iterator[Finding]:
-    """Repeat the example along the first varying axis of its largest tensor, unless the contract may forbid it."""
-    examples, call = examination.subject.examples, examination.call
-    largest = max(
-        (slot for slot, names in enumerate(axes.names) if any(names)), key=lambda s: math.prod(examples[s].shape)
-    )
-    name = next(filter(None, axes.names[largest]))
-    has_limits = any(d.need.offset_limits for d in call.demands) or (
-        call.contract and (call.contract.refuses or call.contract.declines)
-    )
-    if not has_limits and all(names.count(name) <= 1 for names in axes.names):
-        along = [names.index(name) if name in names else None for names in axes.names]
-        condition = f"it is repeated along `{name}` to over 2**31 elements, which `indexable_with` would rule out"
-        yield from examination.found(examination.ask("repeated", along), condition)
+def _text_of(sizes: Mapping[str, int]) -> str:
+    return " and ".join(f"`{name}` is {size}" for name, size in sizes.items())

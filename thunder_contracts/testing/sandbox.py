@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import faulthandler
 import io
+import math
 import multiprocessing
 import subprocess
 import sys
-import time
 from importlib import import_module
 from multiprocessing.connection import Connection
 from types import ModuleType
@@ -22,11 +22,13 @@ from thunder_contracts._compat import torch as _torch
 from thunder_contracts.errors import ContractError
 from thunder_contracts.fixups import observation
 from thunder_contracts.fixups.observation import Seen
-from thunder_contracts.testing import calling, comparison, memory, trial
+from thunder_contracts.progress import Tally
+from thunder_contracts.testing import calling, comparison, memory, sequences, trial, values, worker
+from thunder_contracts.testing.comparison import Mismatch
 from thunder_contracts.testing.trial import Example, Outcome
 
 HANG_SECONDS = 60
-"""The limit for a kernel's first run, in which it may compile. Later runs get 20 times what that one took."""
+"""The limit for a call of a new kind, in which a kernel may compile. It grows to 20 times the slowest call so far."""
 _SHORTEST_PATIENCE = 10
 _START_SECONDS = 300
 
@@ -40,34 +42,58 @@ serve(connection, *setup)
 
 
 class Sandbox:
+    """Runs trials on some examples.
+
+    Attributes:
+        seconds: For each example that has run, the time of the kernel's quickest call.
+    """
+
     def __init__(self, name: str, examples: list[Example]) -> None:
-        self._name, self._examples = name, examples
+        self.name, self.examples, self.progress = name, examples, Tally(f"Checking {name}")
+        self.seconds: dict[int, float] = {}
         self._on_gpu = any(map(_uses_cuda, examples))
         self._process: Any = None
-        self._patience: dict[tuple[int, str], float] = {}
+        self._asked: set[tuple[int, str]] = set()
+        self._slowest = 0.0
 
     def ask(self, index: int, method: str, *payload: Any) -> Outcome:
-        """Run a method of `Trials` on one of the examples."""
+        """Run a method of `Trials` on one of the examples. A trial may take any time, as long as each call ends."""
         if self._process is None:
             self._start()
-            self._patience.clear()
-        patience, start = self._patience.get((index, method), HANG_SECONDS), time.monotonic()
+            self._asked.clear()
+        least = min(HANG_SECONDS, _SHORTEST_PATIENCE) if (index, method) in self._asked else HANG_SECONDS
+        self._asked.add((index, method))
         try:
             self._connection.send((index, method, _plain(payload)))
-            if not self._connection.poll(patience):
-                self.close()
-                return Outcome(f"it hung for {patience:.0f} seconds")
-            (problem, results, *rest), usable = self._connection.recv()
+            while self._answers_within(patience := max(least, 20 * self._slowest)):
+                if isinstance(answer := self._connection.recv(), tuple):
+                    return self._outcome(*answer)
+                if answer is not None:
+                    self._slowest = max(self._slowest, answer)
+                    self.seconds[index] = min(self.seconds.get(index, answer), answer)
+            problem = f"it hung for {patience:.0f} seconds"
         except (EOFError, ConnectionError):
-            self.close()
-            return Outcome("it crashed its process")
-        taken = time.monotonic() - start
-        self._patience.setdefault((index, method), min(HANG_SECONDS, max(_SHORTEST_PATIENCE, 20 * taken)))
+            problem = "it crashed its process"
+        self.close()
+        return Outcome(problem)
+
+    def _answers_within(self, seconds: float) -> bool:
+        for _ in range(math.ceil(seconds)):
+            self.progress.show()
+            if self._connection.poll(1):
+                return True
+        return False
+
+    def _outcome(self, plain: tuple[Any, ...], usable: bool) -> Outcome:
         if not usable:
             self.close()
-        return Outcome(problem, [seen and Seen(*seen) for seen in results], *rest)
+        problem, results, changed, traceback, mismatch = plain
+        return Outcome(
+            problem, [seen and Seen(*seen) for seen in results], changed, traceback, mismatch and Mismatch(*mismatch)
+        )
 
     def close(self) -> None:
+        self.progress.clear()
         if self._process is not None:
             self._process.kill()
             self._process.wait() if self._on_gpu else self._process.join()
@@ -83,7 +109,7 @@ class Sandbox:
                 self._process = subprocess.Popen(command, pass_fds=[theirs.fileno()])
             else:
                 self._process = multiprocessing.get_context("fork").Process(
-                    target=_forked, args=(theirs, self._examples)
+                    target=_forked, args=(theirs, self.examples)
                 )
                 self._process.start()
         try:
@@ -95,22 +121,17 @@ class Sandbox:
         except (EOFError, ConnectionError):
             pass
         self.close()
-        raise ContractError(f"The process that tests {self._name} did not start. Its error output says why.")
+        raise ContractError(f"The process that tests {self.name} did not start. Its error output says why.")
 
     def _pickled(self) -> bytes:
         stream = io.BytesIO()
-        for module in (
-            trial,
-            calling,
-            comparison,
-            memory,
-            observation,
-        ):  # By value, so that the process need not import Thunder.
+        # By value, so that the process need not import Thunder.
+        for module in (worker, sequences, trial, calling, comparison, memory, values, observation):
             cloudpickle.register_pickle_by_value(module)
         try:
-            _Pickler(stream).dump((trial.serve, self._examples))
+            _Pickler(stream).dump((worker.serve, self.examples))
         except Exception as error:
-            raise ContractError(f"{self._name} cannot be sent to the process that tests it: {error}") from error
+            raise ContractError(f"{self.name} cannot be sent to the process that tests it: {error}") from error
         return stream.getvalue()
 
 
@@ -126,7 +147,7 @@ def _plain(value: Any) -> Any:
 def _forked(connection: Connection, examples: list[Example]) -> None:
     torch.set_num_threads(1)  # The parent's thread pool does not exist here.
     faulthandler.disable()
-    trial.serve(connection, examples)
+    worker.serve(connection, examples)
 
 
 class _Pickler(cloudpickle.Pickler):

@@ -13,6 +13,7 @@ from thunder_contracts.testing.subject import Subject
 
 SIZES = (1, 3, 17, 65, 129, 257, 1025, 4097)
 """One, odd ones, and one past each usual size of a block."""
+_SMALLER = sorted({2, 4, 5, 8, 9, 16, 32, 33, *SIZES})
 _PAST_A_GRID = 65537
 _MOST_ELEMENTS = 1 << 22
 
@@ -24,9 +25,9 @@ class Axes:
         self._subject = subject
         self.names: list[list[str | None]] = [[None] * example.ndim for example in subject.examples]
         self.sizes: dict[str, int] = {}
-        self.kept = {slot for argument in keep for slot in self._slots(argument, "keep")}
+        self.kept = {slot for argument in keep for slot in self.slots(argument, "keep")}
         for arguments, spec in vary.items():
-            for slot in (slot for argument in arguments.split() for slot in self._slots(argument, "vary")):
+            for slot in (slot for argument in arguments.split() for slot in self.slots(argument, "vary")):
                 label, shape, names = subject.labels[slot], subject.examples[slot].shape, spec.split()
                 if len(names) != len(shape):
                     raise ContractError(f"`vary` names {len(names)} axes of `{label}`, which has shape {tuple(shape)}.")
@@ -35,7 +36,7 @@ class Axes:
                     if name != "_" and self.sizes.setdefault(name, size) != size:
                         raise ContractError(f"In `vary`, `{name}` stands for both {self.sizes[name]} and {size}.")
 
-    def _slots(self, argument: str, keyword: str) -> tuple[int, ...]:
+    def slots(self, argument: str, keyword: str) -> tuple[int, ...]:
         arguments = self._subject.call(None).arguments
         if argument not in arguments.names:
             raise ContractError(
@@ -43,7 +44,7 @@ class Axes:
             )
         return arguments.slots(argument)
 
-    def resized(self) -> Iterator[tuple[str, Subject]]:
+    def resized(self) -> Iterator[tuple[dict[str, int], Subject]]:
         """Yield the example at each other size of each name, and then at an odd size of them all."""
         examples = self._subject.examples
         if not all(example.numel() for example in examples):
@@ -60,8 +61,17 @@ class Axes:
                 for names, example in zip(self.names, self._subject.examples)
             ]
             if sizes != self.sizes and max(map(math.prod, shapes)) <= _MOST_ELEMENTS and self._keeps_indices(change):
-                said = " and ".join(f"`{name}` is {size}" for name, size in change.items())
-                yield said, self._subject.with_tensors(list(map(self._values, range(len(shapes)), shapes)))
+                yield change, self._subject.with_tensors(list(map(self._values, range(len(shapes)), shapes)))
+
+    def shrunk(self, name: str) -> Iterator[Subject]:
+        """Yield the example's first elements along the axes of one name, fewest first."""
+        for size in (size for size in _SMALLER if size < self.sizes[name] and self._keeps_indices({name: size})):
+            parts = (
+                example.detach()[tuple(slice(size if its == name else None) for its in names)].clone()
+                for example, names in zip(self._subject.examples, self.names)
+            )
+            needs = (example.requires_grad for example in self._subject.examples)
+            yield self._subject.with_tensors(list(map(torch.Tensor.requires_grad_, parts, needs)))
 
     def _keeps_indices(self, change: Mapping[str, int]) -> bool:
         """Return whether integers that may index an axis, as labels do, are still in its range."""

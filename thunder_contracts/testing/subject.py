@@ -13,8 +13,6 @@ from itertools import count
 from typing import Any
 
 import torch
-from rich.console import Console
-from rich.progress import track
 from thunder.core.devices import to_device
 from thunder.core.dtypes import to_dtype
 from thunder.core.proxies import TensorProxy
@@ -157,29 +155,38 @@ class Subject:
         for _ in range(MIXES):
             yield tuple(random_placement(rng, base.shape, e.itemsize) for base, e in zip(dense, self.examples))
 
-    def progress(self, items: Sequence[Any], what: str) -> Iterator[Any]:
-        # A refreshing thread could hold a lock when the sandbox forks.
-        description = f"{what} {self.bsym.sym.name}"
-        console = Console(stderr=True)
-        yield from track(
-            items, description, auto_refresh=False, transient=True, console=console, disable=not console.is_terminal
-        )
+    @property
+    def size(self) -> int:
+        return max(example.numel() for example in self.examples)
+
+    @property
+    def identifier(self) -> str:
+        return re.sub(r"\W+", "_", self.bsym.sym.name)
+
+    @property
+    def variables(self) -> list[str]:
+        """A name in Python for each tensor."""
+        return [re.sub(r"\W+", "_", label).strip("_") for label in self.labels]
+
+    def named_arguments(self) -> tuple[Sequence[Any], dict[str, Any]]:
+        """Return the arguments, with what prints as its variable in place of each tensor."""
+        return self.bound(lambda *args, **kwargs: (args, kwargs))(list(map(_Name, self.variables)))
+
+    def arguments_text(self) -> str:
+        args, kwargs = self.named_arguments()
+        return ", ".join([*map(repr, args), *(f"{key}={value!r}" for key, value in kwargs.items())])
 
     def reproducer(self, call: Call, case: Case) -> str:
         """Return lines that make tensors with those layouts and run the kernel on them."""
-        names = [re.sub(r"\W+", "_", label).strip("_") for label in self.labels]
-        lines = []
+        names, lines = self.variables, []
         for name, (shape, strides, offset), example, device in zip(names, case, self.examples, self.devices(call)):
             size = offset + 2 * max(as_layout(Placement(shape, strides), 1).span, math.prod(shape))
             fill = f"randn({size}" if example.is_floating_point() else f"randint(2, ({size},)"
             memory = f'torch.{fill}, dtype={example.dtype}, device="{device}")'
             lines.append(f"{name} = {memory}.as_strided({shape}, {strides}, {offset})")
-        args, kwargs = self.bound(lambda *args, **kwargs: (args, kwargs))(list(map(_Name, names)))
-        arguments = ", ".join([*map(repr, args), *(f"{key}={value!r}" for key, value in kwargs.items())])
         function = getattr(self.body, "__name__", "")
-        return "\n".join(
-            [*lines, f"result = {function if function.isidentifier() else self.bsym.sym.name}({arguments})"]
-        )
+        function = function if function.isidentifier() else self.bsym.sym.name
+        return "\n".join([*lines, f"result = {function}({self.arguments_text()})"])
 
 
 class _Name(str):

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import random
+import time
 import traceback
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from dataclasses import astuple, dataclass, field
-from functools import partial
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy
@@ -16,7 +17,7 @@ from torch import Tensor
 
 from thunder_contracts.fixups.observation import Seen, are_close, bits_of, observe
 from thunder_contracts.testing.calling import Bound, copies_of, leaves_of
-from thunder_contracts.testing.comparison import against_reference, difference, is_inexact
+from thunder_contracts.testing.comparison import Mismatch, against_reference, difference, is_inexact, on_hard_values
 from thunder_contracts.testing.memory import (
     Allocations,
     Case,
@@ -27,9 +28,11 @@ from thunder_contracts.testing.memory import (
     span_of,
     write,
 )
+from thunder_contracts.testing.values import variants_of, varied
 
 DRAWS = 32
 """How many runs of a random kernel are averaged."""
+NO_ANSWER = "the reference raised"
 _PAST_32_BITS = 2**31 + 2**24
 
 
@@ -54,13 +57,14 @@ class Outcome:
     results: list[Seen | None] = field(default_factory=list)
     changed: list[int] = field(default_factory=list)
     traceback: str = ""
+    mismatch: Mismatch | None = None
 
 
 class Trials:
-    """Each public method is one kind of trial."""
+    """Each public method is one kind of trial. `on_call` gets the seconds of each call, or None for the reference's."""
 
-    def __init__(self, example: Example) -> None:
-        self._example, self._dense = example, example.dense
+    def __init__(self, example: Example, on_call: Callable[[float | None], None]) -> None:
+        self._example, self._dense, self._on_call = example, example.dense, on_call
         self._values = [value.to(device) for value, device in zip(example.values, example.devices)]
 
     def run(self, case: Sequence[Any], requires_grad: bool = False) -> Outcome:
@@ -69,7 +73,7 @@ class Trials:
         placed = list(map(place, self._values, case, self._example.pinned))
         tensors = [tensor.detach().requires_grad_(requires_grad and is_inexact(tensor)) for tensor, _ in placed]
         values, before = copies_of(tensors), [bits_of(memory) for _, memory in placed]
-        if any(refusal(tensors) for refusal in self._example.refusals):
+        if self._is_refused(tensors):
             return Outcome()
         results = self._call(tensors)
         outcome = Outcome(results=[observe(result, tensors) for result in results], changed=_changed(tensors, values))
@@ -99,7 +103,7 @@ class Trials:
 
         try:
             apart = partial(effects, self._example.kernel, shared=False)
-            expected = None if any(refusal(values) for refusal in self._example.refusals) else apart(values)
+            expected = None if self._is_refused(values) else apart(values)
         except Exception:
             expected = None  # The one's values do not suit the other.
         if expected is None:
@@ -134,26 +138,42 @@ class Trials:
 
     def reference(self) -> Outcome:
         """Compare with the reference, for as many outputs as that has. `changed` is what the reference writes."""
-        function = self._example.reference
+        return self._beside_the_reference(self._values, None)
+
+    def on_values(self, slot: int, number: int) -> Outcome:
+        """Compare with the reference on one variant of an argument, if the reference takes that."""
+        values = [varied(value, number) if at == slot else value for at, value in enumerate(self._values)]
+        if self._is_refused(values) or self._draws:
+            return Outcome()
+        outcome = self._beside_the_reference(values, variants_of(values[slot])[number].kind)
+        return Outcome() if outcome.problem == NO_ANSWER else outcome
+
+    def _beside_the_reference(self, values: Sequence[Tensor], kind: str | None) -> Outcome:
+        function, tolerance = self._example.reference, self._example.tolerance
         try:
-            tensors = self._placed(self._values, self._dense)
+            tensors = self._placed(values, self._dense)
             values, count = copies_of(tensors), len(copies_of(self._call(tensors, function=function)))
         except Exception:
-            return Outcome("the reference raised", traceback=traceback.format_exc())
+            return Outcome(NO_ANSWER, traceback=traceback.format_exc())
         written = _changed(tensors, values)
 
         def effects(function: Bound | None, values: Sequence[Tensor], seed: int = 0) -> list[Tensor]:
             tensors = self._placed(values, self._dense)
             return [*(tensors[slot] for slot in written), *copies_of(self._call(tensors, seed, function))[:count]]
 
-        actual = effects(None, values)
+        actual, right = effects(None, values), partial(effects, function)
         if len(actual) < len(written) + count:
             return Outcome(f"it returns {len(actual) - len(written)} results, and the reference {count}")
-        found = against_reference(actual, partial(effects, function), values, self._example.tolerance)
-        if not found or self._is_noise(partial(effects, None, values), values, partial(effects, function, values)):
+        if kind:
+            slack = 8 * torch.finfo(torch.float32).eps * (kind != "small")
+            found = on_hard_values(actual, right, values, tolerance, kind, right(self._values), slack)
+        else:
+            found = against_reference(actual, right, values, tolerance)
+        if not found or self._is_noise(partial(effects, None, values), values, partial(right, values)):
             return Outcome(changed=written)
-        what = f"output {found[0] - len(written)}" if found[0] >= len(written) else "an argument that it writes"
-        return Outcome(f"{what} differs from the reference's: it {found[1]}")
+        position = found.position - len(written)
+        what = f"output {position}" if position >= 0 else "an argument that it writes"
+        return Outcome(f"{what} differs from the reference's: it {found.said}", changed=written, mismatch=found)
 
     def far_apart(self, slot: int, placement: Sequence[Any]) -> Outcome:
         """Run with one tensor spread past 32-bit offsets, if there is the memory."""
@@ -196,7 +216,7 @@ class Trials:
 
     def unpinned(self, slot: int) -> Outcome:
         pinned = [is_pinned and other != slot for other, is_pinned in enumerate(self._example.pinned)]
-        return Trials(self._example._replace(pinned=pinned)).run(self._dense)
+        return Trials(self._example._replace(pinned=pinned), self._on_call).run(self._dense)
 
     def replay(self) -> Outcome:
         """Capture the kernel in a CUDA graph, and compare a replay on other values with a plain run."""
@@ -229,11 +249,22 @@ class Trials:
         random.seed(seed)
         numpy.random.seed(seed)
         torch.manual_seed(seed)
+        start = time.perf_counter()
         with around or nullcontext():
             results = leaves_of((function or self._example.kernel)(tensors))
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()
+        self._on_call(
+            time.perf_counter() - start if (function or self._example.kernel) is self._example.kernel else None
+        )
         return results
+
+    def _is_refused(self, values: Sequence[Tensor]) -> bool:
+        return any(refusal(values) for refusal in self._example.refusals)
+
+    @cached_property
+    def _draws(self) -> bool:
+        return self._is_random(self._values)
 
     def _kept(self, results: Sequence[Any], tensors: Sequence[Tensor]) -> list[Tensor]:
         """Return the results, and the arguments as they are left, but for scratch."""
@@ -277,21 +308,3 @@ def _changed(tensors: Sequence[Tensor], values: Sequence[Tensor]) -> list[int]:
 
 def _has_room(like: Tensor, size: int) -> bool:
     return not like.is_cuda or torch.cuda.mem_get_info(like.device)[0] > size
-
-
-def serve(connection: Any, examples: Sequence[Example]) -> None:
-    """Answer each request on `connection`. After an exception, say whether CUDA still works."""
-    torch.use_deterministic_algorithms(True, warn_only=True)  # Uninitialised results are filled, so they compare equal.
-    torch.set_grad_enabled(False)
-    trials = list(map(Trials, examples))
-    connection.send("ready")
-    while True:
-        index, method, payload = connection.recv()
-        try:
-            outcome, usable = getattr(trials[index], method)(*payload), True
-        except Exception as error:
-            problem = f"it raised {type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
-            outcome = Outcome(problem, traceback=traceback.format_exc())
-            usable = method != "replay" and "CUDA" not in str(error) and "cudnn" not in str(error).lower()
-        outcome.results = [seen and tuple(seen) for seen in outcome.results]
-        connection.send((astuple(outcome), usable))

@@ -25,7 +25,17 @@ def _is_integer(number: Any) -> bool:
 
 def _divided(a: Any, b: Any) -> Any:
     """Thunder rounds a quotient of integers towards zero."""
-    return (a // b if a >= 0 and b > 0 else math.trunc(int(a) / int(b))) if _is_integer(a) and _is_integer(b) else a / b
+    if not (_is_integer(a) and _is_integer(b)):
+        return a / b
+    return _sign(a) * _sign(b) * ((a * _sign(a)) // (b * _sign(b)))
+
+
+def _remainder(a: Any, b: Any) -> Any:
+    return a - b * _divided(a, b) if _is_integer(a) and _is_integer(b) else math.fmod(a, b)
+
+
+def _sign(number: Any) -> int:
+    return 1 if number >= 0 else -1
 
 
 def _converted(a: Any, kind: type) -> Any:
@@ -38,7 +48,7 @@ _FUNCTIONS: dict[PrimIDs, Callable[..., Any]] = {
     PrimIDs.CONVERT_ELEMENT_TYPE: _converted,
     PrimIDs.DIV: _divided,
     PrimIDs.FLOOR: math.floor,
-    PrimIDs.FMOD: lambda a, b: a % b if a >= 0 and b > 0 else math.fmod(a, b),
+    PrimIDs.FMOD: lambda a, b: a % b if a >= 0 and b > 0 else _remainder(a, b),
     PrimIDs.MAXIMUM: torch.sym_max,
     PrimIDs.MINIMUM: torch.sym_min,
     PrimIDs.REMAINDER: operator.mod,

@@ -6,6 +6,7 @@ runs each call on fake tensors, which adds the guards that Dynamo would have.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -32,7 +33,7 @@ from thunder_contracts.ir.proxies import tensors_in
 from thunder_contracts.ir.sizes import Policy, Symbols, evaluated, if_undecided, is_size, symbolic, varies
 from thunder_contracts.ir.symbols import inherit
 from thunder_contracts.semantics import trust
-from thunder_contracts.semantics.decompositions import attention_of_any_size
+from thunder_contracts.semantics.decompositions import attention_of_any_size, batch_norm_of_any_size
 from thunder_contracts.semantics.leave_to_torch import traced_in_torch
 from thunder_contracts.semantics.symbolic import numbers
 from thunder_contracts.semantics.symbolic.inputs import Inputs
@@ -67,7 +68,7 @@ def with_guarded_sizes(trace: TraceCtx, state: TraceState) -> TraceCtx:
 _FORMULAS: dict[Any, Callable[..., Any]] = {
     symbol: partial(attention_of_any_size, symbol)
     for symbol in (ltorch.scaled_dot_product_attention, with_float32_mask)
-}
+} | {ltorch.batch_norm: batch_norm_of_any_size}
 
 
 class _Retracing:
@@ -92,6 +93,9 @@ class _Retracing:
             return []
         if numbers.is_arithmetic(bsym) and not any(isinstance(operand, Proxy) for operand in operands):
             self._bind(bsym.output, numbers.computed(bsym, operands))
+            return []
+        if bsym.sym.name == "numel":
+            self._bind(bsym.output, math.prod(map(symbolic, _thunder.shape_of(operands[0]))))
             return []
         bsyms, result = self._traced(bsym)
         self._bind(bsym.output, result)
@@ -122,7 +126,8 @@ class _Retracing:
     def _traced(self, bsym: BoundSymbol) -> tuple[list[BoundSymbol], Any]:
         """Use Thunder's formula where it takes the sizes, or else torch, or else fix those that the formula reads."""
         formula, in_torch = _FORMULAS.get(bsym.sym, bsym.sym), None
-        if not numbers.is_arithmetic(bsym) and bsym.sym.executor is None:
+        # Only by its name is `as_strided` known to need eager's strides.
+        if not numbers.is_arithmetic(bsym) and bsym.sym.executor is None and bsym.sym.name != "as_strided":
             with suppress(ContractError):
                 in_torch = self._attempt(bsym, partial(traced_in_torch, bsym, self._gradients), "guard")
         with suppress(Exception):  # Thunder has no one kind for a call that it cannot take.

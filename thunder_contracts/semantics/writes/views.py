@@ -16,6 +16,7 @@ from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts.ir import in_torch
 from thunder_contracts.ir.primitives import primitives
 from thunder_contracts.ir.proxies import static_shape, tensors_in
+from thunder_contracts.ir.sizes import varies
 from thunder_contracts.ir.strides import always_views_as
 from thunder_contracts.semantics.writes.probed_views import Selection, probed_views, select
 
@@ -45,7 +46,12 @@ MAY_COPY = (*_RESHAPES, "contiguous", "resolve_conj", "resolve_neg")
 """These return a view or a copy, depending on their argument's strides."""
 _REINTERPRET = ("as_strided", "conj", "adjoint", "imag", "real", "unfold", "view_as_complex", "view_as_real")
 _UNLISTED_BY_THUNDER = ("conj", "dsplit", "moveaxis", "ravel", "resolve_conj", "resolve_neg")
-_SELECTION = "selection"
+_ON_ANY_SIZES = """
+    chunk data detach diagonal expand getitem movedim narrow permute select split squeeze t transpose unbind unfold
+    unsqueeze
+    """
+"""Where one of these gives a view at one size, it does at all."""
+_SELECTION, _IN_TORCH = "selection", "in_torch"
 
 
 @dataclass(frozen=True)
@@ -117,7 +123,7 @@ class View:
             PrimIDs.SQUEEZE,
         )
         in_order = self.name in (*MAY_COPY, "detach") or all(p.sym.id in keeping for p in primitives(self.bsym))
-        return in_order and math.prod(static_shape(self.tensor)) == math.prod(static_shape(self.base))
+        return in_order and math.prod(_thunder.shape_of(self.tensor)) == math.prod(_thunder.shape_of(self.base))
 
 
 @dataclass(frozen=True)
@@ -145,10 +151,51 @@ class ProbedView(View):
         return (view := select(base, *self.selection)).is_contiguous() and view.numel() == base.numel()
 
 
+class TorchView(View):
+    """A view that torch takes, because its sizes vary. Its call has no other tensor than the base, which is first."""
+
+    @property
+    def base(self) -> TensorProxy:
+        return self.bsym.args[1]
+
+    @property
+    def name(self) -> str:
+        return _IN_TORCH
+
+    @property
+    def arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        return (self.bsym.args[0], *self.bsym.args[2:]), {}
+
+    @property
+    def is_detached(self) -> bool:
+        return _name_in_torch(self.bsym) in ("data", "detach") or super().is_detached
+
+    @property
+    def picks_elements(self) -> bool:
+        return _name_in_torch(self.bsym) not in ("expand", "unfold")
+
+    @property
+    def only_reshapes(self) -> bool:
+        return False
+
+
+def _name_in_torch(bsym: BoundSymbol) -> str:
+    return bsym.args[0].name.strip("_")
+
+
+def _is_torchs_view(bsym: BoundSymbol) -> bool:
+    if not (call := in_torch.call_of(bsym)) or _name_in_torch(bsym) not in _ON_ANY_SIZES.split():
+        return False
+    is_of_first = all(output.view_of == 0 for output in call.outputs) and not list(tensors_in(bsym.args[2:]))
+    return is_of_first and varies(bsym.args[1:])
+
+
 def views_of(bsym: BoundSymbol) -> Iterator[View]:
     """Yield each output of one of Thunder's symbols that is a view in eager, or is one on some strides."""
     if bsym.sym.executor is None and bsym.args and isinstance(bsym.args[0], TensorProxy) and _returns_views(bsym):
         yield from (View(bsym, index) for index, _ in enumerate(tensors_in(bsym.output)))
+    elif _is_torchs_view(bsym):
+        yield from (TorchView(bsym, index) for index, _ in enumerate(tensors_in(bsym.output)))
     elif bsym.sym.executor is None or in_torch.call_of(bsym):
         yield from (ProbedView(bsym, *found) for found in probed_views(bsym))
 
@@ -175,7 +222,10 @@ def take_view(base: torch.Tensor, name: str, index: int, args: Sequence[Any], kw
         return base[args[0]]
     if name == _SELECTION:
         return select(base, *args)
-    method = getattr(torch.Tensor, name, None)
-    function = method if callable(method) else getattr(torch, name)
-    result = function(base, *(_thunder.to_torch(arg) for arg in args if arg is not None), **kwargs)
+    if name == _IN_TORCH:
+        result = args[0].function(base, *args[1:])
+    else:
+        method = getattr(torch.Tensor, name, None)
+        function = method if callable(method) else getattr(torch, name)
+        result = function(base, *(_thunder.to_torch(arg) for arg in args if arg is not None), **kwargs)
     return result if isinstance(result, torch.Tensor) else result[index]

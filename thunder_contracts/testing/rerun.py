@@ -1,0 +1,130 @@
+"""Write a finding as a test that fails."""
+
+from __future__ import annotations
+
+import ast
+import inspect
+import math
+import sys
+import tempfile
+import textwrap
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import reduce
+from typing import Any
+
+import torch
+from thunder.core.symbol import Symbol
+from torch import Tensor
+
+from thunder_contracts._compat import torch as _torch
+from thunder_contracts.testing.findings import Element, Finding
+from thunder_contracts.testing.subject import Subject
+
+_MOST_TO_PRINT = 256
+"""A tensor with more elements is saved to a temporary file, which the test loads."""
+
+
+def as_a_test(subject: Subject, finding: Finding, keywords: Mapping[str, Any]) -> str:
+    """Return a test of one element of a result or, if no plain call shows the fault, one that checks again."""
+    imports, element = {"import torch": None}, finding.element
+    if element and not (element.leaves and isinstance(subject.op, Symbol)):
+        body = _on_one_element(subject, element, imports)
+    else:
+        body = _checking_again(subject, keywords, imports)
+    return "\n".join([*imports, "", "", f"def test_{subject.identifier}():", textwrap.indent("\n".join(body), "    ")])
+
+
+def _on_one_element(subject: Subject, element: Element, imports: dict[str, None]) -> list[str]:
+    kernel = subject.function if isinstance(subject.op, Symbol) else subject.op
+    lines, mismatch = _definitions(subject, element.values, element.leaves), element.mismatch
+    call = f"{_expression(kernel, 'kernel', imports)}({subject.arguments_text()})"
+    lines += [f"results = {call}", "results = [results] if torch.is_tensor(results) else results"]
+    if element.slot is None:
+        lines.append(f"found = results[{mismatch.position}]")
+    elif element.leaves:
+        ends = ", ".join(f"results[{position}]" for position in element.incoming)
+        lines.append(f"incoming = [{', '.join(map(_literal, element.incoming.values()))}]")
+        leaf = subject.variables[element.slot]
+        lines.append(f"(found,) = torch.autograd.grad([{ends}], {leaf}, incoming, materialize_grads=True)")
+    else:
+        lines.append(f"found = {subject.variables[element.slot]}")
+    if math.isnan(mismatch.wanted):
+        return [*lines, "assert not found.isfinite().all()"]
+    index = list(mismatch.index) if mismatch.index else ""
+    return [*lines, f"assert abs(found{index}.item() - {mismatch.wanted!r}) <= {mismatch.allowed:.3g}"]
+
+
+def _checking_again(subject: Subject, keywords: Mapping[str, Any], imports: dict[str, None]) -> list[str]:
+    imports["from thunder_contracts.testing import check_kernel"] = None
+    leaves = [slot for slot, example in enumerate(subject.examples) if example.requires_grad]
+    kernel, (args, kwargs) = _expression(subject.op, "kernel", imports), subject.named_arguments()
+    if kwargs:
+        kernel = f"lambda {', '.join(subject.variables)}: {kernel}({subject.arguments_text()})"
+    given = (
+        f", {name}={_expression(value, name, imports) if callable(value) else repr(value)}"
+        for name, value in keywords.items()
+        if value
+    )
+    example = f"({', '.join(subject.variables)},)" if kwargs else repr(tuple(args))
+    return [*_definitions(subject, subject.examples, leaves), f"check_kernel({kernel}, [{example}]{''.join(given)})"]
+
+
+def _definitions(subject: Subject, values: Sequence[Tensor], leaves: Sequence[int]) -> list[str]:
+    return [
+        f"{name} = {_literal(value)}{'.requires_grad_()' * (slot in leaves)}"
+        for slot, (name, value) in enumerate(zip(subject.variables, values))
+    ]
+
+
+def _literal(tensor: Tensor) -> str:
+    if not 0 < tensor.numel() <= _MOST_TO_PRINT or tensor.is_complex():
+        with tempfile.NamedTemporaryFile(prefix="finding-", suffix=".pt", delete=False) as file:
+            torch.save(tensor.detach().clone(), file)
+        return f"torch.load({file.name!r})"
+    digits = 17 if tensor.itemsize == 8 else 9
+
+    def text(item: Any) -> str:
+        if isinstance(item, list):
+            return f"[{', '.join(map(text, item))}]"
+        if not isinstance(item, float):
+            return repr(item)
+        return f"{item:.{digits}g}".replace("inf", "torch.inf").replace("nan", "torch.nan")
+
+    device = "" if tensor.is_cpu else f', device="{tensor.device}"'
+    line = f"torch.tensor({text(tensor.tolist())}, dtype={tensor.dtype}{device})"
+    return textwrap.fill(line, 100, subsequent_indent="    ", break_on_hyphens=False, break_long_words=False)
+
+
+def _expression(function: Any, role: str, imports: dict[str, None]) -> str:
+    """Return what names `function`, and add its import. One that cannot be imported must be in scope."""
+    if overload := _torch.overload_of(function):
+        return f"torch.ops.{overload}"
+    name = getattr(function, "name", None) or getattr(function, "__name__", role)
+    for path in ("torch.nn.functional", "torch", "torch.Tensor"):
+        if getattr(reduce(getattr, path.split(".")[1:], torch), name, None) is function:
+            return f"{path}.{name}"
+    owner = getattr(function, "__self__", None)
+    if isinstance(owner, type):  # The `apply` of an `autograd.Function`.
+        return f"{_expression(owner, role, imports)}.{name}"
+    for module in [getattr(function, "__module__", None), *(list(sys.modules) if isinstance(function, Symbol) else ())]:
+        for variable, value in list(getattr(sys.modules.get(module or ""), "__dict__", {}).items()):
+            if value is function:
+                imports |= {} if module == "__main__" else {f"from {module} import {variable}": None}
+                return variable
+    return name if name.isidentifier() else _source_of_lambda(function, imports) or role
+
+
+def _source_of_lambda(function: Callable[..., Any], imports: dict[str, None]) -> str | None:
+    with suppress(OSError, TypeError, SyntaxError):
+        code, lines = function.__code__, inspect.findsource(function)[0]
+        nodes = ast.walk(ast.parse("".join(lines)))
+        found = [node for node in nodes if isinstance(node, ast.Lambda) and node.lineno == code.co_firstlineno]
+        if len(found) == 1 and not function.__closure__:
+            for name, value in inspect.getclosurevars(function).globals.items():
+                if inspect.ismodule(value):
+                    imports[f"import {value.__name__}" + f" as {name}" * (name != value.__name__)] = None
+                elif function.__module__ != "__main__":
+                    imports[f"from {function.__module__} import {name}"] = None
+            return f"({ast.unparse(found[0])})"
+    return None
