@@ -195,6 +195,16 @@ def test_a_finding_says_how_to_put_its_values_outside_the_domain():
     check(exclude="negative large_mean")
 
 
+def test_a_cache_that_leaves_out_a_float_is_found():
+    def kernel(x, scale):
+        return x.detach() * scales.setdefault(x.dtype, scale)
+
+    scales, example = {}, (torch.randn(3, 4), 0.5)
+    with pytest.raises(ContractError, match=r"(?s)where `scale` is 0.375.*check_kernel\(kernel, \[\(x, 0.5\)\]"):
+        check_kernel(kernel, [example], reference=torch.mul)
+    check_kernel(kernel, [example], reference=torch.mul, keep="scale")
+
+
 def test_a_slow_kernel_gets_smaller_sizes_and_is_not_called_hung(monkeypatch, caplog, capsys):
     def slow(x):
         assert len(x) < 100

@@ -46,6 +46,7 @@ register(
     own("with_gradient", gives=alias_of(0)),
     own("store", gives=fresh, writes=0, capture=_STORE_CAPTURE),
     own("view", gives=_view_gives, capture=_VIEW_CAPTURE, is_idle=always),
+    own("part", gives=alias_of(0)),
     own("eager_strides", needs={0: as_in_eager}, gives=alias_of(0), capture=_FOLLOWS_EAGER),
     own("convolution_backward", gives=fresh),
 )

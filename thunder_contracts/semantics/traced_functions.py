@@ -118,6 +118,7 @@ REPLACEMENTS: dict[Callable[..., Any], Callable[..., Any]] = {
     torch.atleast_2d: partial(_at_least, ltorch.atleast_2d),
     torch.atleast_3d: partial(_at_least, ltorch.atleast_3d),
     torch.cat: _cat,
+    torch.numel: lambda input: input.numel(),
     torch.nn.functional.interpolate: _interpolate,
     torch.nn.functional.nll_loss: _nll_loss,
     torch.nn.functional.scaled_dot_product_attention: _attention,

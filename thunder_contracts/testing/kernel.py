@@ -26,9 +26,9 @@ logger = logging.getLogger("thunder_contracts")
 SLOWEST_CALL = 0.2
 """A size is passed over if a call would take more seconds, unless the example is nearly as slow."""
 _SLOWEST_FOR_VALUES, _MOST_FOR_VALUES = 0.02, 1 << 18
-"""Other values are tried at another size only if a call takes at most these seconds, on at most these elements."""
-_SIZES_FOR_VALUES = (17, 1025)
-"""Part of a block, and several blocks."""
+"""Other values are tried at another size only up to these seconds, or twice the example's, and these elements."""
+_LEAST_FOR_VALUES = (17, 1025)
+"""They are tried at the first size of each axis from each of these: part of a block, and several blocks."""
 
 
 def check_kernel(
@@ -52,7 +52,8 @@ def check_kernel(
             and gradients are tried only with one.
         vary: For some arguments, a name for each axis that may take other sizes, and `_` for one that may not. Axes
             with equal names change together.
-        keep: The arguments whose values must come from the example in their order, such as labels.
+        keep: The arguments whose values must come from the example in their order, such as labels, and the floats
+            that must stay.
         tolerance: The relative error to allow, if the dtypes do not tell, as for a kernel that uses TF32.
         exclude: The kinds of value that are outside the kernel's domain, for all arguments or by argument: "negative",
             "large_mean", "large", "small", "zeros", "ties", "infinite", "nan" or "repeats".
@@ -70,7 +71,7 @@ def check_kernel(
 
 
 class _Item(NamedTuple):
-    """An example, or one of its other sizes. That is the item at `origin`, with a `change`."""
+    """An example, or one with another float, or a `change` of sizes. The example itself is the item at `origin`."""
 
     said: str
     subject: Subject
@@ -85,13 +86,20 @@ def check_calls(op: Any, calls: Sequence[tuple[Sequence[Any], dict[str, Any]]], 
     for said, subject, origin, _ in list(items):
         if refused := refusal_of(subject, _call_of(subject)):
             raise refused
-        for change, other in Axes(subject, terms.vary, terms.kept_names).resized():
-            if not refusal_of(other, _call_of(other)):
-                items.append(_Item(f"{said}, where {_text_of(change)}", other, origin, change))
+        floats = subject.with_other_floats(terms.kept_names) if terms.reference else ()
+        others = [_Item(f"{said}, where {change}", other, origin, {}) for change, other in floats]
+        resized = Axes(subject, terms.vary, terms.kept_names).resized()
+        others += [_Item(f"{said}, where {_text_of(change)}", other, origin, change) for change, other in resized]
+        items += [other for other in others if not refusal_of(other.subject, _call_of(other.subject))]
     with closing(_sandbox_for([item.subject for item in items], terms)) as sandbox:
         fault = next(_faults(items, sandbox, terms), None)
     if fault:
         item, probes, finding = fault
+        if item.subject is not items[item.origin].subject and not item.change:  # It may take the earlier call to show.
+            probes, finding = (
+                _probes(items[item.origin].subject, sandbox, item.origin, terms),
+                finding._replace(element=None, probe=None),
+            )
         shrunk, finding = _shrunk(probes, finding, terms)
         test = textwrap.indent(as_a_test(shrunk.examination.subject, finding, terms._asdict()), "    ")
         sizes = {name: size for name, size in shrunk.axes.sizes.items() if size != probes.axes.sizes[name]}
@@ -101,19 +109,23 @@ def check_calls(op: Any, calls: Sequence[tuple[Sequence[Any], dict[str, Any]]], 
 
 
 def _faults(items: Sequence[_Item], sandbox: Sandbox, terms: Terms) -> Iterator[tuple[_Item, Probes, Finding]]:
-    too_slow, examples = [], {}
+    too_slow, examples, had_values = [], {}, set[object]()
     for index, item in enumerate(items):
-        seconds, limit = _estimate(items, index, sandbox), max(SLOWEST_CALL, 2 * sandbox.seconds.get(item.origin, 0))
-        if seconds > limit:
+        seconds, usual = _estimate(items, index, sandbox), sandbox.seconds.get(item.origin, 0)
+        if seconds > max(SLOWEST_CALL, 2 * usual):
             too_slow.append(_text_of(item.change))
             continue
         sandbox.progress.begin(item.said)
         probes = _probes(item.subject, sandbox, index, terms)
-        is_quick = seconds <= _SLOWEST_FOR_VALUES and item.subject.size <= _MOST_FOR_VALUES
-        has_values = is_quick and len(item.change) == 1 and max(item.change.values()) in _SIZES_FOR_VALUES
-        depth = Depth.ALL if not item.change else Depth.VALUES if has_values else Depth.LEAST
+        is_quick = seconds <= max(_SLOWEST_FOR_VALUES, 2 * usual) and item.subject.size <= _MOST_FOR_VALUES
+        stages = {
+            (item.origin, n, least) for n, size in item.change.items() for least in _LEAST_FOR_VALUES if size >= least
+        }
+        has_values = is_quick and not stages <= had_values
+        depth = Depth.ALL if index == item.origin else Depth.VALUES if has_values else Depth.LEAST
         for finding in probes.findings(depth):
             yield item, probes, finding
+        had_values |= stages if has_values and probes.has_answer else set()
         examples.setdefault(item.origin, probes)
         for origin in {0, item.origin}:
             for finding in examples[origin].after(item.said):

@@ -65,6 +65,10 @@ class Probes:
         found = next(earlier.probe(self), None)
         return found._replace(probe=earlier.probe) if found and _gist(found) == _gist(earlier) else None
 
+    @property
+    def has_answer(self) -> bool:
+        return self._expected.problem != NO_ANSWER
+
     def after(self, other: str) -> Iterator[Finding]:
         return self.examination.found(self.examination.ask("again"), f"it is called again after {other}")
 
@@ -73,7 +77,7 @@ class Probes:
         examination, contract = self.examination, self.examination.call.contract
         assert contract is not None
         self._expected = examination.ask("reference") if self._terms.reference else Outcome()
-        if self._expected.problem == NO_ANSWER:
+        if not self.has_answer:
             return False
         self._first = examination.ask("run", examination.dense)
         if (

@@ -11,8 +11,8 @@ from thunder_contracts.errors import ContractError, suggest
 from thunder_contracts.testing.comparison import is_inexact
 from thunder_contracts.testing.subject import Subject
 
-SIZES = (1, 3, 17, 65, 129, 257, 1025, 4097)
-"""One, odd ones, and one past each usual size of a block."""
+SIZES = (1, 3, 6, 17, 40, 65, 129, 257, 1025, 4097)
+"""One, odd ones, one past each usual size of a block, and for axes that must be even, two that are no power of two."""
 _SMALLER = sorted({2, 4, 5, 8, 9, 16, 32, 33, *SIZES})
 _PAST_A_GRID = 65537
 _MOST_ELEMENTS = 1 << 22

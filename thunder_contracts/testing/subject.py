@@ -6,7 +6,7 @@ import inspect
 import math
 import random
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import count
@@ -74,6 +74,15 @@ class Subject:
 
     def with_tensors(self, tensors: Sequence[torch.Tensor]) -> Subject:
         return self.bound(lambda *args, **kwargs: Subject(self.op, args, kwargs))(tensors)
+
+    def with_other_floats(self, kept: Collection[str]) -> Iterator[tuple[str, Subject]]:
+        """Yield the example with a smaller value for each float, such as a scale, which a cache may have left out."""
+        bound = _thunder.signature_of(self.bsym.sym).bind(*self.args, **self.kwargs)
+        for name, value in list(bound.arguments.items()):
+            if type(value) is float and value and math.isfinite(value) and name not in kept:
+                bound.arguments[name] = 0.75 * value
+                yield f"`{name}` is {0.75 * value:g}", Subject(self.op, bound.args, bound.kwargs)
+                bound.arguments[name] = value
 
     def learn_outputs(self, results: Sequence[Seen | None]) -> None:
         """Take the outputs of a plain function from its first run, since it has no meta function."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import random
 import time
 import traceback
@@ -171,6 +172,15 @@ class Trials:
             found = against_reference(actual, right, values, tolerance)
         if not found or self._is_noise(partial(effects, None, values), values, partial(right, values)):
             return Outcome(changed=written)
+        if found.index is not None:  # A test of one element has tensors of their own, with no poison around them.
+            tensors = copies_of(values)
+            plain = [*(tensors[slot] for slot in written), *copies_of(self._call(tensors))][found.position]
+            is_right = (
+                not plain.isfinite().all()
+                if math.isnan(found.wanted)
+                else abs(plain[found.index].item() - found.wanted) <= found.allowed
+            )
+            found = Mismatch(found.position, f"{found.said}, if its tensors lie in larger ones") if is_right else found
         position = found.position - len(written)
         what = f"output {position}" if position >= 0 else "an argument that it writes"
         return Outcome(f"{what} differs from the reference's: it {found.said}", changed=written, mismatch=found)

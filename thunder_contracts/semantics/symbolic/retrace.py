@@ -6,7 +6,6 @@ runs each call on fake tensors, which adds the guards that Dynamo would have.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -33,7 +32,10 @@ from thunder_contracts.ir.proxies import tensors_in
 from thunder_contracts.ir.sizes import Policy, Symbols, evaluated, if_undecided, is_size, symbolic, varies
 from thunder_contracts.ir.symbols import inherit
 from thunder_contracts.semantics import trust
-from thunder_contracts.semantics.decompositions import attention_of_any_size, batch_norm_of_any_size
+from thunder_contracts.semantics.decompositions import (
+    attention_of_any_size,
+    batch_norm_of_any_size,
+)
 from thunder_contracts.semantics.leave_to_torch import traced_in_torch
 from thunder_contracts.semantics.symbolic import numbers
 from thunder_contracts.semantics.symbolic.inputs import Inputs
@@ -94,8 +96,7 @@ class _Retracing:
         if numbers.is_arithmetic(bsym) and not any(isinstance(operand, Proxy) for operand in operands):
             self._bind(bsym.output, numbers.computed(bsym, operands))
             return []
-        if bsym.sym.name == "numel":
-            self._bind(bsym.output, math.prod(map(symbolic, _thunder.shape_of(operands[0]))))
+        if bsym.sym.name == "numel":  # Its result is a constant, or a function that traces the product.
             return []
         bsyms, result = self._traced(bsym)
         self._bind(bsym.output, result)

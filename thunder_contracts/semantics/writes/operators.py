@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from thunder.core import dtypes
+from thunder.core import dtypes, prims
 from thunder.core.proxies import ProxyTag, TensorProxy
 from thunder.core.transforms import get_grad, put_grad, register_grad
 
@@ -35,6 +35,11 @@ def _view(base: torch.Tensor, *view: Any, **meta: Any) -> torch.Tensor:
 
 view = executor.register_operator("contract_view", meta=_view_meta, fn=_view)
 """Takes a view as eager does. No fusion can turn it into a copy."""
+
+part = executor.register_operator(
+    "contract_part", meta=lambda base, *view, shape: TensorProxy(like=base, shape=shape), fn=_view
+)
+"""The same with a gradient, for a view in which no element repeats."""
 
 store = executor.register_operator("contract_store", meta=_store_meta, fn=stores.store)
 """Writes to real memory. `protect` keeps it in order."""
@@ -73,11 +78,18 @@ def _scatter_gradient(base: TensorProxy, value: TensorProxy, *picked: Any) -> Te
     return result
 
 
+def _part_gradient(base: TensorProxy, *picked: Any, shape: Any) -> TensorProxy:
+    result = part(base, *picked, shape=shape)
+    put_grad(base, scatter(prims.full(base.shape, 0, device=base.device, dtype=base.dtype), get_grad(result), *picked))
+    return result
+
+
 def _with_gradient_gradient(value: TensorProxy, carrier: TensorProxy) -> TensorProxy:
     result = with_gradient(value, None)  # What only carries the gradient is then never computed.
     put_grad(carrier, get_grad(result))
     return result
 
 
+register_grad(part, _part_gradient)
 register_grad(scatter, _scatter_gradient)
 register_grad(with_gradient, _with_gradient_gradient)

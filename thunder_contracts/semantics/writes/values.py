@@ -7,7 +7,7 @@ from typing import Any
 
 import thunder.torch as ltorch
 import torch
-from thunder.core import dtypes, prims
+from thunder.core import prims
 from thunder.core.proxies import TensorProxy
 
 from thunder_contracts._compat import thunder as _thunder
@@ -18,7 +18,7 @@ from thunder_contracts.ir.proxies import tensors_in
 from thunder_contracts.ir.sources import source_of
 from thunder_contracts.semantics.writes import operators
 from thunder_contracts.semantics.writes.memory import Node
-from thunder_contracts.semantics.writes.views import ProbedView, TorchView, View
+from thunder_contracts.semantics.writes.views import ProbedView, TorchView
 
 
 class Values:
@@ -80,14 +80,17 @@ class Values:
         bsym = node.view.bsym
         if node.view.only_reshapes:
             return self._emit(_shaped_like, base, node.tensor)
-        if isinstance(node.view, (ProbedView, TorchView)):
+        if isinstance(view := node.view, TorchView):
+            shape = _thunder.shape_of(node.tensor)
+            return self._emit(operators.part, base, view.name, view.index, *view.arguments, shape=shape)
+        if isinstance(node.view, ProbedView):
             return self._selected(node.view, base)
         return list(tensors_in(self._emit(bsym.sym, base, *bsym.args[1:], **bsym.kwargs)))[node.view.index]
 
-    def _selected(self, view: View, base: TensorProxy) -> TensorProxy:
-        """Take a view that is no call of Thunder's on `base` alone. An index carries the gradient."""
+    def _selected(self, view: ProbedView, base: TensorProxy) -> TensorProxy:
+        """Take the view by its selection, as its call may have other arguments. An index carries the gradient."""
 
-        shape = _thunder.shape_of(view.tensor)
+        shape = view.selection.shape
 
         def of(tensor: TensorProxy) -> TensorProxy:
             picked = view.name, view.index, *view.arguments
@@ -95,8 +98,7 @@ class Values:
 
         def by_index() -> TensorProxy:
             flat = ltorch.flatten(base)
-            counting = prims.iota(flat.shape[0], start=0, step=1, device=base.device, dtype=dtypes.int64)
-            positions = ltorch.reshape(counting, base.shape)
+            positions = ltorch.reshape(ltorch.arange(flat.shape[0], device=base.device), base.shape)
             return ltorch.reshape(prims.take(flat, ltorch.flatten(of(positions)), 0), shape)
 
         return self._with_history(self._emit(of, base), self._emit(by_index))

@@ -46,11 +46,8 @@ MAY_COPY = (*_RESHAPES, "contiguous", "resolve_conj", "resolve_neg")
 """These return a view or a copy, depending on their argument's strides."""
 _REINTERPRET = ("as_strided", "conj", "adjoint", "imag", "real", "unfold", "view_as_complex", "view_as_real")
 _UNLISTED_BY_THUNDER = ("conj", "dsplit", "moveaxis", "ravel", "resolve_conj", "resolve_neg")
-_ON_ANY_SIZES = """
-    chunk data detach diagonal expand getitem movedim narrow permute select split squeeze t transpose unbind unfold
-    unsqueeze
-    """
-"""Where one of these gives a view at one size, it does at all."""
+_ON_ANY_SIZES = "chunk data detach diagonal getitem movedim narrow permute select split t transpose unbind unsqueeze"
+"""Where one of these gives a view at one size, it does at all, and no element repeats in it."""
 _SELECTION, _IN_TORCH = "selection", "in_torch"
 
 
@@ -172,7 +169,7 @@ class TorchView(View):
 
     @property
     def picks_elements(self) -> bool:
-        return _name_in_torch(self.bsym) not in ("expand", "unfold")
+        return True
 
     @property
     def only_reshapes(self) -> bool:
