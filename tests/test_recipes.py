@@ -8,6 +8,7 @@ import pytest
 import torch
 from support import relative_error
 from test_everyday import language_model
+from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
 
 from thunder_contracts import explain
@@ -45,12 +46,16 @@ def assert_trained_alike(model, runs):
 
 
 def test_trainer(device, tmp_path):
-    model, dataset = language_model(), [{"input_ids": row, "labels": row} for row in torch.randint(3, 256, (6, 128))]
+    def collator(rows):
+        ids = pad_sequence([row["input_ids"] for row in rows], batch_first=True)
+        return {"input_ids": ids, "attention_mask": (ids != 0).long(), "labels": ids.where(ids != 0, -100)}
+
+    model, dataset = language_model(), [{"input_ids": torch.randint(3, 256, (n,))} for n in (70, 128, 91, 77, 83, 65)]
     settings = {"per_device_train_batch_size": 2, "max_steps": 3, "optim": "sgd", "learning_rate": 0.1}
     settings |= {"report_to": [], "save_strategy": "no", "disable_tqdm": True, "use_cpu": device == "cpu"}
-    assert_trained_alike(
-        model, run_beside_eager(TRAINER, model, output_dir=tmp_path, settings=settings, dataset=dataset)
-    )
+    runs = run_beside_eager(TRAINER, model, output_dir=tmp_path, settings=settings, dataset=dataset, collator=collator)
+    assert explain(runs[0]["model"]).compilations[0].count == 2
+    assert_trained_alike(model, runs)
 
 
 def test_lightning(device):
@@ -65,7 +70,7 @@ def test_generate(device):
     model, prompt = language_model(use_cache=True).to(device).eval(), torch.randint(3, 256, (2, 9), device=device)
     ours, eagers = run_beside_eager(GENERATE, model, prompt=prompt)
     assert torch.equal(ours["tokens"], eagers["tokens"])
-    assert any(graph.replays for graph in explain(ours["model"]).graphs) == (device == "cuda")
+    assert explain(ours["model"]).compilations[0].count <= 5
 
 
 def test_audit(device):

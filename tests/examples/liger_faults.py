@@ -48,8 +48,8 @@ def rms_norm(x, weight):
     return owned("rms_norm", "LigerRMSNormFunction", x, weight, 1e-6)
 
 
-def dynamic_tanh(x, alpha, weight, bias):
-    return owned("dyt", "LigerDyTFunction", x, alpha, weight, bias)
+def add_and_rms_norm(x, y, weight):
+    return owned("fused_add_rms_norm", "LigerFusedAddRMSNormFunction", x, y, weight, 1e-6)
 
 
 def softmax(x):
@@ -101,7 +101,11 @@ def cases():
         ),
         layer_norm: ((x, weight, bias), lambda x, w, b: F.layer_norm(x, w.shape, w, b), AFFINE),
         rms_norm: ((x, weight), lambda x, w: F.rms_norm(x, w.shape, w, 1e-6), {**ROWS, "weight": "n"}),
-        dynamic_tanh: ((x, randn(1), weight, bias), lambda x, a, w, b: (a * x).tanh() * w + b, AFFINE),
+        add_and_rms_norm: (
+            (x, y, weight),
+            lambda x, y, w: F.rms_norm(x + y, w.shape, w, 1e-6),
+            {**pair, "weight": "n"},
+        ),
         softmax: ((x,), partial(F.softmax, dim=-1), ROWS),
         sparsemax: ((x,), eager_sparsemax, ROWS),
         relu_squared: ((x,), lambda x: x.relu().square(), ROWS),
@@ -134,10 +138,13 @@ def findings(kernel):
         exclude[name] = f"{exclude.get(name, '')} {kind}"
 
 
-def without_libdevice():
-    for module in ("group_norm", "layer_norm", "dyt", "geglu"):
-        functions = {"rsqrt": lambda x: tl.rsqrt(x), "tanh": interpreted_tanh}
-        vars(import_module(f"liger_kernel.ops.{module}")).update(functions)
+def prepare():
+    """Triton's interpreter has no `libdevice`."""
+    warnings.simplefilter("ignore")
+    if DEVICE == "cpu":
+        complete_the_interpreter()
+        for module in ("group_norm", "layer_norm", "fused_add_rms_norm", "geglu"):
+            vars(import_module(f"liger_kernel.ops.{module}")).update(rsqrt=lambda x: tl.rsqrt(x), tanh=interpreted_tanh)
 
 
 def interpreted_tanh(x):
@@ -147,10 +154,7 @@ def interpreted_tanh(x):
 
 
 if __name__ == "__main__":
-    warnings.simplefilter("ignore")
-    if DEVICE == "cpu":
-        complete_the_interpreter()
-        without_libdevice()
+    prepare()
     for kernel in cases():
         if kernel.__name__ in (sys.argv[1:] or [kernel.__name__]):
             torch.manual_seed(0)

@@ -38,3 +38,13 @@ def test_each_contract_on_the_gpu(name):
     import liger_checks
 
     liger_checks.contract_is_true_and_has_nothing_to_spare(name, limit=1)
+
+
+@pytest.mark.slow
+def test_the_checker_finds_that_the_variance_of_group_norm_cancels():
+    environment = {**os.environ, "TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
+    script = "import liger_faults as L; L.prepare(); print(next(L.findings(L.group_norm)))"
+    done = subprocess.run(
+        [sys.executable, "-c", script], env=environment, cwd=Path(__file__).parent, capture_output=True, text=True
+    )
+    assert "`x` has a large mean" in done.stdout, done.stderr[-3000:]

@@ -182,16 +182,19 @@ def test_a_draft_is_the_weakest_contract_and_its_source_declares_it(kernels, ker
 
 
 @pytest.mark.slow
-def test_the_guides_triton_kernel():
+@pytest.mark.parametrize(
+    ("page", "example", "count"), [("contracts.md", "triton_scale.py", 2), ("checking.md", "triton_training.py", 3)]
+)
+def test_the_guides_triton_kernel(page, example, count):
     """Triton's interpreter runs the real kernel on the CPU. It must be chosen before Triton is imported."""
-    guide = (Path(__file__).parents[2] / "docs" / "contracts.md").read_text()
+    guide = (Path(__file__).parents[2] / "docs" / page).read_text()
     blocks = [part.partition("```")[0] for part in guide.split("```python\n")[1:]]
-    source = (Path(thunder_contracts.__file__).parent / "examples" / "triton_scale.py").read_text()
+    source = (Path(thunder_contracts.__file__).parent / "examples" / example).read_text()
     quoted = [block for block in blocks if block in source]
-    assert len(quoted) == 2
+    assert len(quoted) == count
     script = "\n".join(block for block in blocks if block not in quoted)
     done = subprocess.run(
         [sys.executable, "-c", script], env={**os.environ, "TRITON_INTERPRET": "1"}, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr[-3000:]
-    assert "needs={'x weight': unit_stride(-1)}" in done.stdout
+    assert page == "checking.md" or "needs={'x weight': unit_stride(-1)}" in done.stdout
