@@ -19,7 +19,7 @@ from rich.progress import Progress
 
 from benchmarks import headline, render, varying
 from benchmarks.contenders import CONTENDERS, contenders_for, needs_nvfuser
-from benchmarks.processes import has_nvfuser, prepare_process
+from benchmarks.processes import has_nvfuser, hide_nvfuser
 from benchmarks.race import WORKLOADS, race
 
 PARTS = ("workloads", "varying", "models", "memory", "graphs", "prices", "planning")
@@ -156,5 +156,5 @@ def main(argv: list[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
-    prepare_process(with_nvfuser=False)
+    hide_nvfuser()
     main()

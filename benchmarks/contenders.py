@@ -6,6 +6,8 @@ Each imports Thunder by itself, so that its process can hide nvFuser first.
 import copy
 from collections.abc import Callable
 from functools import partial
+from importlib import import_module
+from types import ModuleType
 
 import torch
 from torch import nn
@@ -45,14 +47,20 @@ def _flex_attention(workload: Workload) -> Contender:
     return torch.compile(twin), dict
 
 
+def import_thunder() -> ModuleType:
+    import_module("thunder_contracts")  # From torch 2.13, Thunder imports only after it.
+    return import_module("thunder")
+
+
 def _stock_thunder(workload: Workload, **options: object) -> Contender:
-    import thunder
+    thunder = import_thunder()
     from thunder.dynamo import thunderfx
 
     return (thunderfx if workload.needs_dynamo else thunder.jit)(workload.model, **options), dict
 
 
 def _copy_every_input(workload: Workload) -> Contender:
+    import_thunder()
     from benchmarks.copy_every_input import CopyEveryInput
 
     transform = CopyEveryInput()
@@ -81,7 +89,7 @@ def _explained(compiled: Callable) -> dict:
 
 
 def _contracts(workload: Workload, executors: list | None = None, **options: object) -> Contender:
-    import thunder
+    thunder = import_thunder()
 
     from thunder_contracts import ContractsBackend, ContractTransform
 
@@ -95,7 +103,7 @@ def _contracts(workload: Workload, executors: list | None = None, **options: obj
 
 
 def _contracts_with_nvfuser(workload: Workload) -> Contender:
-    import thunder
+    thunder = import_thunder()
 
     # In a list that equals Thunder's default, the backend would put Inductor in nvFuser's place.
     return _contracts(

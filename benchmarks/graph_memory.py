@@ -8,12 +8,15 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 
+import thunder_contracts  # noqa: F401  From torch 2.13, Thunder imports only after it.
+
+# isort: split
 import psutil
 import thunder
 import torch
 from torch import nn
 
-from benchmarks.processes import prepare_process
+from benchmarks.processes import hide_nvfuser
 from thunder_contracts import ContractTransform, explain
 from thunder_contracts.examples.gpt import GPT
 
@@ -139,6 +142,6 @@ def measure(steps: int) -> dict:
         "deleted_models_mib": (deleted_models,),
         "soak": (soak, steps),
     }
-    with ProcessPoolExecutor(len(jobs), multiprocessing.get_context("spawn"), prepare_process, (False,)) as processes:
+    with ProcessPoolExecutor(len(jobs), multiprocessing.get_context("spawn"), hide_nvfuser) as processes:
         futures = {name: processes.submit(*job) for name, job in jobs.items()}
         return {name: future.result() for name, future in futures.items()}

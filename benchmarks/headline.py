@@ -11,6 +11,7 @@ from operator import attrgetter, itemgetter
 import torch
 from torch import nn
 
+from benchmarks.contenders import import_thunder
 from benchmarks.workloads import Workload
 
 _WIDE = {
@@ -122,6 +123,7 @@ def _decoding(batch: int = 4, length: int = 4096, device: str = "cuda", **sizes:
 
 
 def _nanogpt(batch: int = 8, length: int = 1024, device: str = "cuda", **sizes: int) -> Workload:
+    import_thunder()
     from thunder.tests.nanogpt_model import GPT, GPTConfig
 
     with torch.device(device):

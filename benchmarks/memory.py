@@ -3,6 +3,9 @@
 import gc
 import itertools
 
+import thunder_contracts  # noqa: F401  From torch 2.13, Thunder imports only after it.
+
+# isort: split
 import psutil
 import thunder
 import torch

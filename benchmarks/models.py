@@ -6,11 +6,14 @@ import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
+import thunder_contracts  # noqa: F401  From torch 2.13, Thunder imports only after it.
+
+# isort: split
 import thunder
 import torch
 from thunder.dynamo import thunderfx
 
-from benchmarks.processes import has_nvfuser, prepare_process
+from benchmarks.processes import has_nvfuser, prepare_child
 from thunder_contracts import ContractTransform, explain
 
 BATCH, LENGTH, WIDTH, HEADS, LAYERS, VOCABULARY = 2, 128, 128, 2, 2, 256
@@ -131,7 +134,7 @@ def train(name: str, way: str, device: str = "cuda", dtype: torch.dtype = torch.
 
 def _train_apart(name: str, way: str) -> dict:
     """Train in a process of its own, since stock Thunder may fault."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), prepare_process, (way == "stock",)) as process:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), prepare_child, (way == "stock",)) as process:
         job = process.submit(train, name, way)
     return {"fault": repr(job.exception())[:300]} if job.exception() else job.result()
 

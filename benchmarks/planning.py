@@ -2,6 +2,9 @@
 
 import time
 
+import thunder_contracts  # noqa: F401  From torch 2.13, Thunder imports only after it.
+
+# isort: split
 import thunder
 import torch
 from thunder.core import devices, dtypes, prims

@@ -3,6 +3,9 @@
 import statistics
 from collections.abc import Callable, Iterator
 
+import thunder_contracts  # noqa: F401  From torch 2.13, Thunder imports only after it.
+
+# isort: split
 import thunder
 import torch
 from thunder.core.proxies import TensorProxy

@@ -1,4 +1,4 @@
-"""Child processes that start quickly, and whether they see nvFuser. This must load without Thunder."""
+"""Child processes that start quickly, and whether they see nvFuser. Nothing here may import Thunder."""
 
 import functools
 import multiprocessing
@@ -6,7 +6,6 @@ import os
 import sys
 import warnings
 from collections.abc import Callable
-from importlib import import_module
 from importlib.machinery import PathFinder
 from multiprocessing.context import BaseContext
 from multiprocessing.process import BaseProcess
@@ -35,11 +34,10 @@ def hide_nvfuser() -> None:
     sys.modules.update(dict.fromkeys(_NVFUSER))
 
 
-def prepare_process(with_nvfuser: bool) -> None:
+def prepare_child(with_nvfuser: bool) -> None:
     warnings.simplefilter("ignore")
     if not with_nvfuser:
         hide_nvfuser()
-    import_module("thunder_contracts")  # From torch 2.13, Thunder imports only after it.
 
 
 def start(target: Callable, *args: object) -> BaseProcess:

@@ -109,7 +109,7 @@ class Entry:
 def _serve(connection, caches: str, make: Callable, workload: str, contender: str) -> None:
     os.environ.update(TORCHINDUCTOR_CACHE_DIR=f"{caches}/inductor", TRITON_CACHE_DIR=f"{caches}/triton")
     try:
-        processes.prepare_process(needs_nvfuser(contender))
+        processes.prepare_child(needs_nvfuser(contender))
         entry, reply = make(workload, contender), {}
         while True:
             torch.cuda.empty_cache()

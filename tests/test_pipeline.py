@@ -17,7 +17,7 @@ def test_the_debug_log_has_the_trace_after_each_pass_that_ran(kernels, caplog):
     op = kernels.doubler()
     with caplog.at_level(logging.DEBUG, "thunder_contracts"):
         kernels.jit(lambda x: op(x), transforms=[ContractTransform(rebind=False)])(torch.randn(3, 4))
-    logged = dict(r.getMessage().split(":\n", 1) for r in caplog.records if r.name == "thunder_contracts")
+    logged = dict(r.getMessage().split(":\n", 1) for r in caplog.records if r.msg.startswith("After"))
     order = [f"After {step.run.__name__}" for step in (*pipeline.BEFORE_CLAIMING, *pipeline.AFTER_FUSION)]
     assert list(logged) == [name for name in order if name in logged]
     assert "After rebind_attention" not in logged

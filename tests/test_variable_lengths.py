@@ -8,6 +8,7 @@ import thunder
 import torch
 import transformers
 from support import relative_error
+from thunder.core.interpreter import InterpreterError
 from thunder.dynamo import ThunderCompiler
 from thunder.executors.torch_compile import torch_compile_xentropy_ex
 from thunder.extend import ImplInfo
@@ -132,7 +133,7 @@ def test_thunder_alone_still_fails_on_a_checker_that_reads_a_symbolic_size():
     backend = ThunderCompiler(executors=[cpu_attention_ex], cache="symbolic values")
     compiled = torch.compile(Attention(16, 2), backend=backend)
     compiled(torch.randn(2, 8, 16))
-    with pytest.raises(UnboundLocalError):
+    with pytest.raises((UnboundLocalError, InterpreterError)):
         compiled(torch.randn(2, 12, 16)).sum().backward()
 
 

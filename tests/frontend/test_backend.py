@@ -255,8 +255,8 @@ def test_keywords_go_to_the_transform_or_to_thunder_however_they_are_given(kerne
     assert (backend.thunder_options["cache"], len(backend.thunder_options["transforms"])) == ("no caching", 1)
     with pytest.raises(ContractError, match="no mode 'fast'"):
         ContractsBackend(mode="fast")
-    with pytest.raises(Exception, match="no mode 'max-autotune'"):
-        options(backend="thunder_contracts", mode="max-autotune")
+    with pytest.raises(Exception, match="no mode 'fastest'"):
+        options(backend="thunder_contracts", mode="fastest")
 
 
 def test_attention_switches_inside_the_function():

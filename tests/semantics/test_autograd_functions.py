@@ -120,12 +120,16 @@ def test_it_gives_eagers_results_and_its_own_gradients(name, backend, request):
     torch.testing.assert_close(results(compiled), results(PROGRAMS[name]))
 
 
-def test_in_thunder_a_write_to_an_argument_that_is_used_elsewhere_raises():
+def test_in_thunder_a_write_to_an_argument_that_is_used_elsewhere_is_right_or_raises():
     def function(x, w):
         return Dirty.apply(y := x * w) + y.sin()
 
-    with pytest.raises(ContractError, match="writes to an argument that the program also uses"):
-        results(torch.compile(function, backend=BACKENDS["thunderfx"]()))
+    try:
+        actual = results(torch.compile(function, backend=BACKENDS["thunderfx"]()))
+    except ContractError as error:
+        assert "writes to an argument that the program also uses" in str(error)
+    else:  # A later Dynamo records the write in a form that Thunder keeps in order.
+        torch.testing.assert_close(actual, results(function))
 
 
 @pytest.mark.slow

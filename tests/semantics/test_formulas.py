@@ -111,6 +111,8 @@ def test_so_they_are_in_fusions_and_graphs(name):
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.slow
 def test_thunder_alone_still_differs_or_raises(name):
+    if name in ("clamp", "clamp_") and torch.__version__ >= "2.13":
+        pytest.skip("on later versions, torch's gradient at a bound is as Thunder's")
     with pytest.raises((AssertionError, RuntimeError, ValueError)):
         torch.testing.assert_close(results(jit(CASES[name], executors=[])), results(CASES[name]))
 

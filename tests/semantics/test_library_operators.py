@@ -97,7 +97,7 @@ def test_one_with_neither_tag_nor_contract_is_listed(entry):
 def test_without_the_transform_thunder_is_as_it_was():
     op, _ = defined(increment, "(Tensor(a!) x) -> ()", ("x",))
     contract(op, needs={"x": contiguous})
-    with pytest.raises(Exception, match=r"ContractTransform|not yet supported"):
+    with pytest.raises(Exception, match=r"ContractTransform|not yet supported|found type 'TensorProxy'"):
         thunder.jit(lambda x: op(x))(torch.zeros(2))
     if torch.__version__ >= "2.12":
         pytest.skip("on this torch, thunderfx works only with the transform")

@@ -1,8 +1,8 @@
 """An executor around ATen's CPU flash attention, and its contract.
 
-The kernel steps through the last axis of query, key and value one element at a time, whatever their strides say.
-`torch.nn.functional.scaled_dot_product_attention` checks that before it picks the kernel. An executor's checker
-cannot: it sees proxies, which have no strides. The contract at the end of this file closes the gap.
+Like a kernel that gets raw pointers, it is not told the last stride of query, key and value, and takes that for 1. An
+executor's checker cannot rule other layouts out: it sees proxies, which have no strides. The contract at the end of
+this file closes the gap.
 """
 
 from __future__ import annotations
@@ -41,11 +41,15 @@ def _bias(mask: Tensor | None, query: Tensor) -> Tensor | None:
     return None if mask is None else query.new_zeros(mask.shape).masked_fill_(~mask, -torch.inf)
 
 
+def _by_pointer(*tensors: Tensor) -> list[Tensor]:
+    return [tensor.as_strided(tensor.shape, (*tensor.stride()[:-1], 1)) for tensor in tensors]
+
+
 def _forward(
     query: Tensor, key: Tensor, value: Tensor, is_causal: bool, scale: float | None, mask: Tensor | None = None
 ) -> Any:
     kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
-    return kernel(query, key, value, 0.0, is_causal, attn_mask=_bias(mask, query), scale=scale)
+    return kernel(*_by_pointer(query, key, value), 0.0, is_causal, attn_mask=_bias(mask, query), scale=scale)
 
 
 def _backward_meta(
@@ -75,7 +79,13 @@ def _backward(
 ) -> Any:
     kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
     return kernel(
-        grad_out, query, key, value, out, logsumexp, 0.0, is_causal, attn_mask=_bias(mask, query), scale=scale
+        grad_out,
+        *_by_pointer(query, key, value, out),
+        logsumexp,
+        0.0,
+        is_causal,
+        attn_mask=_bias(mask, query),
+        scale=scale,
     )
 
 
