@@ -5,7 +5,7 @@ Without a GPU: TRITON_INTERPRET=1 python tests/examples/liger_faults.py [NAME ..
 
 import sys
 import warnings
-from functools import partial
+from functools import partial, wraps
 from importlib import import_module
 
 import torch
@@ -29,6 +29,22 @@ class Owned(torch.autograd.Function):
 
     forward = staticmethod(lambda ctx, x: x.clone(memory_format=torch.contiguous_format))
     backward = staticmethod(lambda ctx, gradient: gradient.clone(memory_format=torch.contiguous_format))
+
+
+class Anew(torch.autograd.Function):
+    """Runs forward again for each backward, so that a kernel which spoils what it saved is tried further."""
+
+    @staticmethod
+    def forward(ctx, kernel, *tensors):
+        ctx.kernel, ctx.tensors = kernel, tensors
+        return kernel(*tensors)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        given = [tensor.detach().requires_grad_(flag) for tensor, flag in zip(ctx.tensors, ctx.needs_input_grad[1:])]
+        with torch.enable_grad():
+            ctx.kernel(*given).backward(gradient)
+        return None, *(tensor.grad for tensor in given)
 
 
 def owned(module, name, *args):
@@ -122,7 +138,7 @@ def cases():
 
 
 def findings(kernel):
-    """Yield each finding. After one on a kind of value, check again without that kind."""
+    """Yield each finding. After one on a kind of value or on a second backward, check again without that."""
     example, reference, vary = cases()[kernel]
     exclude = {}
     while True:
@@ -132,10 +148,17 @@ def findings(kernel):
         except ContractError as error:
             finding, _, way_out = str(error).partition("To reproduce")[0].partition(" If that is outside")
         yield finding
-        if not way_out:
+        if way_out:
+            name, kind = way_out.split('"')[1:4:2]
+            exclude[name] = f"{exclude.get(name, '')} {kind}"
+        elif "a second time" in finding:
+            kernel = anew(kernel)
+        else:
             return
-        name, kind = way_out.split('"')[1:4:2]
-        exclude[name] = f"{exclude.get(name, '')} {kind}"
+
+
+def anew(kernel):
+    return wraps(kernel)(lambda *tensors: Anew.apply(kernel, *tensors))
 
 
 def prepare():

@@ -11,6 +11,8 @@ from torch.testing import assert_close
 
 from thunder_contracts import ContractTransform
 
+pytestmark = pytest.mark.filterwarnings("error:The option")
+
 ROWS = (4, 6, 9, 11)
 
 

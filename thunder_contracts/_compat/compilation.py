@@ -35,7 +35,7 @@ _THUNDERS_OPTIONS = """
     nv_store_fusion_inputs sdpa_debug skip_inplace_alias_updates thunderfx_disable_split_autograd
     torch_compile_fullgraph use_apex_cross_entropy use_cudagraphs
     """
-THUNDERS_OPTIONS = (*_THUNDERS_OPTIONS.split(), FROM_BACKEND, DIFFERENTIABLE, FOR_INDUCTOR)
+THUNDERS_OPTIONS = (*_THUNDERS_OPTIONS.split(), DIFFERENTIABLE)
 
 
 def is_for_the_backend() -> bool:
@@ -124,9 +124,10 @@ def options() -> dict[str, Any]:
 
 
 def unread_options() -> set[str]:
-    """Return the options for which nothing has asked by `get_compile_option`."""
+    """Return the user's options for which nothing has asked by `get_compile_option`."""
     data, stats = compile_data._compile_data.get()
-    return data.compile_options.keys() - stats.last_compile_reasons.keys() if data else set()
+    unread = data.compile_options.keys() - stats.last_compile_reasons.keys() if data else ()
+    return {name for name in unread if not name.startswith("thunder_contracts_")}
 
 
 def while_compiling() -> Callable[[], bool]:

@@ -43,6 +43,10 @@ _OF_OTHER_STAGES = """
 """How the names begin of options for stages that a region skips: those before autodiff, the wrapper, and its graphs."""
 
 
+def compile_in_this_thread() -> None:
+    config.compile_threads = 1
+
+
 def option_names() -> Collection[str]:
     return set(torch._inductor.list_options())
 

@@ -33,7 +33,7 @@ def compiled_for(kernel: Any, args: Sequence[Any], options: Mapping[str, Any], a
         options: The others, which are constants, and Triton's own options.
         any_size: Whether the integers among `args` vary from call to call.
     """
-    device = torch.cuda.current_device() if torch.cuda.is_initialized() else None
+    device = torch.cuda.current_device() if torch.cuda.is_initialized() else -1
     key = kernel, device, *(_specialised(arg, any_size, _pointer) for arg in args), *options.items()
     if key not in _compiled:
         shown = (_specialised(arg, any_size, lambda tensor: tensor) for arg in args)

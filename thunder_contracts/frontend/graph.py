@@ -126,6 +126,7 @@ class CompiledGraph:
 
     def _compile_symbolic(self, args: Sequence[Any], may_guard: bool) -> _Compiled | None:
         """Return an entry for every size that Dynamo's guards let through, or None if there can be none."""
+        assert self._env is not None
         examples = [*map(example, self._placeholders[: len(args) - len(self._held)]), *self._held]
         try:
             with nullcontext() if may_guard else _shapes.raising_for_a_guard(self._env, UndecidedError):

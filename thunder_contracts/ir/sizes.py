@@ -142,9 +142,13 @@ _IF_UNEQUAL = {
 }
 
 
+def _is_number(value: object) -> bool:
+    return isinstance(value, (int, float))
+
+
 def _comparison(function: Callable[..., bool]) -> Callable[..., Any]:
     def compare(size: Size, other: Any) -> Any:
-        if not isinstance(other, (int, float)):
+        if not _is_number(other):
             return NotImplemented
         is_unequal = function in (operator.eq, operator.ne) and _policy.get() in _FOR_FORMULAS
         # A cache may hold the sizes of another trace.

@@ -164,7 +164,7 @@ def _rehearsed(bsym: BoundSymbol, function: _Function, gradients: Gradients) -> 
     has_gradient = any(result.requires_grad for result in results)
     wanted = (has_gradient and getattr(value, "requires_grad", False) for value in values)
     call.wanted = [flag and aten.is_read(value, watch.calls) for flag, value in zip(wanted, values)]
-    return call, Shapes(map(symbols_of(function.proxies).size, result.shape) for result in results)
+    return call, Shapes(list(map(symbols_of(function.proxies).size, result.shape)) for result in results)
 
 
 def _fake(proxy: Proxy, requires_grad: bool) -> Any:

@@ -48,6 +48,7 @@ def difference(
     function: Function,
     values: Sequence[Tensor],
     tolerance: float | None,
+    slack: float = 0.0,
 ) -> Mismatch | None:
     """Return how the first wrong result is wrong, or None.
 
@@ -57,6 +58,7 @@ def difference(
         function: It is called again only if some result is not plainly right.
         values: Its inputs.
         tolerance: The relative error that rounding may cause. By default it follows from the least precise dtype.
+        slack: The error that any element may have, as a share of the largest.
     """
     noises: list[Tensor] = []
     for position, (found, wanted) in enumerate(zip(actual, expected)):
@@ -78,7 +80,7 @@ def difference(
                 if lean > 2 * (noise * size).norm() and (error <= allowed).all():
                     return Mismatch(position, f"is off by {(error * size).sum() / size.square().sum():.2%} throughout")
                 is_biased = error.norm() > allowed.norm() + noise.norm()
-                allowed = allowed if is_biased else allowed + 3 * noise
+                allowed = allowed if is_biased else allowed + 3 * noise + slack * size.max()
             wrong = (error > allowed) | error.isinf()
         if wrong.any():
             return _of_elements(position, found, wanted, wrong, allowed)
@@ -132,7 +134,7 @@ def _noises(function: Function, values: Sequence[Tensor], expected: Sequence[Ten
 
 
 def against_reference(
-    actual: Sequence[Tensor], reference: Function, values: Sequence[Tensor], tolerance: float | None
+    actual: Sequence[Tensor], reference: Function, values: Sequence[Tensor], tolerance: float | None, slack: float = 0.0
 ) -> Mismatch | None:
     """Like `difference`, but a result may also follow the reference in float64, which the kernel may be nearer to."""
     expected = reference(values)
@@ -140,14 +142,14 @@ def against_reference(
     for position, (result, wanted) in enumerate(zip(actual, expected)):
         if is_inexact(result) and result.itemsize < min(wanted.itemsize, given) and is_inexact(wanted):
             return Mismatch(position, f"is {result.dtype}, not {wanted.dtype}")
-    found = difference(actual, expected, reference, values, tolerance)
+    found = difference(actual, expected, reference, values, tolerance, slack)
     with suppress(Exception):
         if found:
 
             def exact(values: Sequence[Tensor]) -> list[Tensor]:
                 return reference(list(map(widened, values)))
 
-            return found if difference(actual, exact(values), exact, values, tolerance) else None
+            return found if difference(actual, exact(values), exact, values, tolerance, slack) else None
     return found
 
 

@@ -82,6 +82,10 @@ class Gradients:
             is_comparable = bool(asked) or not subject.is_plain
         self.leaves = self.leaves if is_comparable else []
 
+    @property
+    def _epsilon(self) -> float:
+        return max((torch.finfo(seed.dtype).eps for seed in self._seeds), default=0.0)
+
     def ways(self, thoroughly: bool) -> Iterator[Backward]:
         if not self.leaves:
             return
@@ -100,7 +104,8 @@ class Gradients:
 
     def in_a_way(self, way: Backward) -> Iterator[Finding]:
         def judge(actual: list[Tensor], reference: Any, given: list[Tensor]) -> Mismatch | None:
-            return against_reference(actual, reference, given, self._tolerance)
+            # Backward reads results that were rounded, and a gradient near 0 is what is left of terms that cancel.
+            return against_reference(actual, reference, given, self._tolerance, self._epsilon / 2)
 
         return self._findings(way, self._values, judge)
 
@@ -119,8 +124,7 @@ class Gradients:
             return
         # A gradient that is 0 in theory is what is left of terms that cancel, and those grow with the inputs.
         growth = max(1.0, _largest(values[slot]) / (_largest(self._values[slot]) or 1.0))
-        epsilon = max(torch.finfo(value.dtype).eps for value in self._seeds)
-        slack = max(8 * torch.finfo(torch.float32).eps, 2 * epsilon * (variant.kind != "small")) * growth
+        slack = max(8 * torch.finfo(torch.float32).eps, 2 * self._epsilon * (variant.kind != "small")) * growth
 
         def judge(actual: list[Tensor], reference: Any, given: list[Tensor]) -> Mismatch | None:
             found = on_hard_values(actual, reference, given, self._tolerance, variant.kind, usual, slack)

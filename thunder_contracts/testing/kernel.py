@@ -109,7 +109,7 @@ def check_calls(op: Any, calls: Sequence[tuple[Sequence[Any], dict[str, Any]]], 
 
 
 def _faults(items: Sequence[_Item], sandbox: Sandbox, terms: Terms) -> Iterator[tuple[_Item, Probes, Finding]]:
-    too_slow, examples, had_values = [], {}, set[object]()
+    too_slow, examples, had_values = [], dict[int, Probes](), set[object]()
     for index, item in enumerate(items):
         seconds, usual = _estimate(items, index, sandbox), sandbox.seconds.get(item.origin, 0)
         if seconds > max(SLOWEST_CALL, 2 * usual):

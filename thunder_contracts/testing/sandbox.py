@@ -18,6 +18,7 @@ import torch
 from thunder.core.symbol import Symbol
 from thunder.extend import Executor
 
+from thunder_contracts._compat import inductor as _inductor
 from thunder_contracts._compat import torch as _torch
 from thunder_contracts.errors import ContractError
 from thunder_contracts.fixups import observation
@@ -145,7 +146,8 @@ def _plain(value: Any) -> Any:
 
 
 def _forked(connection: Connection, examples: list[Example]) -> None:
-    torch.set_num_threads(1)  # The parent's thread pool does not exist here.
+    torch.set_num_threads(1)  # The parent's thread pools do not exist here.
+    _inductor.compile_in_this_thread()
     faulthandler.disable()
     worker.serve(connection, examples)
 

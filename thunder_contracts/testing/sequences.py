@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.dlpack import from_dlpack
 
 from thunder_contracts.fixups.observation import bits_of, observe
 from thunder_contracts.testing.calling import copies_of, leaves_of
@@ -32,10 +33,10 @@ class Sequences(Trials):
         tensors = self._placed(self._values, self._dense)
         memory = tensors[slot]
         if is_another_tensor:  # Each has a storage and a version of its own, as after a free and an allocation.
-            tensors[slot] = torch.from_dlpack(memory)
+            tensors[slot] = from_dlpack(memory)
         storage, held = weakref.ref(tensors[slot].untyped_storage()), _held(self._call(tensors), tensors)
         if is_another_tensor:
-            tensors[slot] = torch.from_dlpack(memory)
+            tensors[slot] = from_dlpack(memory)
             if storage() is not None:
                 return Outcome()  # The kernel holds the first, so no allocator would reuse its address.
         for at, value in enumerate(values):

@@ -39,7 +39,7 @@ def _sign(number: Any) -> int:
 
 
 def _converted(a: Any, kind: type) -> Any:
-    return {int: torch.sym_int, float: torch.sym_float}.get(kind, kind)(a)  # type: ignore[operator]
+    return {int: torch.sym_int, float: torch.sym_float}.get(kind, kind)(a)
 
 
 _FUNCTIONS: dict[PrimIDs, Callable[..., Any]] = {
