@@ -1,15 +1,18 @@
 """Compare a bfloat16 program under Thunder with float32 eager."""
 
 import functools
+import sys
 
 import thunder_contracts  # noqa: F401  From torch 2.13, Thunder imports only after it.
 
 # isort: split
+import pytest
 import thunder
 import torch
 from support import relative_error
 
 from thunder_contracts import ContractTransform, explain
+from thunder_contracts._compat.versions import frontend_problem
 
 B, H, S, D = 2, 8, 256, 64
 TOLERANCE = 0.02
@@ -36,8 +39,14 @@ def masked(q, k, v, mask):
     return torch.nn.functional.scaled_dot_product_attention(q, k, v, mask)
 
 
+def lacks_thunders_functions():
+    return frontend_problem(getattr(sys.modules.get("cudnn"), "__version__", None), rebinds=False)
+
+
 def jit(function, setup="default", **options):
     executors, rebind = (SETUPS | {"torch": ([], True), "inductor": (["inductor"], True)})[setup]
+    if not rebind and lacks_thunders_functions():
+        pytest.skip("this cuDNN frontend lacks the functions that Thunder's binding calls")
     return thunder.jit(function, executors=executors, transforms=[ContractTransform(rebind=rebind, **options)])
 
 

@@ -1,16 +1,31 @@
 """The strided cuDNN binding."""
 
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import pytest
 import thunder
 import torch
-from gpu_support import TOLERANCE, B, D, H, S, assert_matches, jit, masked, operators, qkv, randn, results
+from gpu_support import (
+    TOLERANCE,
+    B,
+    D,
+    H,
+    S,
+    assert_matches,
+    jit,
+    lacks_thunders_functions,
+    masked,
+    operators,
+    qkv,
+    randn,
+    results,
+)
 from support import embed, relative_error
 from torch.nn.functional import linear
 from torch.nn.functional import scaled_dot_product_attention as attention
 
-from thunder_contracts import ContractTransform, contiguous, explain
+from thunder_contracts import ContractError, ContractTransform, contiguous, explain
 
 pytestmark = pytest.mark.gpu
 
@@ -166,7 +181,7 @@ def test_dropout_follows_torchs_seed():
     (first, second), (again, _) = draws(ours), draws(ours)
     assert torch.equal(first, again)
     assert not torch.equal(first, second)
-    assert not torch.equal(draws(stock)[0], draws(stock)[0])
+    assert lacks_thunders_functions() or not torch.equal(draws(stock)[0], draws(stock)[0])
     assert not torch.equal(*jit(lambda q, k, v: (dropped(q, k, v), dropped(q, k, v)))(*inputs))
 
 
@@ -190,7 +205,14 @@ def test_both_passes_use_one_dropout_mask(checkpointed):
     assert max(map(relative_error, [weights, *actual], expected)) < TOLERANCE
 
 
-def test_what_it_does_not_take_goes_to_thunders_binding_with_fixups():
+@pytest.mark.parametrize("keywords", [{"rebind": False}, {"mode": "audit"}], ids=str)
+def test_thunders_binding_runs_or_says_that_the_frontend_is_too_new(keywords):
+    compiled, inputs = thunder.jit(lambda *args: attention(*args), transforms=[ContractTransform(**keywords)]), qkv()
+    with pytest.raises(ContractError, match="lacks") if lacks_thunders_functions() else nullcontext():
+        assert relative_error(compiled(*inputs), attention(*inputs)) < TOLERANCE
+
+
+def test_without_rebinding_thunders_binding_gets_fixups():
     def function(q, k, v):
         return attention(q, k, v).transpose(1, 2).contiguous()
 

@@ -3,7 +3,7 @@
 import pytest
 import thunder
 import torch
-from gpu_support import assert_matches, jit, operators, qkv, randn, results
+from gpu_support import assert_matches, jit, lacks_thunders_functions, operators, qkv, randn, results
 from sweep import complaint
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention as attention
@@ -35,7 +35,11 @@ def test_very_low_scores_give_no_nan_and_the_binding_keeps_the_call(rows, column
     assert all(t.isfinite().all() for t in results(compiled, [q, k, v]))
     assert ("strided_cudnn" in operators(compiled, backward=True)) == (setup == "default")
     assert bool(declined(compiled)) == (setup != "default")
-    assert rows == 1 or not all(t.isfinite().all() for t in results(thunder.jit(plain), [q, k, v]))
+    assert (
+        rows == 1
+        or lacks_thunders_functions()
+        or not all(t.isfinite().all() for t in results(thunder.jit(plain), [q, k, v]))
+    )
 
 
 @pytest.mark.parametrize(
