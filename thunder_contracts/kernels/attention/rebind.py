@@ -62,7 +62,7 @@ def rebind_attention(trace: TraceCtx, state: TraceState) -> TraceCtx:
         if bsym.sym is with_float32_mask and mask_grad:  # cuDNN gives a mask's gradient only in the query's dtype.
             return False
         claimant = _claiming.claimant(bsym.from_bsym(sym=ltorch.scaled_dot_product_attention), executors, trace)
-        if getattr(claimant, "name", None) != "cudnn":
+        if getattr(claimant, "name", None) != "cudnn" or not _can_take(bsym):
             return False
         return operators.kernels("plans").has_plans(_as_problem(bsym, mask_grad), gradients.reach(bsym.output))
 
@@ -134,7 +134,7 @@ def rebind_where(
 
     def replacement(position: int, bsym: BoundSymbol) -> list[BoundSymbol]:
         if not (
-            bsym.sym in (ltorch.scaled_dot_product_attention, with_float32_mask) and _can_take(bsym) and chosen(bsym)
+            bsym.sym in (ltorch.scaled_dot_product_attention, with_float32_mask) and chosen(bsym) and _can_take(bsym)
         ):
             return [bsym]
         with _thunder.recording(trace) as recorded:
