@@ -92,7 +92,7 @@ def test_an_option_of_inductors_that_cannot_apply_is_named():
         run(options={"fallback_random": True, "freezing": True, "epilogue_fusion": True, "executors": [inductor_ex]})
 
 
-@pytest.mark.parametrize(("mode", "message"), [("max_autotune", "mean `max-autotune`"), ("audit", "Pass options=")])
+@pytest.mark.parametrize(("mode", "message"), [("max_autotune", "It takes .*max-autotune"), ("audit", "Pass options=")])
 def test_an_unknown_mode_is_refused(mode, message):
     with pytest.raises(RuntimeError, match=message):
         run(mode=mode)

@@ -7,7 +7,9 @@ import pytest
 import thunder
 import torch
 import torch.nn.functional as F
+from thunder.core.proxies import TensorProxy
 from thunder.dynamo import ThunderCompiler
+from thunder.extend import OperatorExecutor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
@@ -339,3 +341,13 @@ def test_autocast_works_inside_a_function_that_dynamo_does_not_enter(finish):
 def test_the_name_works_with_or_without_an_import(first, tmp_path):
     code = f"{first}\nimport torch\nprint(torch.compile(lambda x: x + 1, backend='thunder_contracts')(torch.ones(1)))"
     assert "2." in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, cwd=tmp_path).stdout
+
+
+def test_a_function_that_dynamo_inlines_cannot_be_replaced_and_a_warning_says_so():
+    def twice(x):
+        return x * 2
+
+    executor = OperatorExecutor("inlined")
+    executor.register_operator("inlined_twice", meta=lambda x: TensorProxy(like=x), fn=twice, replaces=twice)
+    with pytest.warns(UserWarning, match="traced into `twice`"):
+        torch.compile(lambda x: twice(x) + 1, backend=ContractsBackend(executors=[executor]))(torch.ones(2))

@@ -231,6 +231,10 @@ def replaced_by(operator: Symbol) -> list[Callable[..., Any]]:
     return [function for function, symbol in operator.executor._lookasides.items() if symbol is operator]
 
 
+def functions_replaced_by(executor: Executor) -> list[Callable[..., Any]]:
+    return list(executor._lookasides)
+
+
 def with_executor(bsym: BoundSymbol, executor: Executor) -> BoundSymbol:
     return rebound(bsym, sym=dataclasses.replace(bsym.sym, executor=executor, _hash=None))
 

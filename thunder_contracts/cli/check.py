@@ -88,19 +88,18 @@ def check(example: str) -> int:
             f"{example} ran no operator but those of Thunder's own executors. Is yours in its `executors`?"
         )
 
-    table, findings = Table("operator", "executor", "calls", "contract", "result", box=None), []
+    table, findings = Table("operator", "executor", "calls", "contract", "reference", "result", box=None), []
     for symbol, calls in recorder.calls.items():
-        declared = contract_of(symbol)
+        declared, reference = contract_of(symbol), _reference_for(symbol)
         try:
-            check_calls(library.operator_of(symbol) or symbol, list(calls.values()), Terms(_reference_for(symbol)))
+            check_calls(library.operator_of(symbol) or symbol, list(calls.values()), Terms(reference))
             result = "ok"
         except ContractError as error:
             findings.append(str(error))
             result = "FAULT"
         has_contract = declared is not None and declared.considers is None
-        table.add_row(
-            symbol.name, str(symbol.executor.name), str(len(calls)), "yes" if has_contract else "none", result
-        )
+        has = ("yes" if found else "none" for found in (has_contract, reference))
+        table.add_row(symbol.name, str(symbol.executor.name), str(len(calls)), *has, result)
     Console(width=120).print(table)
     print(*(f"\n{finding}" for finding in findings), sep="\n")
     return int(bool(findings))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from importlib.metadata import entry_points
@@ -11,8 +12,10 @@ from typing import Any
 import thunder
 import torch
 from thunder.dynamo import ThunderCompiler
+from thunder.extend import Executor
 
 from thunder_contracts._compat import dynamo as _dynamo
+from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts.contracts.registry import load_plugins
 from thunder_contracts.errors import ContractError
 from thunder_contracts.frontend import modes
@@ -21,7 +24,7 @@ from thunder_contracts.frontend.graph import CompiledGraph
 from thunder_contracts.frontend.inductor import compile_whole, reason_to_leave
 from thunder_contracts.frontend.streams import without_streams
 from thunder_contracts.frontend.values import UntraceableError
-from thunder_contracts.ir.dynamo import CALLERS, FOLLOWERS, KEYWORDS
+from thunder_contracts.ir.dynamo import CALLERS, FOLLOWERS, KEYWORDS, is_inlined
 from thunder_contracts.keywords import OF_THE_TRANSFORM
 from thunder_contracts.report.outside import left_to_inductor
 from thunder_contracts.transform import ContractTransform
@@ -56,6 +59,7 @@ class ContractsBackend(ThunderCompiler):
         gm.meta[KEYWORDS] = {name: value for name, value in (("mode", mode), ("options", options)) if value}
         changes = {**modes.options_of(mode or "default"), **(options or {})}
         chosen = self._thunder_options(changes)
+        _warn_of_inlined_functions(gm, chosen.get("executors") or ())
         specialize_floats(gm)
         _dynamo.recompile(gm)
         # Thunder appends to the list of transforms that it is given.
@@ -98,6 +102,16 @@ class ContractsBackend(ThunderCompiler):
         options = {**keywords, "transforms": [transform, *(keywords.get("transforms") or ())]}
         self._variants.append((changes, options))
         return options
+
+
+def _warn_of_inlined_functions(module: torch.fx.GraphModule, executors: Sequence[Any]) -> None:
+    for executor in (each for each in executors if isinstance(each, Executor)):
+        for function in (each for each in _thunder.functions_replaced_by(executor) if is_inlined(each, module)):
+            warnings.warn(
+                f"Dynamo has traced into `{function.__name__}`, so the executor {executor.name!r} cannot replace it, "
+                "and its contract does not apply. Make it a `torch.library` operator, or use thunder.jit.",
+                stacklevel=1,
+            )
 
 
 def _name_of(executor: Any) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 from thunder_contracts import keywords
 from thunder_contracts._compat import inductor as _inductor
 from thunder_contracts._compat.compilation import FOR_INDUCTOR
-from thunder_contracts.errors import ContractError, suggest
+from thunder_contracts.errors import ContractError
 
 _TUNING = {"max_autotune": True, "coordinate_descent_tuning": True}
 _MODES: dict[str, dict[str, Any]] = {
@@ -25,12 +25,16 @@ def options_of(mode: str) -> dict[str, Any]:
             f'{mode!r} is a mode of the transform, not of torch.compile. Pass options={{"mode": "{mode}"}}.'
         )
     if mode not in _MODES:
-        raise ContractError(f"The backend has no mode {mode!r}.{suggest(mode, _MODES)}")
+        raise ContractError(f"The backend has no mode {mode!r}. It takes {', '.join(_MODES)}.")
     return _MODES[mode]
 
 
 def sorted_out(options: Mapping[str, Any]) -> dict[str, Any]:
     """Return `options` with Inductor's gathered under one key. Its switch for CUDA graphs becomes the transform's."""
+    if not isinstance(options.get("executors") or (), (list, tuple)):
+        raise ContractError(f"`executors` takes a list, such as [{options['executors']!r}].")
+    if str(options.get("mode")) in _MODES:
+        raise ContractError(f"{options['mode']!r} is a mode of torch.compile. Give it to that, as its `mode`.")
     others = {name: value for name, value in options.items() if name not in keywords.KNOWN}
     inductors = _inductor.option_names() if others else ()
     chosen = {name: others.pop(name) for name in list(others) if name.replace("-", "_") in inductors}

@@ -73,6 +73,11 @@ def _traced_in(module: torch.fx.GraphModule, code: CodeType) -> set[str]:
     return {name for file, line, name in frames if file == code.co_filename and line in lines}
 
 
+def is_inlined(function: Any, module: torch.fx.GraphModule) -> bool:
+    """Return whether Dynamo has traced into the user's `function`, so that its graph has no call of that."""
+    return bool((code := _code_of(function)) and _traced_in(module, code))
+
+
 def latest_subgraphs(compiled: Any, graphs: Sequence[Any]) -> list[Any]:
     """Return the jitted functions that ran in the latest call of `compiled`.
 

@@ -31,7 +31,9 @@ def hint_for(need: Need, found: Layout, kind: str, producer: str, order_hint: st
         return "The tensor is broadcast. If it is the same on each call, materialise it once, outside the function."
     if need.orders and not all(map(found.is_dense_in, need.orders)):
         if producer == "input":
-            return f"Store the input with its axes in the order {min(need.orders)}, and no gaps."
+            order = min(need.orders)
+            plainly = ", as `contiguous()` does" if list(order) == sorted(order) else ""
+            return f"Store the input with its axes in the order {order}, and no gaps{plainly}."
         return (
             None
             if producer in (INCOMING_GRADIENT, SAVED)

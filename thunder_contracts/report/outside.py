@@ -64,7 +64,11 @@ def outside_of(part: Part) -> Iterator[Outside]:
         yield Outside(part.name, "eager", "it has not run, or Dynamo gave up compiling it", None, True)
     if part.eager_line:
         yield Outside(
-            part.name or "the function", "eager", "Dynamo made no graph of its beginning", part.eager_line, True
+            part.name or "the function",
+            "eager",
+            "Dynamo made no graph of its first lines; `TORCH_LOGS=graph_breaks` says why",
+            part.eager_line,
+            True,
         )
     for graph in graphs:
         yield from graph.original_graph_module.meta.get(_LEFT, ())

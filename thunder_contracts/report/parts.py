@@ -76,7 +76,7 @@ class Part:
             is_symbolic = data[0].cache_option is thunder.CACHE_OPTIONS.SYMBOLIC_VALUES
             return None if is_symbolic else 'New sizes compiled again. Give thunder.jit `cache="symbolic values"`.'
         if not any(_compilation.FROM_BACKEND in each.compile_options for each in data):
-            return 'New sizes compiled again. `backend="thunder_contracts"` does not, unless it audits.'
+            return "New sizes compiled again. They do so in an audit and under thunderfx, as in Thunder alone."
         inputs = (node for graph in self.graphs for node in inputs_of(graph.original_graph_module))
         if any(_shapes.is_symbolic(example(node)) for node in inputs):
             return "Run with `TORCH_LOGS=recompiles` to see which of Dynamo's guards failed."

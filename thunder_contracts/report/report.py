@@ -128,13 +128,16 @@ def explain(compiled: Any) -> Report:
     Raises:
         ContractError: If `compiled` is none of these, lacks the transform, or has not been called.
     """
-    usage = "Compile with `thunder.jit(model, transforms=[ContractTransform()])`, call the result, and pass it here."
+    usage = (
+        'Compile with `torch.compile(model, backend="thunder_contracts")` or `thunder.jit(model, '
+        "transforms=[ContractTransform()])`, call the result, and pass it here."
+    )
     if not (every_part := list(parts_of(compiled))):
         raise ContractError(f"explain got a {type(compiled).__name__} that Thunder has not compiled. {usage}")
     if not (parts := [part for part in every_part if part.has_run]):
         raise ContractError(
-            "This function has not run yet, or gave Thunder no graph. Call it once, with ContractTransform, then "
-            "explain it."
+            "This function has not run since it was compiled or reset, or it gave Thunder no graph. Call it once, with "
+            "ContractTransform or the backend, and then explain it."
         )
     latest = [function for part in parts for function in part.latest]
     found = _records_in(trace for function in latest for trace in _compilation.latest_traces(function))

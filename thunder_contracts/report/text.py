@@ -34,15 +34,15 @@ def lines_of(report: Report, sentence: str, every_reroute: Iterable[Reroute]) ->
             ("pass", title, "executor"), (((c.direction, c.op, c.executor), (_at(c.source),)) for c in calls)
         )
     outside = (((o.op, o.runs_in, "yes" if o.has_needs else "no"), (o.reason, _at(o.source))) for o in report.outside)
-    yield from _table(("outside Thunder", "runs in", "has needs"), outside)
+    yield from _table(("outside Thunder", "runs in", "may need a check"), outside)
     graphs = (
         ((g.direction, g.name, g.operators, g.captures, g.replays), (g.failure and f"failed at {g.failure}",))
         for g in report.graphs
     )
     yield from _table(("pass", "CUDA graph", "operators", "captures", "replays"), graphs)
     yield from _table(("pass", "not captured"), (((c.direction, c.op), (c.reason, _at(c.source))) for c in report.cuts))
-    recompiled = (((c.name or "the whole", c.count - 1), ()) for c in report.compilations if c.count > 1)
-    yield from _table(("compiled part", "recompiled"), recompiled)
+    recompiled = (((c.name or "the function", c.count), ()) for c in report.compilations if c.count > 1)
+    yield from _table(("part", "compilations"), recompiled)
 
     subjects: dict[str, dict[str, None]] = {}
     hinted = [(t.hint, f"`{t.argument}` of {t.op}") for t in report.totals]
@@ -74,7 +74,7 @@ def _folded(totals: Iterable[Total]) -> Iterator[Row]:
 
 
 def _origin_text(producer: str) -> str:
-    return _ORIGINS.get(producer, f"from {producer}")
+    return _ORIGINS.get(producer, f"from `{producer}`")
 
 
 def layout_text(shape: Sequence[int] | None, strides: Sequence[int] | None) -> str:

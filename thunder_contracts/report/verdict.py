@@ -32,7 +32,8 @@ def judge(
             {"reroute": len(record.reroutes), "workaround": len(record.workarounds), "rebind": len(record.rebinds)}
         )
     cured = ", ".join(_counted(count, kind) for kind, count in cures.items() if count)
-    edges = sum(len(record.edges) for record in records)
+    # A graph that Inductor runs whole has no plan, and so only the sites at which something was repaired.
+    edges = sum(len(record.edges) or sum(not site.for_speed for site in record.sites) for record in records)
     missed = sum(call.executor not in _TORCHS for record in records for call in record.uncontracted)
     missed += len(custom) + sum(entry.has_needs for entry in outside)
     checked = _checked(edges, missed)
@@ -52,7 +53,7 @@ def _checked(edges: int, missed: int) -> str:
     if edges:
         return f"{_counted(edges, 'edge')} checked, and {_counted(missed, 'call')} left unchecked."
     if missed:
-        return f"{_counted(missed, 'call')} left unchecked, and no other had an edge to check."
+        return f"{_counted(missed, 'call')} left unchecked, and the others ask nothing of their tensors."
     return "no operator asked anything of its tensors, so there was no edge to check."
 
 

@@ -99,6 +99,9 @@ def _literal(tensor: Tensor) -> str:
 def _expression(function: Any, role: str, imports: dict[str, None]) -> str:
     """Return what names `function`, and add its import. One that cannot be imported must be in scope."""
     if overload := _torch.overload_of(function):
+        definition = _torch.definition_of(overload)
+        if (module := getattr(definition and definition[1], "__module__", "__main__")) != "__main__":
+            imports[f"import {module}  # It defines the operator."] = None
         return f"torch.ops.{overload}"
     name = getattr(function, "name", None) or getattr(function, "__name__", role)
     for path in ("torch.nn.functional", "torch", "torch.Tensor"):
@@ -107,12 +110,16 @@ def _expression(function: Any, role: str, imports: dict[str, None]) -> str:
     owner = getattr(function, "__self__", None)
     if isinstance(owner, type):  # The `apply` of an `autograd.Function`.
         return f"{_expression(owner, role, imports)}.{name}"
-    for module in [getattr(function, "__module__", None), *(list(sys.modules) if isinstance(function, Symbol) else ())]:
-        for variable, value in list(getattr(sys.modules.get(module or ""), "__dict__", {}).items()):
+    searched = list(sys.modules) if isinstance(function, Symbol) else [getattr(function, "__module__", "")]
+    for module in (each for each in searched if each not in ("__main__", "__mp_main__")):
+        for variable, value in list(getattr(sys.modules.get(module), "__dict__", {}).items()):
             if value is function:
-                imports |= {} if module == "__main__" else {f"from {module} import {variable}": None}
+                imports[f"from {module} import {variable}"] = None
                 return variable
-    return name if name.isidentifier() else _source_of_lambda(function, imports) or role
+    found = name if name.isidentifier() else _source_of_lambda(function, imports) or role
+    if found.isidentifier():
+        imports[f"# `{found}` cannot be imported. Paste this where it is in scope."] = None
+    return found
 
 
 def _source_of_lambda(function: Callable[..., Any], imports: dict[str, None]) -> str | None:

@@ -44,7 +44,11 @@ def _applicable(given: Mapping[str, Any], fuses: bool) -> dict[str, Any]:
     """Return those of the user's options for Inductor that its regions can have, and warn of the others."""
     settings = {name: value for name, value in given.items() if fuses and _inductor.applies_to_regions(name, value)}
     if names := ", ".join(f"`{name}`" for name in given if name not in settings):
-        why = "Inductor compiles only its fusions" if fuses else "`inductor_ex` is not among its executors"
+        why = (
+            "Inductor compiles only its fusions"
+            if fuses
+            else "`inductor_ex` is not among its executors, as by default it is only on a GPU"
+        )
         warnings.warn(f"Inductor's {names} cannot apply to this graph, because {why}.", stacklevel=1)
     return settings
 
