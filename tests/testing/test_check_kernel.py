@@ -163,7 +163,24 @@ def row_major_only(x):
     return raw(x).detach() * 2
 
 
+def in_a_dict(x):
+    return {"mean": x.mean(-1).detach(), "variance": one_pass_variance(x).detach()}
+
+
+def indices_first(x):
+    return torch.arange(len(x)), x.detach() * 2 + (x - x.detach())
+
+
+TABLES = {}
+
+
+def keeps_its_first_table(x):
+    return x.detach() + TABLES.setdefault(x.dtype, x.shape[1])
+
+
 RERUN = [
+    (in_a_dict, lambda x: {"mean": x.mean(-1), "variance": x.var(-1, correction=0)}, "large mean"),
+    (indices_first, lambda x: (torch.arange(len(x)), x * 2), "gradient of `x`"),
     (halves, lambda x: (x * 2, x * 3), "starts only from output 0"),
     (one_pass_variance, lambda x: x.var(-1, correction=0), "large mean"),
     (drops_nan, lambda x: torch.mul(x, 2), "NaN"),
@@ -183,6 +200,31 @@ def test_a_finding_is_shrunk_to_a_test_that_fails_until_the_kernel_is_mended(ker
         test()
     names[kernel.__name__] = reference
     test()
+
+
+def test_a_fault_that_takes_earlier_calls_is_not_shown_as_one_of_a_single_call():
+    with pytest.raises(ContractError, match=r"(?s)other calls have come before.*check_kernel\(keeps_its_first_table"):
+        check_kernel(
+            keeps_its_first_table, [(torch.randn(2, 5),)], reference=lambda x: x + x.shape[1], vary={"x": "_ n"}
+        )
+
+
+def test_the_test_names_an_autograd_function():
+    with pytest.raises(ContractError, match=r"results = Halves.apply\("):
+        check_kernel(Halves.apply, [(torch.randn(2, 3),)], reference=lambda x: (x * 2, x * 3))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_gradient_that_is_zero_but_for_rounding_is_no_fault(dtype):
+    def fused(q, k, v):
+        return F.scaled_dot_product_attention(*(t.clone(memory_format=torch.contiguous_format) for t in (q, k, v)))
+
+    def reference(q, k, v):
+        q, k, wide = (t.to(torch.promote_types(t.dtype, torch.float32)) for t in (q, k, v))
+        return ((q @ k.mT / 4).softmax(-1) @ wide).to(v.dtype)
+
+    example = tuple(torch.randn(3, 1, 2, 8, 16).to(dtype))
+    check_kernel(fused, [example], reference=reference, vary={"k v": "_ _ n _"}, exclude="nan infinite")
 
 
 def test_a_finding_says_how_to_put_its_values_outside_the_domain():

@@ -42,6 +42,11 @@ def leaves_of(result: Any) -> list[Any]:
     return [leaf for item in result for leaf in leaves_of(item)] if nested else [result]
 
 
+def is_flat(result: Any) -> bool:
+    """Return whether `result` is a tensor, or a tuple or list of nothing else."""
+    return all(isinstance(item, Tensor) for item in (result if isinstance(result, (tuple, list)) else [result]))
+
+
 def copies_of(values: Sequence[Any]) -> list[Tensor]:
     """Return a copy of each tensor or number."""
     numbers = (torch.tensor(value) if isinstance(value, (int, float)) else value for value in values)

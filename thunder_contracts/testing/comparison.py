@@ -82,6 +82,11 @@ def difference(
                 is_biased = error.norm() > allowed.norm() + noise.norm()
                 allowed = allowed if is_biased else allowed + 3 * noise + slack * size.max()
             wrong = (error > allowed) | error.isinf()
+        elif 0 < wrong.sum() <= max(2, wrong.numel() // 20) and any(map(is_inexact, values)):
+            # A few integers may lie at a boundary, as a rounded value or the index of a tie does.
+            relative = tolerance or max(map(_rounding, filter(is_inexact, values)))
+            noises = noises or _noises(function, values, expected, relative / 2)
+            wrong &= noises[position].to(found.device) == 0
         if wrong.any():
             return _of_elements(position, found, wanted, wrong, allowed)
     return None
@@ -188,8 +193,8 @@ def on_hard_values(
         if wanted.shape != own.shape or not result.numel():
             continue
         found, own, wanted = (_exactly(tensor).to(result.device) for tensor in (result, own, wanted))
-        if kind == "nan" and (own.isnan() & wanted.isnan()).any() and found.isfinite().all():
-            return Mismatch(position, "is finite throughout, though the reference passes the NaN on", (), torch.nan)
+        if kind == "nan" and (lost := own.isnan() & wanted.isnan()).any() and found[lost].isfinite().all():
+            return Mismatch(position, "is finite wherever the reference passes the NaN on", (), torch.nan)
         judged = own.isfinite() & wanted.isfinite()
         error = torch.where(judged, (found - wanted).abs(), 0).nan_to_num(torch.inf, torch.inf)
         size, loss = torch.where(judged, wanted.abs(), 0), torch.where(judged, (own - wanted).abs(), 0)

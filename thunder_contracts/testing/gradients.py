@@ -14,12 +14,14 @@ from torch import Tensor
 
 from thunder_contracts._compat import autodiff as _autodiff
 from thunder_contracts.fixups.observation import are_close, bits_of
-from thunder_contracts.testing.calling import Bound, leaves_of
-from thunder_contracts.testing.comparison import Mismatch, against_reference, is_inexact, on_hard_values
+from thunder_contracts.testing.calling import Bound, copies_of, is_flat, leaves_of
+from thunder_contracts.testing.comparison import Mismatch, against_reference, is_inexact, on_hard_values, widened
 from thunder_contracts.testing.findings import Element, Examination, Finding
 from thunder_contracts.testing.subject import Subject
 from thunder_contracts.testing.values import other_values, variants_of, varied
 from thunder_contracts.transform import ContractTransform
+
+_EPSILON = torch.finfo(torch.float32).eps
 
 
 class Backward(NamedTuple):
@@ -28,9 +30,10 @@ class Backward(NamedTuple):
     Attributes:
         said: What sets it apart, for the message.
         leaves: The slots that need a gradient.
-        used: The positions, among the results that can have a gradient, of those that get one.
+        used: The positions of the results that get a gradient.
         incoming: Makes a result's gradient from random values.
         before: What comes between forward and backward: "backward" for a first one, or "call" for another call.
+        tied: The slots whose equal elements may share their gradient in any way, as those of a maximum do.
     """
 
     said: str
@@ -38,6 +41,7 @@ class Backward(NamedTuple):
     used: Sequence[int]
     incoming: Callable[[Tensor], Tensor] = Tensor.clone
     before: str = ""
+    tied: Sequence[int] = ()
 
 
 def _transposed(tensor: Tensor) -> Tensor:
@@ -68,28 +72,29 @@ class Gradients:
             return
         self._ours, self._theirs = subject.bound(kernel), subject.bound(reference)
         try:
-            self._outputs = _forward(self._theirs, self.leaves, self._values)[1]
+            outputs, generator = _forward(self._theirs, self.leaves, self._values)[1], torch.Generator().manual_seed(0)
+            self._plain = Backward("", self.leaves, [at for at, out in enumerate(outputs) if out.requires_grad])
+            self._seeds = [torch.randn(out.shape, generator=generator).to(out) for out in outputs]
+            self._usual = self._gradients(self._theirs, self._plain, [*self._values, *self._seeds])
         except RuntimeError:  # The reference has no gradient to compare with.
             self.leaves = []
             return
-        self._plain = Backward("", self.leaves, [at for at, out in enumerate(self._outputs) if out.requires_grad])
-        generator = torch.Generator().manual_seed(0)
-        self._seeds = [torch.randn(out.shape, generator=generator).to(out) for out in self._outputs]
         try:  # A random kernel's draws need not be the reference's.
             runs = (_forward(self._ours, self.leaves, self._values, seed)[1] for seed in (0, 1))
             is_comparable = all(map(are_close, *runs))
         except Exception:  # A function may take no tensors that require gradients, if nobody said that it should.
             is_comparable = bool(asked) or not subject.is_plain
-        self.leaves = self.leaves if is_comparable else []
+        self.leaves = self.leaves if is_comparable and self._plain.used else []
 
     @property
     def _epsilon(self) -> float:
-        return max((torch.finfo(seed.dtype).eps for seed in self._seeds), default=0.0)
+        return max((torch.finfo(self._seeds[at].dtype).eps for at in self._plain.used), default=0.0)
 
     def ways(self, thoroughly: bool) -> Iterator[Backward]:
         if not self.leaves:
             return
-        plain, labels = self._plain, self._examination.subject.labels
+        labels = self._examination.subject.labels
+        plain = self._plain._replace(tied=() if thoroughly else self.leaves)  # Values for other sizes may repeat.
         yield plain
         for said, make in list(_INCOMING.items())[: None if thoroughly else 1]:
             yield plain._replace(said=f"the incoming gradient is {said}", incoming=make)
@@ -113,30 +118,26 @@ class Gradients:
         """Yield what goes wrong with one variant of an argument, unless the reference's own results have a NaN."""
         values = [varied(value, number) if at == slot else value for at, value in enumerate(self._values)]
         variant = variants_of(values[slot])[number]
-        if not self.leaves or self._examination.refuses(values):
+        if not self.leaves or variant.kind == "nan" or self._examination.refuses(values):
             return
         try:
             results = _forward(self._theirs, self.leaves, values)[1]
-            usual = self._gradients(self._theirs, self._plain, [*self._values, *self._seeds])
         except Exception:
             return
-        if variant.kind == "nan" or any(r.isnan().any() or r.shape != s.shape for r, s in zip(results, self._seeds)):
+        if any(result.isnan().any() or result.shape != seed.shape for result, seed in zip(results, self._seeds)):
             return
         # A gradient that is 0 in theory is what is left of terms that cancel, and those grow with the inputs.
         growth = max(1.0, _largest(values[slot]) / (_largest(self._values[slot]) or 1.0))
-        slack = max(8 * torch.finfo(torch.float32).eps, 2 * self._epsilon * (variant.kind != "small")) * growth
+        slack = max(32 * _EPSILON, 2 * self._epsilon * (variant.kind != "small")) * growth
 
         def judge(actual: list[Tensor], reference: Any, given: list[Tensor]) -> Mismatch | None:
-            found = on_hard_values(actual, reference, given, self._tolerance, variant.kind, usual, slack)
-            if found and slot in self.leaves:
-                summed = partial(_summed_over_ties, self.leaves.index(slot), values[slot])
-                arguments = given, self._tolerance, variant.kind, usual, slack
-                return on_hard_values(summed(actual), lambda v: summed(reference(v)), *arguments) and found
-            return found
+            return on_hard_values(actual, reference, given, self._tolerance, variant.kind, self._usual, slack)
 
-        yield from self._findings(self._plain, values, judge)
+        yield from self._findings(self._plain._replace(tied=[slot]), values, judge, growth)
 
-    def _findings(self, way: Backward, values: list[Tensor], judge: Callable[..., Any]) -> Iterator[Finding]:
+    def _findings(
+        self, way: Backward, values: list[Tensor], judge: Callable[..., Any], growth: float = 1
+    ) -> Iterator[Finding]:
         dense, labels = self._examination.dense, self._examination.subject.labels
         seeds, incoming = ([way.incoming(seed) for seed in self._seeds] for _ in range(2))
         try:
@@ -147,10 +148,24 @@ class Gradients:
                     dense, f"differentiating it raised {type(error).__name__}", way.said, traceback.format_exc()
                 )
             return
-        reference = partial(self._gradients, self._theirs, way._replace(before=""))
-        if actual and (found := judge(actual, reference, [*values, *seeds])):
+        reference, given = partial(self._gradients, self._theirs, way._replace(before="")), [*values, *seeds]
+        try:
+            expected = reference(given)
+        except RuntimeError:
+            return
+        # Where all of a gradient is 0 in theory, as at a size of 1, only the incoming one says what is small.
+        scale = max(_largest(self._seeds[at]) for at in way.used)
+        small = max(self._tolerance or 0, 4 * self._epsilon, _EPSILON**0.6) * scale * growth
+        actual = [
+            e if _largest(e) <= _EPSILON * scale and (widened(a).abs() <= small).all() else a
+            for a, e in zip(actual, expected)
+        ]
+        shared = partial(_shared_among_ties, [values[slot] if slot in way.tied else None for slot in way.leaves])
+        found = judge(actual, reference, given) if actual else None
+        if found and (not way.tied or judge(shared(actual), lambda given: shared(reference(given)), given)):
             slot = way.leaves[found.position]
             is_plain = not way.before and way.incoming is Tensor.clone and found.index is not None
+            is_plain = is_plain and not self._examination.call.written and is_flat(self._ours(copies_of(values)))
             starts = {at: seeds[at] for at in way.used if self._reaches(way, at)}
             element = Element(values, found, slot, way.leaves, starts) if is_plain else None
             problem = f"the gradient of `{labels[slot]}` differs from the reference's: it {found.said}"
@@ -185,17 +200,18 @@ def _subsets(items: Sequence[int]) -> Iterator[list[int]]:
 
 
 def _largest(tensor: Tensor) -> float:
-    return tensor.double().nan_to_num(0, 0, 0).abs().max().item()
+    return widened(tensor.detach()).abs().double().nan_to_num(0, 0, 0).max().item() if tensor.numel() else 0.0
 
 
-def _summed_over_ties(position: int, value: Tensor, gradients: list[Tensor]) -> list[Tensor]:
-    """Give equal elements the mean of their gradients. A maximum may share its gradient among them in any way."""
-    _, groups, counts = value.double().flatten().unique(return_inverse=True, return_counts=True)
-    gradient = gradients[position]
-    means = (
-        counts.new_zeros(counts.shape, dtype=torch.float64).index_add(0, groups, gradient.double().flatten()) / counts
-    )
-    return [*gradients[:position], means[groups].view(gradient.shape).to(gradient.dtype), *gradients[position + 1 :]]
+def _shared_among_ties(values: Sequence[Tensor | None], gradients: Sequence[Tensor]) -> list[Tensor]:
+    """Give the equal elements of each value that is given the mean of their gradients."""
+
+    def shared(value: Tensor, gradient: Tensor) -> Tensor:
+        _, groups, counts = value.double().flatten().unique(return_inverse=True, return_counts=True)
+        sums = torch.zeros_like(counts, dtype=torch.float64).index_add(0, groups, gradient.double().flatten())
+        return (sums / counts)[groups].view(gradient.shape).to(gradient.dtype)
+
+    return [g if v is None or v.is_complex() else shared(v, g) for v, g in zip(values, gradients)]
 
 
 def _differentiable(subject: Subject) -> Callable[..., Any] | None:
@@ -213,9 +229,11 @@ def _differentiable(subject: Subject) -> Callable[..., Any] | None:
 def _forward(
     function: Bound, slots: Sequence[int], values: Sequence[Tensor], seed: int = 0
 ) -> tuple[list[Tensor], list[Tensor]]:
-    """Return the leaves, and the results that can have a gradient."""
+    """Return the leaves and the results, with a zero for each result that can have no gradient."""
     tensors = [value.detach().requires_grad_(slot in slots) for slot, value in enumerate(values)]
     with torch.enable_grad(), torch.random.fork_rng({value.device for value in values if value.is_cuda}):
         torch.manual_seed(seed)
         results = leaves_of(function([tensor.clone() for tensor in tensors]))
-    return [tensors[slot] for slot in slots], [r for r in results if isinstance(r, Tensor) and is_inexact(r)]
+    return [tensors[slot] for slot in slots], [
+        r if isinstance(r, Tensor) and is_inexact(r) else torch.zeros(()) for r in results
+    ]

@@ -91,24 +91,28 @@ def check_calls(op: Any, calls: Sequence[tuple[Sequence[Any], dict[str, Any]]], 
         resized = Axes(subject, terms.vary, terms.kept_names).resized()
         others += [_Item(f"{said}, where {_text_of(change)}", other, origin, change) for change, other in resized]
         items += [other for other in others if not refusal_of(other.subject, _call_of(other.subject))]
-    with closing(_sandbox_for([item.subject for item in items], terms)) as sandbox:
-        fault = next(_faults(items, sandbox, terms), None)
-    if fault:
-        item, probes, finding = fault
-        if item.subject is not items[item.origin].subject and not item.change:  # It may take the earlier call to show.
-            probes, finding = (
-                _probes(items[item.origin].subject, sandbox, item.origin, terms),
-                finding._replace(element=None, probe=None),
-            )
-        shrunk, finding = _shrunk(probes, finding, terms)
-        test = textwrap.indent(as_a_test(shrunk.examination.subject, finding, terms._asdict()), "    ")
-        sizes = {name: size for name, size in shrunk.axes.sizes.items() if size != probes.axes.sizes[name]}
-        smaller = f"It shows too where {_text_of(sizes)}. " if sizes else ""
-        described = shrunk.examination.describe(finding)
-        raise ContractError(f"{sandbox.name} is at fault on {item.said}. {smaller}{described}To reproduce:\n\n{test}")
+    subjects = [item.subject for item in items]
+    with closing(sandbox := _sandbox_for(subjects, terms)), closing(unused := Sandbox(sandbox.name, sandbox.examples)):
+        unused.fork_now()
+        for index, probes, finding in _faults(items, sandbox, terms):
+            if index and finding.probe and not _probes(subjects[index], unused, index, terms).repeat(finding):
+                finding = finding._replace(condition="other calls have come before", element=None, probe=None)
+            raise _error(items[index], items[items[index].origin].subject, probes, finding, terms)
 
 
-def _faults(items: Sequence[_Item], sandbox: Sandbox, terms: Terms) -> Iterator[tuple[_Item, Probes, Finding]]:
+def _error(item: _Item, example: Subject, probes: Probes, finding: Finding, terms: Terms) -> ContractError:
+    shrunk, finding = _shrunk(probes, finding, terms)
+    test = as_a_test(shrunk.examination.subject if finding.probe else example, finding, terms._asdict())
+    sizes = {name: size for name, size in shrunk.axes.sizes.items() if size != probes.axes.sizes[name]}
+    smaller = f"It shows too where {_text_of(sizes)}. " if sizes else ""
+    return ContractError(
+        f"{example.bsym.sym.name} is at fault on {item.said}. {smaller}{shrunk.examination.describe(finding)}"
+        f"To reproduce:\n\n{textwrap.indent(test, '    ')}"
+    )
+
+
+def _faults(items: Sequence[_Item], sandbox: Sandbox, terms: Terms) -> Iterator[tuple[int, Probes, Finding]]:
+    """Yield each finding with the index of its item."""
     too_slow, examples, had_values = [], dict[int, Probes](), set[object]()
     for index, item in enumerate(items):
         seconds, usual = _estimate(items, index, sandbox), sandbox.seconds.get(item.origin, 0)
@@ -124,12 +128,12 @@ def _faults(items: Sequence[_Item], sandbox: Sandbox, terms: Terms) -> Iterator[
         has_values = is_quick and not stages <= had_values
         depth = Depth.ALL if index == item.origin else Depth.VALUES if has_values else Depth.LEAST
         for finding in probes.findings(depth):
-            yield item, probes, finding
+            yield index, probes, finding
         had_values |= stages if has_values and probes.has_answer else set()
         examples.setdefault(item.origin, probes)
         for origin in {0, item.origin}:
             for finding in examples[origin].after(item.said):
-                yield items[origin], examples[origin], finding
+                yield origin, examples[origin], finding
     if too_slow:
         logger.warning("%s is too slow here to be tried where %s.", sandbox.name, ", or ".join(too_slow))
 

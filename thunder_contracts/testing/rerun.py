@@ -13,6 +13,7 @@ from contextlib import suppress
 from functools import reduce
 from typing import Any
 
+import cloudpickle
 import torch
 from thunder.core.symbol import Symbol
 from torch import Tensor
@@ -28,7 +29,8 @@ _MOST_TO_PRINT = 256
 def as_a_test(subject: Subject, finding: Finding, keywords: Mapping[str, Any]) -> str:
     """Return a test of one element of a result or, if no plain call shows the fault, one that checks again."""
     imports, element = {"import torch": None}, finding.element
-    if element and not (element.leaves and isinstance(subject.op, Symbol)):
+    is_named = getattr(subject.function, "__name__", "").isidentifier()
+    if element and (not isinstance(subject.op, Symbol) or (is_named and not element.leaves)):
         body = _on_one_element(subject, element, imports)
     else:
         body = _checking_again(subject, keywords, imports)
@@ -50,7 +52,7 @@ def _on_one_element(subject: Subject, element: Element, imports: dict[str, None]
     else:
         lines.append(f"found = {subject.variables[element.slot]}")
     if math.isnan(mismatch.wanted):
-        return [*lines, "assert not found.isfinite().all()"]
+        return [*lines, "assert found.isnan().any()"]
     index = list(mismatch.index) if mismatch.index else ""
     return [*lines, f"assert abs(found{index}.item() - {mismatch.wanted!r}) <= {mismatch.allowed:.3g}"]
 
@@ -79,9 +81,7 @@ def _definitions(subject: Subject, values: Sequence[Tensor], leaves: Sequence[in
 
 def _literal(tensor: Tensor) -> str:
     if not 0 < tensor.numel() <= _MOST_TO_PRINT or tensor.is_complex():
-        with tempfile.NamedTemporaryFile(prefix="finding-", suffix=".pt", delete=False) as file:
-            torch.save(tensor.detach().clone(), file)
-        return f"torch.load({file.name!r})"
+        return f"torch.load({_saved(tensor.detach().clone())!r})"
     digits = 17 if tensor.itemsize == 8 else 9
 
     def text(item: Any) -> str:
@@ -103,7 +103,7 @@ def _expression(function: Any, role: str, imports: dict[str, None]) -> str:
         if (module := getattr(definition and definition[1], "__module__", "__main__")) != "__main__":
             imports[f"import {module}  # It defines the operator."] = None
         return f"torch.ops.{overload}"
-    name = getattr(function, "name", None) or getattr(function, "__name__", role)
+    name = function.name if isinstance(function, Symbol) else getattr(function, "__name__", "")
     for path in ("torch.nn.functional", "torch", "torch.Tensor"):
         if getattr(reduce(getattr, path.split(".")[1:], torch), name, None) is function:
             return f"{path}.{name}"
@@ -116,10 +116,23 @@ def _expression(function: Any, role: str, imports: dict[str, None]) -> str:
             if value is function:
                 imports[f"from {module} import {variable}"] = None
                 return variable
-    found = name if name.isidentifier() else _source_of_lambda(function, imports) or role
-    if found.isidentifier():
-        imports[f"# `{found}` cannot be imported. Paste this where it is in scope."] = None
-    return found
+    if name.isidentifier():
+        imports[f"# `{name}` cannot be imported. Paste this where it is in scope."] = None
+        return name
+    return _source_of_lambda(function, imports) or _pickled(function, role, imports)
+
+
+def _pickled(function: Any, role: str, imports: dict[str, None]) -> str:
+    with suppress(Exception):  # Pickling has no one kind of error.
+        loading = f"pickle.loads(torch.load({_saved(cloudpickle.dumps(function))!r}, weights_only=False))"
+        imports |= dict.fromkeys(["import pickle", f"{role} = {loading}  # A copy, since it has no name."])
+    return role
+
+
+def _saved(value: Any) -> str:
+    with tempfile.NamedTemporaryFile(prefix="finding-", suffix=".pt", delete=False) as file:
+        torch.save(value, file)
+    return file.name
 
 
 def _source_of_lambda(function: Callable[..., Any], imports: dict[str, None]) -> str | None:
@@ -127,6 +140,8 @@ def _source_of_lambda(function: Callable[..., Any], imports: dict[str, None]) ->
         code, lines = function.__code__, inspect.findsource(function)[0]
         nodes = ast.walk(ast.parse("".join(lines)))
         found = [node for node in nodes if isinstance(node, ast.Lambda) and node.lineno == code.co_firstlineno]
+        columns = {column for line, _, column, end in code.co_positions() if line == code.co_firstlineno and end}
+        found = [node for node in found if len(found) == 1 or node.body.col_offset in columns]
         if len(found) == 1 and not function.__closure__:
             for name, value in inspect.getclosurevars(function).globals.items():
                 if inspect.ismodule(value):

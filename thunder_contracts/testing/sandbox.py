@@ -57,6 +57,11 @@ class Sandbox:
         self._asked: set[tuple[int, str]] = set()
         self._slowest = 0.0
 
+    def fork_now(self) -> None:
+        """Make sure that trials find the kernel's state as it is now. On a GPU they always find it new."""
+        if not self._on_gpu:
+            self._start()
+
     def ask(self, index: int, method: str, *payload: Any) -> Outcome:
         """Run a method of `Trials` on one of the examples. A trial may take any time, as long as each call ends."""
         if self._process is None:

@@ -19,6 +19,7 @@ from thunder_contracts.testing.trial import Outcome, Trials
 from thunder_contracts.testing.values import other_values
 
 _PRODUCTS_TO_WAIT_FOR = 16
+_BUFFERS_IN_A_RING = 3
 
 
 class Sequences(Trials):
@@ -43,6 +44,8 @@ class Sequences(Trials):
             if at == slot or not torch.equal(bits_of(tensors[at]), bits_of(value)):
                 write(memory if at == slot else tensors[at], value)
         actual = self._kept(self._call(tensors), tensors)
+        for _ in range(_BUFFERS_IN_A_RING * bool(held)):
+            self._call(self._placed(values, self._dense))
         return _overwritten(held) or self._judged(actual, values)
 
     def again(self) -> Outcome:

@@ -179,7 +179,10 @@ class Subject:
 
     def named_arguments(self) -> tuple[Sequence[Any], dict[str, Any]]:
         """Return the arguments, with what prints as its variable in place of each tensor."""
-        return self.bound(lambda *args, **kwargs: (args, kwargs))(list(map(_Name, self.variables)))
+        named = self.bound(lambda *args, **kwargs: (args, kwargs))(list(map(_Name, self.variables)))
+        return tree_map(
+            lambda leaf: _Name(f'float("{leaf}")') if type(leaf) is float and not math.isfinite(leaf) else leaf, named
+        )
 
     def arguments_text(self) -> str:
         args, kwargs = self.named_arguments()

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from thunder_contracts.fixups.observation import Seen, are_close, bits_of, observe
-from thunder_contracts.testing.calling import Bound, copies_of, leaves_of
+from thunder_contracts.testing.calling import Bound, copies_of, is_flat, leaves_of
 from thunder_contracts.testing.comparison import Mismatch, against_reference, difference, is_inexact, on_hard_values
 from thunder_contracts.testing.memory import (
     Allocations,
@@ -89,7 +89,8 @@ class Trials:
             or self._agrees(actual, values)
             or self._is_noise(partial(self._effects, values, case), values)
         ):
-            outcome.problem = "its results differ from those on dense tensors"
+            other = "of an equal call" if case == self._dense else "on dense tensors"
+            outcome.problem = f"its results differ from those {other}"
         return outcome
 
     def aliased(self, first: int, second: int, only: int | None) -> Outcome:
@@ -153,10 +154,12 @@ class Trials:
         function, tolerance = self._example.reference, self._example.tolerance
         try:
             tensors = self._placed(values, self._dense)
-            values, count = copies_of(tensors), len(copies_of(self._call(tensors, function=function)))
+            values, versions = copies_of(tensors), [tensor._version for tensor in tensors]
+            count = len(copies_of(self._call(tensors, function=function)))
         except Exception:
             return Outcome(NO_ANSWER, traceback=traceback.format_exc())
-        written = _changed(tensors, values)
+        bumped = (slot for slot, tensor in enumerate(tensors) if tensor._version != versions[slot])
+        written = sorted({*bumped, *_changed(tensors, values)})
 
         def effects(function: Bound | None, values: Sequence[Tensor], seed: int = 0) -> list[Tensor]:
             tensors = self._placed(values, self._dense)
@@ -172,18 +175,25 @@ class Trials:
             found = against_reference(actual, right, values, tolerance)
         if not found or self._is_noise(partial(effects, None, values), values, partial(right, values)):
             return Outcome(changed=written)
-        if found.index is not None:  # A test of one element has tensors of their own, with no poison around them.
-            tensors = copies_of(values)
-            plain = [*(tensors[slot] for slot in written), *copies_of(self._call(tensors))][found.position]
-            is_right = (
-                not plain.isfinite().all()
-                if math.isnan(found.wanted)
-                else abs(plain[found.index].item() - found.wanted) <= found.allowed
-            )
-            found = Mismatch(found.position, f"{found.said}, if its tensors lie in larger ones") if is_right else found
+        found = self._for_a_test(found, values, written) if found.index is not None else found
         position = found.position - len(written)
         what = f"output {position}" if position >= 0 else "an argument that it writes"
         return Outcome(f"{what} differs from the reference's: it {found.said}", changed=written, mismatch=found)
+
+    def _for_a_test(self, found: Mismatch, values: Sequence[Tensor], written: Sequence[int]) -> Mismatch:
+        """Return `found` without its element, unless a plain call shows that, on tensors with no poison around them."""
+        tensors = copies_of(values)
+        results = self._example.kernel(tensors)
+        if not is_flat(results) and found.position >= len(written):
+            return Mismatch(found.position, found.said)
+        result = [*(tensors[slot] for slot in written), *leaves_of(results)][found.position]
+        if (
+            result.isnan().any()
+            if math.isnan(found.wanted)
+            else abs(result[found.index].item() - found.wanted) <= found.allowed
+        ):
+            return Mismatch(found.position, f"{found.said}, if its tensors lie in larger ones")
+        return found
 
     def far_apart(self, slot: int, placement: Sequence[Any]) -> Outcome:
         """Run with one tensor spread past 32-bit offsets, if there is the memory."""

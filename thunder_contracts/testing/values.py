@@ -76,6 +76,7 @@ _OF_FLOATS = [
     Variant("negative", "is all negative", lambda x, _: -x.abs() - _spread(x) / 8),
     Variant("large_mean", "has a large mean", partial(_shifted, 1)),
     Variant("large_mean", "has a large negative mean", partial(_shifted, -1)),
+    Variant("large_mean", "lies so far below zero that `exp` underflows", lambda x, _: x - 200 * _spread(x)),
     Variant("large", "is large", partial(_scaled, 1e2)),
     Variant("large", "is very large", partial(_scaled, 1e6)),
     Variant("small", "is small", partial(_scaled, 1e-3)),
