@@ -136,7 +136,7 @@ def explain(compiled: Any) -> Report:
         raise ContractError(f"explain got a {type(compiled).__name__} that Thunder has not compiled. {usage}")
     if not (parts := [part for part in every_part if part.has_run]):
         raise ContractError(
-            "This function has not run since it was compiled or reset, or it gave Thunder no graph. Call it once, with "
+            "This function has not run yet, has been reset, or gave Thunder no graph. Call it once, with "
             "ContractTransform or the backend, and then explain it."
         )
     latest = [function for part in parts for function in part.latest]
