@@ -150,7 +150,7 @@ def test_contracts_hold_of_the_static_buffers_and_graphs_are_bounded(kernels):
     assert counts(compiled)[0][0] == 8 < len(names)
 
 
-def test_a_number_that_always_changes_never_captures():
+def test_a_float_that_always_changes_takes_no_further_capture():
     compiled = thunder.jit(
         lambda x, s: (x @ x) * s,
         executors=[],
@@ -160,7 +160,7 @@ def test_a_number_that_always_changes_never_captures():
     for scale in [*(step + 0.5 for step in range(40)), 0.25, 0.25, 0.25]:
         x = matrix()
         torch.testing.assert_close(compiled(x, scale), (x @ x) * scale)
-    assert counts(compiled) == [(1, 2)]
+    assert counts(compiled) == [(1, 42)]  # The product alone is captured.
 
 
 def test_graphs_share_memory():

@@ -9,7 +9,7 @@ import traceback
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy
@@ -66,6 +66,7 @@ class Trials:
 
     def __init__(self, example: Example, on_call: Callable[[float | None], None]) -> None:
         self._example, self._dense, self._on_call = example, example.dense, on_call
+        self._draws: bool | None = None
         self._values = [value.to(device) for value, device in zip(example.values, example.devices)]
 
     def run(self, case: Sequence[Any], requires_grad: bool = False) -> Outcome:
@@ -145,6 +146,7 @@ class Trials:
     def on_values(self, slot: int, number: int) -> Outcome:
         """Compare with the reference on one variant of an argument, if the reference takes that."""
         values = [varied(value, number) if at == slot else value for at, value in enumerate(self._values)]
+        self._draws = self._is_random(self._values) if self._draws is None else self._draws
         if self._is_refused(values) or self._draws:
             return Outcome()
         outcome = self._beside_the_reference(values, variants_of(values[slot])[number].kind)
@@ -281,10 +283,6 @@ class Trials:
 
     def _is_refused(self, values: Sequence[Tensor]) -> bool:
         return any(refusal(values) for refusal in self._example.refusals)
-
-    @cached_property
-    def _draws(self) -> bool:
-        return self._is_random(self._values)
 
     def _kept(self, results: Sequence[Any], tensors: Sequence[Tensor]) -> list[Tensor]:
         """Return the results, and the arguments as they are left, but for scratch."""
