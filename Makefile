@@ -17,7 +17,7 @@ test-fast:
 	$(MAKE) test SELECT="-m 'not slow and not gpu'"
 
 test-oldest test-newest: test-%:
-	$(MAKE) test VENV=.venv-$* CONSTRAINTS=constraints-$*.txt SELECT="-m versions"
+	$(MAKE) test VENV=.venv-$* CONSTRAINTS=requirements-$*.txt SELECT="-m versions"
 
 test-operators: $(READY)
 	OMP_NUM_THREADS=1 $(BIN)/python tests/operator_sweep.py $(SELECT)

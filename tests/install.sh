@@ -2,7 +2,7 @@
 # Install the committed package beside a torch that is there, from a wheel and then from a git URL, and use it from there.
 set -euo pipefail
 repository=$(cd "$(dirname "$0")/.." && pwd)
-torch=${TORCH:-$(grep '^torch==' "$repository/constraints-newest.txt")}
+torch=${TORCH:-$(grep '^torch==' "$repository/requirements-newest.txt")}
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 cd "$work"
@@ -10,7 +10,7 @@ cd "$work"
 env/bin/pip install --quiet --no-compile "$torch" transformers
 git clone --quiet "$repository" source
 env/bin/pip wheel --quiet --no-deps --wheel-dir wheels ./source
-for package in "$(echo wheels/*.whl)[gpu]" "thunder-contracts[gpu] @ git+file://$repository"; do
+for package in "$(echo wheels/*.whl)[gpu]" "thunder-contracts[gpu] @ git+file://localhost$repository"; do
     env/bin/pip install --quiet "$package"
     env/bin/pip freeze | grep -x "$torch"
     env/bin/python -m thunder_contracts.examples.train_gpt --steps 2

@@ -35,7 +35,7 @@ def test_one_command_mends_an_install(torch, thunder, packages):
 
 def test_the_torchs_that_are_accepted_end_with_those_that_ci_runs():
     oldest, newest = (
-        re.search(r"(?m)^torch==2\.(\d+)", (ROOT / f"constraints-{end}.txt").read_text())[1]
+        re.search(r"(?m)^torch==2\.(\d+)", (ROOT / f"requirements-{end}.txt").read_text())[1]
         for end in ("oldest", "newest")
     )
     assert f">=2.{oldest},<2.{int(newest) + 1}" == TORCH
