@@ -132,8 +132,8 @@ def test_thunder_alone_still_fails_on_a_checker_that_reads_a_symbolic_size():
     torch._dynamo.reset()
     backend = ThunderCompiler(executors=[cpu_attention_ex], cache="symbolic values")
     compiled = torch.compile(Attention(16, 2), backend=backend)
-    compiled(torch.randn(2, 8, 16))
-    with pytest.raises((UnboundLocalError, InterpreterError)):
+    with pytest.raises((UnboundLocalError, InterpreterError)):  # On later versions of torch, the first call fails.
+        compiled(torch.randn(2, 8, 16))
         compiled(torch.randn(2, 12, 16)).sum().backward()
 
 
