@@ -103,6 +103,7 @@ def compile_function(
         with V.set_fake_mode(mode):
             compiled: Any = compile_fx.compile_fx_inner(module, inputs, static_input_idxs=aligned)
         run = getattr(compiled, "current_callable", compiled)
+        _launch_directly(getattr(run, "__globals__", {}))
         holds = _shapes.guard_on(env, numbers)
         return partial(_with_symbols, run, read, lifted) if lifted else run, lambda args: holds(*read(args))
 
@@ -134,6 +135,29 @@ def compile_graph(
     with compiling(), torch._guards.tracing(context), torch._functorch.config.patch(changes):
         inner = compile_pass if around else compile_fx.compile_fx_inner
         return compile_fx.compile_fx(module, inputs, inner, dict(settings))  # type: ignore[return-value]
+
+
+def _launch_directly(generated: dict[str, Any]) -> None:
+    """Put a `_Launcher` in place of each kernel in the namespace of generated code, unless torch has such a path."""
+    from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+
+    for name, kernel in generated.items():
+        if isinstance(kernel, CachingAutotuner) and not hasattr(kernel, "_cached_launcher"):
+            generated[name] = _Launcher(kernel)
+
+
+class _Launcher:
+    """Leaves the first launch to Inductor, which tunes the kernel, and skips its checks for each later one."""
+
+    def __init__(self, kernel: Any) -> None:
+        self._kernel = kernel
+        self.run: Callable[..., None] = self._first
+
+    def _first(self, *args: Any, **kwargs: Any) -> None:
+        self._kernel.run(*args, **kwargs)
+        # Any other launcher may ask Triton for scratch memory, which Inductor provides.
+        static = (launcher for launcher in self._kernel.launchers if getattr(launcher, "_is_static", False))
+        self.run = next(static, self._kernel.run)
 
 
 def _within(context: Callable[[], Any], run: Callable[[list[Any]], Any], args: list[Any]) -> Any:

@@ -16,8 +16,7 @@ def launcher(kernel: Any, programs: int, numbers: Sequence[Any]) -> Callable[...
 
     Like Inductor's launchers, it skips Triton's dispatch and hooks, which take longer than the launch.
     """
-    kernel._init_handles()
-    run, handles = partial(kernel.run, programs, 1, 1), (kernel.function, kernel.packed_metadata, None, None, None)
+    handles, run = _handles(kernel), partial(kernel.run, programs, 1, 1)
     return lambda stream, *addresses: run(stream, *handles, *addresses, *numbers)
 
 
@@ -34,18 +33,17 @@ def compiled_for(kernel: Any, args: Sequence[Any], options: Mapping[str, Any], a
         any_size: Whether the integers among `args` vary from call to call.
     """
     device = torch.cuda.current_device() if torch.cuda.is_initialized() else -1
-    key = kernel, device, *(_specialised(arg, any_size, _pointer) for arg in args), *options.items()
-    if key not in _compiled:
-        shown = (_specialised(arg, any_size, lambda tensor: tensor) for arg in args)
+    key = kernel.fn, device, _specialised(args, any_size, _pointer), *options.items()
+    if (found := _compiled.get(key)) is None:
+        shown = _specialised(args, any_size, lambda tensor: tensor)
         if (compiled := kernel.warmup(*shown, grid=(1,), **options)) is None:  # Triton's interpreter compiles nothing.
             return lambda programs, *given: kernel[programs,](*given, **options)
-        compiled._init_handles()
+        handles, run = _handles(compiled), compiled.run
         constants = [options[name] for name in kernel.arg_names[len(args) :]]
-        run, handles = compiled.run, (compiled.function, compiled.packed_metadata, None, None, None)
-        _compiled[key] = lambda programs, *given: run(
+        found = _compiled[key] = lambda programs, *given: run(
             programs, 1, 1, current_stream(device), *handles, *given, *constants
         )
-    return _compiled[key]
+    return found
 
 
 _compiled: dict[object, Callable[..., None]] = {}
@@ -57,13 +55,25 @@ def launch(kernel: Any, programs: int, *args: Any, any_size: bool, **options: An
         compiled_for(kernel, args, options, any_size)(programs, *args)
 
 
-def _specialised(arg: Any, any_size: bool, for_tensor: Callable[[torch.Tensor], Any]) -> Any:
-    """Return one value for all arguments that Triton compiles alike."""
-    if type(arg) is int:
-        return arg if arg == 1 else (3 if any_size or arg % 16 else 16) + (abs(arg) >= 2**31) * 2**32
-    if isinstance(arg, tuple):
-        return tuple([_specialised(each, any_size, for_tensor) for each in arg])
-    return for_tensor(arg) if isinstance(arg, torch.Tensor) else arg if arg is None else 0.5
+def _handles(compiled: Any) -> tuple[Any, ...]:
+    compiled._init_handles()
+    return compiled.function, compiled.packed_metadata, None, None, None
+
+
+def _specialised(args: Sequence[Any], any_size: bool, for_tensor: Callable[[torch.Tensor], Any]) -> tuple[Any, ...]:
+    """Return one value in place of all arguments that Triton compiles alike."""
+    shown = []
+    for arg in args:
+        if type(arg) is int:
+            if arg != 1:
+                small = 3 if any_size or arg % 16 else 16
+                arg = small if -(2**31) < arg < 2**31 else small + 2**32
+        elif isinstance(arg, tuple):
+            arg = _specialised(arg, any_size, for_tensor)
+        elif arg is not None:
+            arg = 0.5 if type(arg) is float else for_tensor(arg)
+        shown.append(arg)
+    return tuple(shown)
 
 
 def _pointer(tensor: torch.Tensor) -> object:

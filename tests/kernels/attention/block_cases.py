@@ -85,19 +85,11 @@ def complaint(seed, device):
 
 def both_passes(inputs, mask, grad, blocks=None, seed=None, rate=0.0, is_causal=False, mask_grad=False, any_size=False):
     """Return the output and, if there is a `grad`, the gradients."""
-    from thunder_contracts.kernels.attention import block_launch
-    from thunder_contracts.kernels.attention.problem import Problem
+    from thunder_contracts.kernels.attention.block_launch import Attention
 
-    def problem(extra, *tensors):
-        layouts = tuple((t.shape, t.stride(), 0) for t in (*inputs, *tensors))
-        bias = None if mask is None else (mask.shape, mask.stride(), mask.dtype)
-        options = rate, is_causal, None, (None,) * 3, extra, False, any_size
-        return Problem(inputs[0].get_device(), inputs[0].dtype, layouts, None, bias, *options)
-
-    out, stats = block_launch.forward(problem(True), blocks, *inputs, mask, seed)
-    if grad is None:
-        return [out]
-    return [out, *block_launch.backward(problem(mask_grad, out, grad), blocks, out, stats, grad, *inputs, mask, seed)]
+    attention = Attention(*inputs, mask, seed, blocks, rate, is_causal, None, (None,) * 3, (), any_size)
+    out, stats = attention.forward(True)
+    return [out] if grad is None else [out, *attention.backward(out, stats, grad, mask_grad)]
 
 
 FORMS = ["no mask", "causal", "one bool row", "bool blocks", "a trained bias", "a shared trained bias", "one query"]

@@ -14,7 +14,14 @@ from support import embed, inserted, layouts, relative_error
 from torch._dynamo.utils import counters
 from torch.utils.checkpoint import checkpoint
 
-from thunder_contracts import ContractError, ContractTransform, contiguous, dense_in, explain, inductor_ex
+from thunder_contracts import (
+    ContractError,
+    ContractTransform,
+    contiguous,
+    dense_in,
+    explain,
+    inductor_ex,
+)
 from thunder_contracts._compat import inductor as _inductor
 from thunder_contracts.fixups import specialized
 
@@ -324,3 +331,14 @@ def test_every_rounding_to_half_precision_happens(dtype, length):
     x, y = torch.randn(4, length), torch.randn(4, length, dtype=dtype, requires_grad=True)
     compiled = thunder.jit(function, executors=[inductor_ex], transforms=[ContractTransform()])
     torch.testing.assert_close(compiled(x, y), function(x, y), rtol=0, atol=0)
+
+
+@pytest.mark.gpu
+def test_only_a_kernels_first_launch_goes_through_inductors_tuner(monkeypatch):
+    from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+
+    compiled, x = fused(lambda x: x.cos().sum(0) * 7, cuda_graphs=False), torch.randn(300, 70, device="cuda")
+    compiled(x)
+    monkeypatch.setattr(CachingAutotuner, "run", None)
+    x.normal_()
+    torch.testing.assert_close(compiled(x), x.cos().sum(0) * 7, rtol=1e-4, atol=1e-3)

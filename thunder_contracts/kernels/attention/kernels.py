@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from thunder_contracts.kernels.attention import block_launch
+from thunder_contracts.kernels.attention.block_launch import Attention
 from thunder_contracts.kernels.attention.operators import additive
 from thunder_contracts.kernels.attention.plans import backward_plan, forward_plan
 from thunder_contracts.kernels.attention.problem import Problem
@@ -25,15 +25,15 @@ def forward(
     *,
     blocks: Tensor | None = None,
     factors: Tensor | None = None,
+    any_size: bool = False,
     with_stats: bool = True,
     **options: Any,
 ) -> list[Tensor | None]:
     """Return the output and the statistics. `factors` are for the gradient rule alone."""
-    is_own = blocks is not None or options.get("any_size")
-    attn_mask = attn_mask if is_own else _as_bias(attn_mask, query)
+    if any_size or blocks is not None:
+        return Attention(query, key, value, attn_mask, rng, blocks, any_size=any_size, **options).forward(with_stats)
+    attn_mask = _as_bias(attn_mask, query)
     problem = _describe(query, key, value, attn_mask, (), with_stats, False, **options)
-    if is_own:
-        return block_launch.forward(problem, blocks, query, key, value, attn_mask, rng)
     return forward_plan(problem).run(query, key, value, attn_mask, rng)
 
 
@@ -49,16 +49,17 @@ def backward(
     *,
     mask_grad: bool,
     blocks: Tensor | None = None,
+    any_size: bool = False,
     **options: Any,
 ) -> list[Tensor | None]:
     """Return the gradients of query, key, value and mask."""
-    is_own = blocks is not None or options.get("any_size")
-    attn_mask = attn_mask if is_own else _as_bias(attn_mask, query)
+    if any_size or blocks is not None:
+        attention = Attention(query, key, value, attn_mask, rng, blocks, any_size=any_size, **options)
+        return attention.backward(out, stats, grad_out, mask_grad)
+    attn_mask = _as_bias(attn_mask, query)
     more = (out.shape, out.stride(), 0), (grad_out.shape, grad_out.stride(), 0)
     deterministic = torch.are_deterministic_algorithms_enabled()
     problem = _describe(query, key, value, attn_mask, more, mask_grad, deterministic, **options)
-    if is_own:
-        return block_launch.backward(problem, blocks, out, stats, grad_out, query, key, value, attn_mask, rng)
     return backward_plan(problem).run(query, key, value, attn_mask, rng, out, stats, grad_out)
 
 
@@ -81,7 +82,6 @@ def _describe(
     scale: float | None,
     orders: Any,
     windows: Any,
-    any_size: bool = False,
 ) -> Problem:
     if windows:
         operands, packed = windows, query.shape
@@ -89,5 +89,5 @@ def _describe(
         operands = (query.shape, query.stride(), 0), (key.shape, key.stride(), 0), (value.shape, value.stride(), 0)
         packed = None
     described = None if bias is None else (bias.shape, bias.stride(), bias.dtype)
-    settings = dropout_p, is_causal, scale, orders, extra, deterministic, any_size
+    settings = dropout_p, is_causal, scale, orders, extra, deterministic
     return Problem(query.get_device(), query.dtype, (*operands, *more), packed, described, *settings)

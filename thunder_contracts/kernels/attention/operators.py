@@ -6,8 +6,9 @@ Each takes the keywords `dropout_p`, `is_causal` and `scale`, and two that say w
 - `windows`: empty, or if query, key and value are one packed tensor, the (shape, strides, offset) of each within it.
 
 `attn_mask` is a bias. If its block mask is given, as `blocks`, this package's kernels run in place of cuDNN's, and it
-may also be the bits of a bool mask. They also run if lengths vary, which `any_size` says, and then take a bool mask as
-it is. `factors` multiply the rows of the output's gradient: see `levelling`.
+may also be the bits of a bool mask. They also run if lengths vary, which `any_size` says, since cuDNN takes 60 ms or
+more to plan each pass for a new one. They then take a bool mask as it is. `factors` multiply the rows of the
+output's gradient: see `levelling`.
 """
 
 from __future__ import annotations

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import lru_cache
 from typing import NamedTuple
 
 import torch
@@ -57,8 +58,6 @@ class Problem(NamedTuple):
     extra: bool
     """Whether to compute the statistics in forward, and the bias's gradient in backward."""
     deterministic: bool = False
-    any_size: bool = False
-    """Whether its lengths vary from call to call. cuDNN takes 60 ms or more to plan each pass for a new one."""
 
     def operand(self, index: int) -> Window:
         shape, strides, offset = self.operands[index]
@@ -122,9 +121,14 @@ class Problem(NamedTuple):
         return self.operand(1).shape[2] % 128 != 0 or self.operand(0).shape[2] == 1
 
     def _result(self, index: int, shape: Shape) -> Window:
-        like = self.operand(index)
-        order = self.orders[index] or Layout(like.shape, like.strides, 1).order
-        return Window(shape, dense_strides(shape, (*(axis for axis in order if axis != 3), 3)))
+        return Window(shape, result_strides(shape, self.operand(index).strides, self.orders[index]))
+
+
+@lru_cache(maxsize=1024)
+def result_strides(shape: Shape, like: Strides, order: Order | None) -> Strides:
+    """Return dense strides with the features last, and the other axes in `order` or else as `like` has them."""
+    order = order or Layout(shape, like, 1).order
+    return dense_strides(shape, (*(axis for axis in order if axis != 3), 3))
 
 
 def block_mask_shapes(mask: Shape) -> tuple[Shape, Shape]:
