@@ -142,12 +142,15 @@ def _launch_directly(generated: dict[str, Any]) -> None:
     from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 
     for name, kernel in generated.items():
-        if isinstance(kernel, CachingAutotuner) and not hasattr(kernel, "_cached_launcher"):
+        if type(kernel) is CachingAutotuner and not hasattr(kernel, "_cached_launcher"):
             generated[name] = _Launcher(kernel)
 
 
 class _Launcher:
-    """Leaves the first launch to Inductor, which tunes the kernel, and skips its checks for each later one."""
+    """Leaves the first launch to Inductor, which tunes the kernel, and skips its checks for each later one.
+
+    torch's profiler then has the kernel's time on the GPU, and no operator for it on the host.
+    """
 
     def __init__(self, kernel: Any) -> None:
         self._kernel = kernel

@@ -87,8 +87,8 @@ def only_once(site: Site, guard: Callable[..., Any]) -> Callable[..., Any]:
     return constant
 
 
-def remember(known: dict[object, T], key: object, value: T) -> T:
-    if len(known) >= REMEMBERED_LAYOUTS:
+def remember(known: dict[object, T], key: object, value: T, limit: int = REMEMBERED_LAYOUTS) -> T:
+    if len(known) >= limit:
         known.clear()
     known[key] = value
     return value

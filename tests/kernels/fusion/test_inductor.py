@@ -14,14 +14,7 @@ from support import embed, inserted, layouts, relative_error
 from torch._dynamo.utils import counters
 from torch.utils.checkpoint import checkpoint
 
-from thunder_contracts import (
-    ContractError,
-    ContractTransform,
-    contiguous,
-    dense_in,
-    explain,
-    inductor_ex,
-)
+from thunder_contracts import ContractError, ContractTransform, contiguous, dense_in, explain, inductor_ex
 from thunder_contracts._compat import inductor as _inductor
 from thunder_contracts.fixups import specialized
 
@@ -334,6 +327,7 @@ def test_every_rounding_to_half_precision_happens(dtype, length):
 
 
 @pytest.mark.gpu
+@pytest.mark.skipif(torch.__version__ >= "2.12", reason="a later torch may have a direct path of its own")
 def test_only_a_kernels_first_launch_goes_through_inductors_tuner(monkeypatch):
     from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from thunder_contracts._compat import torch as _torch
 from thunder_contracts._compat import triton as _triton
+from thunder_contracts.fixups.guard import remember
 from thunder_contracts.ir.strides import Order, Shape
 from thunder_contracts.kernels.attention import block_kernels
 from thunder_contracts.kernels.attention.problem import BLOCK, result_strides, roomy_pitch
@@ -118,11 +119,9 @@ class Attention:
         args, device = (*self._inputs, listed, *more, *self._numbers), owned.get_device()
         key = name, device, self._layouts, variant, listed and (listed[0].data_ptr() % 16, listed[1])
         with _torch.device_guard(device):
-            if (found := _launchers.get(key)) is None:
-                if len(_launchers) >= _LAUNCHERS:
-                    _launchers.clear()
-                found = _launchers[key] = self._launcher(name, owned, args)
-            launch, programs = found
+            launch, programs = _launchers.get(key) or remember(
+                _launchers, key, self._launcher(name, owned, args), _LAUNCHERS
+            )
             launch(programs, *args)
 
     def _launcher(self, name: str, owned: Tensor, args: Sequence[Any]) -> tuple[Callable[..., None], int]:

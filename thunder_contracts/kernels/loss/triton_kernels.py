@@ -92,7 +92,7 @@ def _gradient_kernel(
 
 def tabulate(logits: Tensor, labels: Tensor, ignored: int) -> Tensor:
     table = logits.new_empty((len(labels), 4), dtype=torch.float32)
-    args = logits, labels, table, tuple(logits.shape), logits.stride(), labels.stride(0), ignored
+    args = logits, labels, table, tuple(logits.shape), logits.stride(), labels.stride(0), int(ignored)
     options = {"VECTOR": _vector_of(logits), **_block(logits, 4096)}
     # Without `debug`, Triton drops the assertion.
     _triton.launch(_loss_kernel, len(labels), *args, any_size=True, **options, debug=True, sanitize_overflow=False)
