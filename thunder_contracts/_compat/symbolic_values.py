@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import thunder
@@ -14,7 +15,7 @@ from thunder.core.proxies import IntegerProxy, NumberProxy, Proxy
 from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx, from_trace, get_tracectx
 
-_SUSPENDED, _SEEN = "thunder_contracts_suspended", "thunder_contracts_seen"
+_SUSPENDED, _SEEN, _SCOPES = "thunder_contracts_suspended", "thunder_contracts_seen", "thunder_contracts_scopes"
 _READ = "Python has read its value"
 
 
@@ -28,6 +29,18 @@ def suspend() -> None:
 def resume() -> None:
     if (data := compile_data.get_compile_data()) and data.compile_options.pop(_SUSPENDED, False):
         data.cache_option = thunder.CACHE_OPTIONS.SYMBOLIC_VALUES
+
+
+@contextmanager
+def suspended() -> Iterator[None]:
+    """Trace as for fixed sizes within this context, which may be nested."""
+    was_symbolic = compile_data.using_symbolic_values()
+    suspend()
+    try:
+        yield
+    finally:
+        if was_symbolic:
+            resume()
 
 
 def was_read(number: NumberProxy) -> bool:
@@ -55,11 +68,9 @@ def vary_only(may_vary: Callable[[Any, bool, set[str]], bool]) -> None:
                 inputs = compile_data.get_compile_data().compile_options.setdefault(_SEEN, {})
                 seen = inputs.setdefault(str(wrapped.provenance), set())
                 if not may_vary(wrapped.value, _is_argument(wrapped.provenance), seen):
-                    suspend()
-            try:
-                return super().proxify(wrapped)
-            finally:
-                resume()
+                    with suspended():
+                        return super().proxify(wrapped)
+            return super().proxify(wrapped)
 
     jit_ext.get_jit_ctx().__class__ = Context
 
@@ -89,9 +100,15 @@ def also_returning(prologue: TraceCtx, call: BoundSymbol) -> TraceCtx:
     return result
 
 
+def note_program_scope() -> None:
+    """Say that the program's own code runs in the current scope, as in a checkpoint's. A formula runs in any other."""
+    trace = get_tracectx()
+    vars(trace).setdefault(_SCOPES, {})[id(trace.peek_scope())] = trace.peek_scope()
+
+
 def _noting_reads(convert: Callable[[NumberProxy], Any]) -> Callable[[NumberProxy], Any]:
     def noting(number: NumberProxy) -> Any:
-        if (trace := get_tracectx()) is not None and len(trace.scopes) == 1:  # Else a symbol's formula is asking.
+        if (trace := get_tracectx()) is not None and id(trace.peek_scope()) in vars(trace).get(_SCOPES, ()):
             number.tags.add(_READ)
         return convert(number)
 

@@ -30,6 +30,7 @@ def read_numbers_as_python(repairs: bool) -> None:
     _interpreter.intercept(isinstance, _is_instance)
     _interpreter.intercept(len, _length)
     _interpreter.before_instructions({"BINARY_SUBSCR", "CONTAINS_OP", "FORMAT_VALUE"}, _read_operand)
+    _interpreter.before_instructions({"RESUME"}, lambda *_: _symbolic_values.note_program_scope())
 
 
 def _read(wrapped: Wrapped) -> Wrapped:
