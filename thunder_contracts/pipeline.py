@@ -41,6 +41,7 @@ from thunder_contracts.semantics.decompositions import decompose, wrongly_decomp
 from thunder_contracts.semantics.inlining import inline_as_autodiff_would
 from thunder_contracts.semantics.leave_to_torch import certain_faults, leave_to_torch
 from thunder_contracts.semantics.library_operators import enforce_inside_calls
+from thunder_contracts.semantics.plain_data import guard_plain_data
 from thunder_contracts.semantics.python_objects import trace_objects_as_python
 from thunder_contracts.semantics.split_graphs import compile_other_parts_for_each_size, single_results
 from thunder_contracts.semantics.symbolic.autograd_functions import fix_sizes_in_autograd_functions
@@ -107,6 +108,7 @@ BEFORE_TRACING = [
     forget_earlier_autocast,
     trace_objects_as_python,
     trace_conditions_as_python,
+    guard_plain_data,
     read_numbers_as_python,
     fix_sizes_in_autograd_functions,
 ]

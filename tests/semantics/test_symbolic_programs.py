@@ -1,6 +1,7 @@
 """Programs under `thunder.jit` with symbolic values, at sizes other than the first."""
 
 import copy
+import math
 
 import pytest
 import thunder
@@ -44,7 +45,17 @@ BY_VALUE = {
     "a dict": lambda x, k: x * {6: 2}.get(x.shape[0], 3),
     "a list": lambda x, k: x * list(range(12))[x.shape[0]],
     "text": lambda x, k: x * len(f"{x.shape[0]}" + str(x.shape[0])),
-    "a tensor": lambda x, k: x * torch.tensor(x.shape[0]),
+    "a tensor": lambda x, k: x * torch.tensor([[x.shape[0], 1, 2]]),
+    "a list as an index": lambda x, k: x[[0, x.shape[0] - 1]] + x.t()[:, [1, len(x) - 2]].t(),
+    "a negative power": lambda x, k: x * len(x) ** -1 + x * 2 ** (6 - len(x)),
+    "truth": lambda x, k: x * (all(size % 2 for size in x.shape) + len(list(filter(None, [len(x) - 6, 1])))),
+    "members of a set": lambda x, k: x * (len({len(x), 6}) + {len(x): 2}.get(9, 5)),
+    "rounding": lambda x, k: x * math.ceil(len(x) * 0.1 * 10) + int(len(x) * 0.7 * 10),
+    "a sum of bools": lambda x, k: x * ((len(x) > 3) + (len(x) > 5) - (len(x) > 8)),
+    "identity": lambda x, k: x * (2 if type(len(x)) is int and (len(x) > 5) is True else 3),
+    "complex": lambda x, k: x * complex(len(x), 1).real,
+    "text of a container": lambda x, k: x * len(",".join(map(str, x.shape)) + str({"rows": len(x)})),
+    "other operators": lambda x, k: x * ((1 << len(x)) + divmod(len(x), 4)[1] + len(x).bit_length()),
 }
 
 

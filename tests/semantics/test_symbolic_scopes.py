@@ -1,5 +1,7 @@
 """What a checkpoint or an `autograd.Function` reads of a symbolic number, under `thunder.jit`."""
 
+from collections import namedtuple
+
 import pytest
 import thunder
 import torch
@@ -84,3 +86,31 @@ def test_a_function_of_weights_alone_leaves_the_other_sizes_free():
     weight = torch.randn(3, requires_grad=True)
     rounded = function_of(lambda ctx, w: w.round() / w.numel(), lambda ctx, gradient: gradient)
     assert assert_like_eager_on_each_call(lambda x, k: x * rounded.apply(weight * 2) * k / x.numel()) == 1
+
+
+@pytest.mark.parametrize("make", [torch.Tensor.double, lambda x: x.roll(1, 0)])
+def test_an_argument_whose_sizes_thunder_takes_for_constants(make):
+    custom = function_of(lambda ctx, x: x / x.shape[0], lambda ctx, gradient: gradient / gradient.shape[0])
+    assert_like_eager_on_each_call(lambda x, k: custom.apply(make(x)))
+
+
+Pair = namedtuple("Pair", "first second")
+
+
+@pytest.mark.parametrize(
+    ("pack", "read"),
+    [
+        (lambda k: {"a": k}, lambda packed: sum(packed.values())),
+        (lambda k: Pair(k, 1), sum),
+        (lambda k: Pair(k, 1), lambda packed: packed.first * 2),
+        (lambda k: [k], lambda packed: packed[0] * 2),
+    ],
+)
+def test_a_float_in_any_container(pack, read):
+    custom = function_of(lambda ctx, x, packed: x * read(packed), lambda ctx, gradient: (gradient, None))
+    assert_like_eager_on_each_call(lambda x, k: custom.apply(x, pack(k)), float)
+
+
+def test_the_caller_sees_a_write_to_its_list():
+    custom = function_of(lambda ctx, x, seen: (seen.append(3), x * 2)[1], lambda ctx, gradient: (gradient, None))
+    assert_like_eager_on_each_call(lambda x, k: custom.apply(x, seen := [k]) * len(seen))

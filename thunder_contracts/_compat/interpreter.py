@@ -5,6 +5,7 @@ The interpreter pairs each Python value with its origin, in a *wrapped* value. A
 
 from __future__ import annotations
 
+import os
 import site
 import sysconfig
 import weakref
@@ -83,6 +84,34 @@ def after_instructions(opnames: Collection[str], follow: Callable[[Instruction, 
     context._opcode_interpreter = run
 
 
+def before_calls(prepare: Callable[[Any, Sequence[Wrapped], bool], None]) -> None:
+    """Call `prepare` with each function, all its arguments, and whether it runs outside the interpreter."""
+    context = interpreter.get_interpretercompilectx()
+    stock = context._fn_lookaside
+
+    def find(function: Any, /, *args: Wrapped, **kwargs: Wrapped) -> Any:
+        lookaside = stock(function, *args, **kwargs)
+        prepare(function, [*args, *kwargs.values()], lookaside is None and interpreter.is_opaque(function))
+        return lookaside
+
+    context._fn_lookaside = find
+
+
+def known_items(container: Wrapped) -> list[Wrapped]:
+    """Return those items of a list, a tuple or a dict that the interpreter has put there or fetched."""
+    items = container.item_wrappers or ()
+    return [item for item in (items.values() if isinstance(items, dict) else items) if item is not None]
+
+
+def put_proxies_in(container: Wrapped) -> None:
+    """If a list, a tuple or a dict holds real tensors, go on with a copy that holds their proxies."""
+    value = container.value
+    items = value.values() if type(value) is dict else value if type(value) in (list, tuple) else ()
+    if any(isinstance(item, torch.Tensor) for item in items):
+        interpreter.populate_item_wrappers(container)
+        jit_ext.get_jit_ctx().proxify(container)
+
+
 def stack_of(frame: Any) -> list[Wrapped]:
     return frame.interpreter_stack._stack
 
@@ -110,6 +139,11 @@ def is_input(wrapped: Wrapped) -> bool:
         root = root.inputs[0]
     is_reached = root is wrapped.provenance or jit_ext.should_register_for_prologue(wrapped.provenance)
     return is_reached and root.inst in (PseudoInst.INPUT_FN, PseudoInst.INPUT_ARGS, PseudoInst.INPUT_KWARGS)
+
+
+def is_fetched(wrapped: Wrapped) -> bool:
+    """Return whether `wrapped` is an input, and not the tuple or dict in which the arguments came."""
+    return is_input(wrapped) and bool(wrapped.provenance.inputs)
 
 
 def outer_variable(instruction: Instruction, frame: Any) -> tuple[object, Any, Callable[[Any], None]] | None:
@@ -222,6 +256,12 @@ def current_function() -> str:
 def in_users_code() -> bool:
     """Return whether the code being interpreted is neither in Python's library nor in an installed package."""
     return not _current_code().co_filename.startswith(_LIBRARIES)
+
+
+def in_thunders_code() -> bool:
+    """Return whether the code being interpreted is Thunder's, such as an instruction's or a proxy's."""
+    code = interpreter.get_interpreterruntimectx().frame_stack[-1].code
+    return bool(code.co_filename.startswith(os.path.dirname(interpreter.__file__)))
 
 
 _LIBRARIES = (*(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")), *site.getsitepackages())

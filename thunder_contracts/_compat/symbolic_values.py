@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -10,8 +11,8 @@ import thunder
 import torch
 from thunder.core import compile_data, jit_ext, prims
 from thunder.core.codeutils import SigInfo
-from thunder.core.interpreter import ProvenanceRecord, PseudoInst
-from thunder.core.proxies import IntegerProxy, NumberProxy, Proxy
+from thunder.core.interpreter import ProvenanceRecord, PseudoInst, interpreter_needs_wrap
+from thunder.core.proxies import ComplexProxy, FloatProxy, IntegerProxy, NumberProxy, Proxy
 from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx, from_trace, get_tracectx
 
@@ -60,6 +61,7 @@ def vary_only(may_vary: Callable[[Any, bool, set[str]], bool]) -> None:
     """In the tracing that has begun, have Thunder take each other input as it does with fixed sizes.
 
     `may_vary` gets a value, whether it is among the function's arguments, and a set that lasts for that input.
+    A number in a list, a tuple or a dict never varies, since a call that takes the container finds no proxy there.
     """
 
     class Context(jit_ext.JitCtx):
@@ -67,12 +69,21 @@ def vary_only(may_vary: Callable[[Any, bool, set[str]], bool]) -> None:
             if isinstance(wrapped.value, (torch.Tensor, int, float, complex, str, slice)):
                 inputs = compile_data.get_compile_data().compile_options.setdefault(_SEEN, {})
                 seen = inputs.setdefault(str(wrapped.provenance), set())
-                if not may_vary(wrapped.value, _is_argument(wrapped.provenance), seen):
+                is_item = _is_item(wrapped.provenance) and not isinstance(wrapped.value, torch.Tensor)
+                if is_item or not may_vary(wrapped.value, _is_argument(wrapped.provenance), seen):
                     with suspended():
                         return super().proxify(wrapped)
             return super().proxify(wrapped)
 
     jit_ext.get_jit_ctx().__class__ = Context
+
+
+def _is_item(record: ProvenanceRecord) -> bool:
+    if record.inst is not PseudoInst.BINARY_SUBSCR:
+        return False
+    container = record.inputs[0]
+    is_namespace = container.inst is PseudoInst.LOAD_ATTR and container.inputs[1].value in ("__dict__", "__globals__")
+    return not is_namespace and container.inst not in (PseudoInst.INPUT_ARGS, PseudoInst.INPUT_KWARGS)
 
 
 def _is_argument(record: ProvenanceRecord) -> bool:
@@ -106,16 +117,22 @@ def note_program_scope() -> None:
     vars(trace).setdefault(_SCOPES, {})[id(trace.peek_scope())] = trace.peek_scope()
 
 
-def _noting_reads(convert: Callable[[NumberProxy], Any]) -> Callable[[NumberProxy], Any]:
-    def noting(number: NumberProxy) -> Any:
+def _noting_reads(convert: Callable[..., Any], stock: Callable[..., Any]) -> Callable[..., Any]:
+    def method(number: NumberProxy, *args: Any) -> Any:
         if (trace := get_tracectx()) is not None and id(trace.peek_scope()) in vars(trace).get(_SCOPES, ()):
-            number.tags.add(_READ)
-        return convert(number)
+            return convert(read(number), *args)
+        return stock(number, *args)
 
-    return noting
+    jit_ext._general_jit_lookaside_map[method] = interpreter_needs_wrap(method)  # It must run, not be interpreted.
+    return method
 
 
-# Thunder keeps no record of these.
-IntegerProxy.__index__ = _noting_reads(IntegerProxy.__index__)
-NumberProxy.__int__ = _noting_reads(NumberProxy.__int__)
-NumberProxy.__float__ = _noting_reads(NumberProxy.__float__)
+_CONVERSIONS: dict[str, Callable[..., Any]] = {
+    "__index__": operator.index,
+    **{f"__{convert.__name__}__": convert for convert in (bool, complex, float, format, hash, int, repr)},
+}
+"""The methods by which Python gets at a number's value. Thunder keeps no record of them, or gives a proxy's text."""
+
+for _kind in (IntegerProxy, FloatProxy, ComplexProxy):
+    for _name in _CONVERSIONS.keys() & dir(_kind):
+        setattr(_kind, _name, _noting_reads(_CONVERSIONS[_name], getattr(_kind, _name)))

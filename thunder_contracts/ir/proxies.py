@@ -43,6 +43,11 @@ def static_value(value: Any) -> Any:
     return first_value(value.value if isinstance(value, NumberProxy) else value)
 
 
+def python_type(value: Any) -> type:
+    """Return the type of `value`, or of the number for which it stands."""
+    return value.python_type if isinstance(value, NumberProxy) else type(value)
+
+
 def per_spatial_axis(a: TensorProxy, value: Any) -> tuple[Any, ...]:
     """Return a size or a scale, given as one number or several, for each axis of `a` after batch and channels."""
     return tuple(map(static_value, value if isinstance(value, (tuple, list)) else [value] * (a.ndim - 2)))

@@ -1,9 +1,10 @@
-"""Python that Thunder's interpreter gets wrong: a comparison of dtypes, a branch on a tensor, and `f(*generator)`."""
+"""Python that Thunder's interpreter gets wrong: comparing dtypes, a branch on a tensor, `max`, and `f(*generator)`."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dis import Instruction
+from functools import partial
 from typing import Any
 
 import thunder.torch as ltorch
@@ -16,6 +17,7 @@ from thunder.core.trace import get_tracectx
 from thunder_contracts._compat import interpreter as _interpreter
 from thunder_contracts._compat.interpreter import Wrapped
 from thunder_contracts.errors import USE_THE_BACKEND, ContractError
+from thunder_contracts.ir.proxies import python_type
 
 _DTYPES = (dtypes.dtype, torch.dtype)
 
@@ -26,6 +28,14 @@ def trace_conditions_as_python(repairs: bool) -> None:
     _interpreter.before_instructions({"COMPARE_OP", "IS_OP", "CONTAINS_OP"}, _match_dtypes)
     _interpreter.before_instructions({"CALL_FUNCTION_EX"}, _make_tuple)
     _interpreter.intercept(TensorProxy.__bool__, _truth)
+    _interpreter.intercept(max, partial(_extreme, lambda a, b: b if b > a else a))
+    _interpreter.intercept(min, partial(_extreme, lambda a, b: b if b < a else a))
+
+
+def _extreme(choose: Callable[..., Any], stock: Callable[..., Any], *args: Wrapped, **kwargs: Wrapped) -> Any:
+    """Choose between an integer and a float. Thunder would make a float of either."""
+    is_mixed = len(args) == 2 and not kwargs and {python_type(arg.value) for arg in args} == {int, float}
+    return _interpreter.call(choose, *args) if is_mixed else stock(*args, **kwargs)
 
 
 def _make_tuple(instruction: Instruction, frame: Any) -> Any:

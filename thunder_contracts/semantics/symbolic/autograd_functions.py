@@ -7,20 +7,20 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dis import Instruction
+from operator import is_not
 from typing import Any
 
 import torch
 from thunder.core import prims
 from thunder.core.compile_data import using_symbolic_values
-from thunder.core.proxies import NumberProxy, TensorProxy
-from thunder.core.symbol import BoundSymbol
+from thunder.core.proxies import Proxy, TensorProxy
 from thunder.core.trace import get_tracectx
 
 from thunder_contracts._compat import interpreter as _interpreter
 from thunder_contracts._compat import symbolic_values as _symbolic_values
 from thunder_contracts._compat import thunder as _thunder
 from thunder_contracts._compat.interpreter import Wrapped, constant
-from thunder_contracts.ir.proxies import twin_of
+from thunder_contracts.ir.proxies import static_shape, twin_of
 
 _FETCHES = {"BINARY_SUBSCR", "CALL", "FOR_ITER", "LOAD_ATTR", "LOAD_DEREF", "LOAD_FAST", "LOAD_GLOBAL"}
 """By these it gets at what is no argument, such as a variable of the function around it."""
@@ -29,43 +29,51 @@ _FETCHES = {"BINARY_SUBSCR", "CALL", "FOR_ITER", "LOAD_ATTR", "LOAD_DEREF", "LOA
 def fix_sizes_in_autograd_functions(repairs: bool) -> None:
     if not (repairs and using_symbolic_values()):
         return
-    callers: list[list[BoundSymbol]] = []
+    callers: list[_Caller] = []
 
     def apply(stock: Callable[..., Any], *args: Wrapped, **kwargs: Wrapped) -> Any:
-        callers.append(get_tracectx().peek_scope())
+        callers.append(_Caller())
         try:
             with _symbolic_values.suspended():
-                return stock(*(_fixed(arg, callers[0]) for arg in args), **kwargs)
+                return stock(*map(callers[0].fixed, args), **kwargs)
         finally:
             callers.pop()
 
     def fix_result(instruction: Instruction, frame: Any) -> None:
         if callers:
             stack = _interpreter.stack_of(frame)
-            stack[-1] = _fixed(stack[-1], callers[0])
+            stack[-1] = callers[0].fixed(stack[-1])
 
     _interpreter.intercept(vars(torch.autograd.Function)["apply"].__func__, apply)
     _interpreter.after_instructions(_FETCHES, fix_result)
 
 
-def _fixed(wrapped: Wrapped, caller: list[BoundSymbol]) -> Wrapped:
-    """Return a constant for a value that varies, or for a tuple or a list that has one."""
-    value = wrapped.value
-    if type(value) in (tuple, list) and any(map(_varies, value)):
-        return constant(type(value)(_first(item, caller) for item in value))
-    return constant(_first(value, caller)) if _varies(value) else wrapped
+class _Caller:
+    """The trace at the call of a function. It reads the sizes of each tensor that the function sees, to guard them."""
 
+    def __init__(self) -> None:
+        self._trace = get_tracectx()
+        self._scope, self._unread = self._trace.peek_scope(), set(self._trace.names)
 
-def _varies(value: Any) -> bool:
-    numbers = _thunder.shape_of(value) if isinstance(value, TensorProxy) else (value,)
-    return any(isinstance(number, NumberProxy) for number in numbers)
+    def fixed(self, wrapped: Wrapped) -> Wrapped:
+        """Fix all that a value holds. Return a constant for what varied, unless that is a container that may change."""
+        first = self._first(wrapped.value)
+        return wrapped if first is wrapped.value else constant(first)
 
+    def _first(self, value: Any) -> Any:
+        if isinstance(value, TensorProxy):
+            return self._tensor(value)
+        if not isinstance(value, (tuple, list, dict)):
+            return _symbolic_values.read(value)
+        items = [self._first(item) for item in (value.values() if isinstance(value, dict) else value)]
+        return tuple(items) if type(value) is tuple and any(map(is_not, items, value)) else value
 
-def _first(value: Any, caller: list[BoundSymbol]) -> Any:
-    """Return a number or a tensor as it is in the traced call. `caller` reads its sizes, which guards them."""
-    if not isinstance(value, TensorProxy):
-        return _symbolic_values.read(value)
-    with _thunder.recording(get_tracectx()) as reading:
-        shape = tuple(map(_symbolic_values.read, prims.shape(value)))
-    caller.extend(reading)
-    return twin_of(value, shape=shape)
+    def _tensor(self, tensor: TensorProxy) -> TensorProxy:
+        """Thunder takes some sizes that vary for constants, so those are read too."""
+        if tensor.name in self._unread:
+            self._unread.remove(tensor.name)
+            with _thunder.recording(self._trace) as reading:
+                self._first(prims.shape(tensor))
+            self._scope.extend(reading)
+        is_symbolic = any(isinstance(size, Proxy) for size in _thunder.shape_of(tensor))
+        return twin_of(tensor, shape=static_shape(tensor)) if is_symbolic else tensor

@@ -87,6 +87,7 @@ def needing_values(bsyms: Sequence[BoundSymbol]) -> set[str]:
     """Return the names of the numbers that must be constants: those that Python has read, and some float inputs.
 
     Only an integer can have a guard of another kind, so a float is fixed if an integer or a bool depends on it.
+    That may be one step of float arithmetic from integers, but no more: sympy would reorder them, and round otherwise.
     """
     numbers = (
         p for bsym in bsyms for p in (*bsym.flat_proxy_args, *bsym.flat_proxy_outs) if isinstance(p, NumberProxy)
@@ -98,4 +99,7 @@ def needing_values(bsyms: Sequence[BoundSymbol]) -> set[str]:
         decides = is_arithmetic(bsym) and (output.name in read | floats or output.python_type in (int, bool))
         if decides or bsym.sym.name.endswith(_TAKE_A_RATE):
             floats.update(arg.name for arg in bsym.flat_proxy_args if isinstance(arg, (FloatProxy, ComplexProxy)))
-    return read | floats - {bsym.output.name for bsym in bsyms if is_arithmetic(bsym)}
+    makers = {bsym.output.name: bsym for bsym in bsyms if is_arithmetic(bsym)}
+    rounded = {name for name in floats & makers.keys() if makers[name].sym.id is not PrimIDs.CONVERT_ELEMENT_TYPE}
+    chained = (arg.name for name in floats | read if name in makers for arg in makers[name].flat_proxy_args)
+    return read | (floats - makers.keys()) | rounded.intersection(chained)

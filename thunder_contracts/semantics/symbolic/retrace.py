@@ -14,7 +14,7 @@ from typing import Any
 import thunder.torch as ltorch
 from thunder.core.compile_data import using_symbolic_values
 from thunder.core.prims import PrimIDs
-from thunder.core.proxies import Proxy, ProxyTag, TensorProxy
+from thunder.core.proxies import Proxy, ProxyTag
 from thunder.core.pytree import tree_iter, tree_map
 from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx, from_trace, tracectx
@@ -28,7 +28,7 @@ from thunder_contracts.errors import ContractError
 from thunder_contracts.ir.attention import with_float32_mask
 from thunder_contracts.ir.gradients import Gradients
 from thunder_contracts.ir.primitives import free_proxies, primitives
-from thunder_contracts.ir.proxies import tensors_in, twin_of
+from thunder_contracts.ir.proxies import tensors_in
 from thunder_contracts.ir.sizes import Policy, Symbols, evaluated, if_undecided, is_size, symbolic, varies
 from thunder_contracts.ir.symbols import inherit
 from thunder_contracts.semantics import trust
@@ -114,13 +114,6 @@ class _Retracing:
         size = self._symbols.size(self._value(leaf))
         return size if is_size(size) or type(size) is int else self.as_variable(leaf)
 
-    def _with_plain_sizes(self, leaf: Any) -> Any:
-        """Return a tensor whose sizes have all been fixed with an `int` for each. Any other value stays as it is."""
-        if not varies(leaf) or not isinstance(leaf, TensorProxy):
-            return leaf
-        shape = tuple(self._symbols.size(symbolic(size)) for size in _thunder.shape_of(leaf))
-        return leaf if varies(shape) else twin_of(leaf, shape=shape)
-
     def _value(self, leaf: Any) -> Any:
         return self._values.get(leaf.name, leaf) if isinstance(leaf, Proxy) else leaf
 
@@ -155,8 +148,6 @@ class _Retracing:
         with _thunder.recording(self._trace, is_tracked) as bsyms, if_undecided(policy):
             argument = self.as_variable if numbers.is_arithmetic(bsym) else self._as_argument
             args, kwargs = tree_map(argument, (bsym.args, bsym.kwargs))
-            if bsym.sym.executor is not None:  # An `autograd.Function` is one, and takes no `Size`.
-                args, kwargs = tree_map(self._with_plain_sizes, (args, kwargs))
             result = function(*args, **kwargs)
         inherit(bsyms, bsym)
         for new in bsyms[-1:]:
