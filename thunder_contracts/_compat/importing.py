@@ -49,6 +49,10 @@ def _apply(cls: type, *args: Any, **kwargs: Any) -> Any:
     return _torchs_apply.__get__(None, cls)(*args, **kwargs)
 
 
+FUNCTION_APPLY = getattr(_torchs_apply, "__func__", _apply)
+"""The function under which Thunder's interpreter looks up `Function.apply`."""
+
+
 def _lookaside(jit_ext: Any, stock: Callable[..., Any], function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Return what Thunder's interpreter calls in place of `function`, and take a built-in `apply` for the stand-in."""
     owner = function.__self__ if inspect.isbuiltin(function) and function.__name__ == "apply" else None

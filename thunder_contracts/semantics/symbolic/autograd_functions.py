@@ -10,7 +10,6 @@ from dis import Instruction
 from operator import is_not
 from typing import Any
 
-import torch
 from thunder.core import prims
 from thunder.core.compile_data import using_symbolic_values
 from thunder.core.proxies import Proxy, TensorProxy
@@ -19,6 +18,7 @@ from thunder.core.trace import get_tracectx
 from thunder_contracts._compat import interpreter as _interpreter
 from thunder_contracts._compat import symbolic_values as _symbolic_values
 from thunder_contracts._compat import thunder as _thunder
+from thunder_contracts._compat.importing import FUNCTION_APPLY
 from thunder_contracts._compat.interpreter import Wrapped, constant
 from thunder_contracts.ir.proxies import static_shape, twin_of
 
@@ -44,7 +44,7 @@ def fix_sizes_in_autograd_functions(repairs: bool) -> None:
             stack = _interpreter.stack_of(frame)
             stack[-1] = callers[0].fixed(stack[-1])
 
-    _interpreter.intercept(vars(torch.autograd.Function)["apply"].__func__, apply)
+    _interpreter.intercept(FUNCTION_APPLY, apply)
     _interpreter.after_instructions(_FETCHES, fix_result)
 
 
