@@ -20,6 +20,7 @@ from thunder.core import prims
 from thunder.core.proxies import Proxy, TensorProxy
 from thunder.core.trace import TraceCtx, tracectx
 
+from thunder_contracts._compat import epilogue as _epilogue
 from thunder_contracts._compat import interpreter as _interpreter
 from thunder_contracts._compat.interpreter import RAISED, Wrapped, call, constant
 from thunder_contracts.errors import USE_THE_BACKEND, ContractError
@@ -50,7 +51,7 @@ def trace_objects_as_python(repairs: bool) -> None:
         for method in methods.split():
             _interpreter.intercept(getattr(kind, method), objects.change)
     _interpreter.after_instructions({"LOAD_GLOBAL", "LOAD_DEREF", "LOAD_ATTR"}, objects.guard_read)
-    _interpreter.complete_epilogue(objects.replay, objects.rebuild)
+    _epilogue.complete_epilogue(objects.replay, objects.rebuild)
 
 
 class _Objects:
@@ -183,7 +184,7 @@ class _Objects:
             self._unrepeatable.refuse_changes()
             _replay_buffers(stock)
             with tracectx(epilogue):
-                _interpreter.redirect_buffer_writes(_store_buffer)
+                _epilogue.redirect_buffer_writes(_store_buffer)
                 self._replay_writes()
         finally:
             self._undo()
@@ -192,11 +193,11 @@ class _Objects:
         for (_, name), (owner, value) in self._writes.items():
             target = _interpreter.input_proxy(owner) if _interpreter.is_input(owner) else _held(owner.value)
             if value is None:
-                _interpreter.append_call(_discard, target, name)
+                _epilogue.append_call(_discard, target, name)
             else:
-                _interpreter.append_call(_store, target, name, _interpreter.rebuilt(value))
+                _epilogue.append_call(_store, target, name, _epilogue.rebuilt(value))
         for container, _ in self._containers.values():
-            _interpreter.append_call(fill, _interpreter.input_proxy(container), _interpreter.rebuilt_items(container))
+            _epilogue.append_call(fill, _interpreter.input_proxy(container), _epilogue.rebuilt_items(container))
 
     def _undo(self) -> None:
         """Restore the lists, dicts and classes that tracing changed. The first call must find them as they were."""
@@ -213,12 +214,12 @@ class _Objects:
         if id(value) in self._rebuilt:
             return self._rebuilt[id(value)]
         if _interpreter.is_new(wrapped) and _is_plain_object(value):
-            result = self._rebuilt[id(value)] = _interpreter.append_call(_new, _held(type(value)))
+            result = self._rebuilt[id(value)] = _epilogue.append_call(_new, _held(type(value)))
             for name, item in _interpreter.attributes(wrapped).items():
-                _interpreter.append_call(_store, result, name, _interpreter.rebuilt(item))
+                _epilogue.append_call(_store, result, name, _epilogue.rebuilt(item))
             return result
         if type(value) is dict and not _interpreter.is_input(wrapped):  # Thunder would put proxies for its keys.
-            return _interpreter.rebuilt_items(wrapped)
+            return _epilogue.rebuilt_items(wrapped)
         try:
             return stock(wrapped)
         except NotImplementedError as error:
@@ -284,7 +285,7 @@ def _cannot_outlive(value: Any) -> ContractError:
 
 def _held(value: Any) -> Proxy:
     """Return a name for this very object. As an argument of a bound symbol, it might be printed and so copied."""
-    return _interpreter.append_call(lambda: value)
+    return _epilogue.append_call(lambda: value)
 
 
 def _new(kind: Any) -> Any:
@@ -293,11 +294,11 @@ def _new(kind: Any) -> Any:
 
 def _store(owner: Any, name: str, value: Any) -> None:
     """Set an attribute without `__setattr__`, which has been traced and must not run again."""
-    value = _interpreter.unwrapped_module(value)
+    value = _epilogue.unwrapped_module(value)
     if isinstance(owner, type):
         type.__setattr__(owner, name, value)
     else:
-        vars(_interpreter.unwrapped_module(owner))[name] = value
+        vars(_epilogue.unwrapped_module(owner))[name] = value
         if name in vars(owner):  # Thunder's wrapper has a `training` of its own, which the prologue reads.
             vars(owner)[name] = value
 
@@ -306,10 +307,10 @@ def _store_buffer(root: Any, path: str, value: Any) -> None:
     """Assign a buffer of the user's model. Thunder would set only its own snapshot, and misname one of the root."""
     path = path.removeprefix(".")
     owner, _, name = path.rpartition(".")
-    vars(_interpreter.unwrapped_module(root).get_submodule(owner))["_buffers"][name] = value
-    if root is not _interpreter.unwrapped_module(root):
+    vars(_epilogue.unwrapped_module(root).get_submodule(owner))["_buffers"][name] = value
+    if root is not _epilogue.unwrapped_module(root):
         root.set_buffer(path, value)
 
 
 def _discard(owner: Any, name: str) -> None:
-    vars(_interpreter.unwrapped_module(owner)).pop(name, None)
+    vars(_epilogue.unwrapped_module(owner)).pop(name, None)

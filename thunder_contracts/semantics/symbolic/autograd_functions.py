@@ -32,7 +32,7 @@ def fix_sizes_in_autograd_functions(repairs: bool) -> None:
     callers: list[_Caller] = []
 
     def apply(stock: Callable[..., Any], *args: Wrapped, **kwargs: Wrapped) -> Any:
-        callers.append(_Caller())
+        callers.append(callers[0] if callers else _Caller())
         try:
             with _symbolic_values.suspended():
                 return stock(*map(callers[0].fixed, args), **kwargs)

@@ -37,10 +37,8 @@ def read_numbers_as_python(repairs: bool) -> None:
     _interpreter.before_instructions({"RESUME"}, lambda *_: _symbolic_values.note_program_scope())
 
 
-def _numbers_in(value: Any) -> list[NumberProxy]:
-    if type(value) in (tuple, list):
-        return [number for item in value for number in _numbers_in(item)]
-    return [value] if isinstance(value, NumberProxy) else []
+def _has_number(value: Any) -> bool:
+    return any(map(_has_number, value)) if type(value) in (tuple, list) else isinstance(value, NumberProxy)
 
 
 def _plain(value: Any) -> Any:
@@ -49,7 +47,7 @@ def _plain(value: Any) -> Any:
 
 def _read(wrapped: Wrapped) -> Wrapped:
     """Return a constant for a symbolic number, or for tuples and lists that have one."""
-    return constant(_plain(wrapped.value)) if _numbers_in(wrapped.value) else wrapped
+    return constant(_plain(wrapped.value)) if _has_number(wrapped.value) else wrapped
 
 
 def _is_pythons(name: str, left: Any, right: Any) -> bool:
@@ -70,7 +68,7 @@ def _of_operator(instruction: Instruction, left: Any, right: Any) -> tuple[bool,
 def _of_subscript(instruction: Instruction, container: Any, index: Any) -> tuple[bool, ...]:
     """Thunder makes a constant tensor of a list in a tensor's index."""
     parts = index if type(index) is tuple else (index,)
-    has_list = any(type(part) in (list, tuple) and _numbers_in(part) for part in parts)
+    has_list = any(type(part) in (list, tuple) and _has_number(part) for part in parts)
     return False, has_list or not isinstance(container, Proxy)
 
 
