@@ -54,30 +54,42 @@ def caught(result: Any, kind: type[Exception]) -> bool:
     return matches
 
 
+class _Instructions:
+    """Runs each instruction with its hooks. With a wrapper for each, a deep model would pass the recursion limit."""
+
+    def __init__(self, stock: Callable[..., Any]) -> None:
+        self._stock = stock
+        self.before: dict[str, list[Callable[[Instruction, Any], Any]]] = {}
+        self.after: dict[str, list[Callable[[Instruction, Any], None]]] = {}
+
+    def run(self, instruction: Instruction, /, **state: Any) -> Any:
+        for prepare in reversed(self.before.get(instruction.opname, ())):
+            if prepare(instruction, state["frame"]) is RAISED:
+                return RAISED
+        if (result := self._stock(instruction, **state)) is None:
+            for follow in self.after.get(instruction.opname, ()):
+                follow(instruction, state["frame"])
+        return result
+
+
+def _instructions() -> _Instructions:
+    context = interpreter.get_interpretercompilectx()
+    if not hasattr(context, "contract_instructions"):
+        context.contract_instructions = _Instructions(context._opcode_interpreter)
+        context._opcode_interpreter = context.contract_instructions.run
+    return context.contract_instructions
+
+
 def before_instructions(opnames: Collection[str], prepare: Callable[[Instruction, Any], Any]) -> None:
     """Call `prepare` with each of these instructions and its frame, before that runs. It may return `RAISED`."""
-    context = interpreter.get_interpretercompilectx()
-    stock = context._opcode_interpreter
-
-    def run(instruction: Instruction, /, **state: Any) -> Any:
-        if instruction.opname in opnames and prepare(instruction, state["frame"]) is RAISED:
-            return RAISED
-        return stock(instruction, **state)
-
-    context._opcode_interpreter = run
+    for opname in opnames:
+        _instructions().before.setdefault(opname, []).append(prepare)
 
 
 def after_instructions(opnames: Collection[str], follow: Callable[[Instruction, Any], None]) -> None:
     """Call `follow` with each of these instructions and its frame, after that has run without an error."""
-    context = interpreter.get_interpretercompilectx()
-    stock = context._opcode_interpreter
-
-    def run(instruction: Instruction, /, **state: Any) -> Any:
-        if (result := stock(instruction, **state)) is None and instruction.opname in opnames:
-            follow(instruction, state["frame"])
-        return result
-
-    context._opcode_interpreter = run
+    for opname in opnames:
+        _instructions().after.setdefault(opname, []).append(follow)
 
 
 def before_calls(prepare: Callable[[Any, Sequence[Wrapped], bool], None]) -> None:
