@@ -43,6 +43,7 @@ from thunder_contracts.semantics.leave_to_torch import certain_faults, leave_to_
 from thunder_contracts.semantics.library_operators import enforce_inside_calls
 from thunder_contracts.semantics.plain_data import guard_plain_data
 from thunder_contracts.semantics.python_objects import trace_objects_as_python
+from thunder_contracts.semantics.shape_types import type_shapes_as_torch
 from thunder_contracts.semantics.split_graphs import compile_other_parts_for_each_size, single_results
 from thunder_contracts.semantics.symbolic.autograd_functions import fix_sizes_in_autograd_functions
 from thunder_contracts.semantics.symbolic.inputs import choose_symbolic_inputs
@@ -109,6 +110,7 @@ BEFORE_TRACING = [
     trace_objects_as_python,
     trace_conditions_as_python,
     guard_plain_data,
+    type_shapes_as_torch,
     read_numbers_as_python,
     fix_sizes_in_autograd_functions,
 ]

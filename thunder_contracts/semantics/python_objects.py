@@ -25,6 +25,7 @@ from thunder_contracts._compat import interpreter as _interpreter
 from thunder_contracts._compat.interpreter import RAISED, Wrapped, call, constant
 from thunder_contracts.errors import USE_THE_BACKEND, ContractError
 from thunder_contracts.ir.gradients import requires_grad
+from thunder_contracts.semantics.shape_types import is_shape
 from thunder_contracts.semantics.unrepeatable import REPEATED_CHANGES, Unrepeatable, fill
 
 Stock = Callable[..., Any]
@@ -218,6 +219,8 @@ class _Objects:
             for name, item in _interpreter.attributes(wrapped).items():
                 _epilogue.append_call(_store, result, name, _epilogue.rebuilt(item))
             return result
+        if is_shape(wrapped):
+            return _epilogue.append_call(torch.Size, stock(wrapped))
         if type(value) is dict and not _interpreter.is_input(wrapped):  # Thunder would put proxies for its keys.
             return _epilogue.rebuilt_items(wrapped)
         try:
